@@ -1,0 +1,28 @@
+"""Neural architecture distribution search (NADS) for out-of-distribution detection."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .errors import NadsError
+    from .estimator import Detector
+    from .experiment.tuner import NadsTuner
+    from .search.evaluator import DensityEstimation
+    from .search.strategy import NADS
+
+__all__ = ["NADS", "DensityEstimation", "Detector", "NadsError", "NadsTuner"]
+
+# Imported on first use: scoring must not load NNI, and a tuner has ten seconds to connect.
+_HOMES = {
+    "NADS": ".search.strategy",
+    "DensityEstimation": ".search.evaluator",
+    "Detector": ".estimator",
+    "NadsError": ".errors",
+    "NadsTuner": ".experiment.tuner",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name], __name__), name)

@@ -1,0 +1,55 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+FEATURES = ["timm>=1.0", "transformers>=4.48"]
+PROBO = ["gpytorch>=1.13", "pyro-ppl>=1.9"]
+BASELINES = ["pytorch-ood>=0.2"]
+CHECKS = ["pytest", "hypothesis", "ruff", "mypy", "import-linter", "numpyro", "types-PyYAML"]
+PEERS = ["normflows", "optuna", "botorch", "scikit-image"]
+
+setup(
+    name="nni-nads",
+    version="0.1.0",
+    description="Neural architecture distribution search and ProBO for NNI",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    python_requires=">=3.10",
+    packages=find_packages(include=["nni_nads*", "search_spaces*"]),
+    package_data={"": ["py.typed", "*.cpp", "*.jinja"]},
+    install_requires=[
+        "nni==3.0",
+        "setuptools<81",  # nnictl imports pkg_resources
+        "torch>=2.6",
+        "torchvision>=0.21",
+        "pytorch-lightning>=2.6,<3",
+        "numpy>=1.26",
+        "scipy>=1.11",
+        "scikit-learn>=1.6",
+        "pillow>=10.3",
+        "safetensors>=0.4",
+        "tensorboard>=2.16",
+        "matplotlib>=3.8",
+        "pydantic>=2.7,<3",
+        "pyyaml>=6",
+        "typer>=0.12",
+        "rich>=13",
+        "jinja2>=3.1",
+        "filelock",
+        "requests",
+    ],
+    extras_require={
+        "features": FEATURES,
+        "probo": PROBO,
+        "baselines": BASELINES,
+        "dev": FEATURES + PROBO + BASELINES + CHECKS + PEERS,
+    },
+    entry_points={
+        "console_scripts": ["nads = nni_nads.cli:main"],
+        "nni_nads.spaces": [
+            "glow = search_spaces.glow:GlowSpace",
+            "feature-map = search_spaces.features:FeatureMapSpace",
+            "vector = search_spaces.features:VectorSpace",
+        ],
+    },
+)
