@@ -1,0 +1,117 @@
+"""Arrays on disk: .npy, .npz and IDX. None of them is ever unpickled."""
+
+import gzip
+import math
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from ..errors import NadsError
+from .arrays import open_array
+from .source import Source
+
+__all__ = ["open_idx", "open_npy", "open_npz"]
+
+MAX_UNPACKED_BYTES = 8 << 30
+DATA_KEYS, LABEL_KEYS = ("x", "images", "data"), ("y", "labels")
+IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+
+
+def open_npy(path: Path) -> Source:
+    with _reading(path):
+        return open_array(np.lib.format.open_memmap(path, mode="r"))
+
+
+def open_npz(path: Path) -> Source:
+    with _reading(path), zipfile.ZipFile(path) as archive:
+        members = {info.filename.removesuffix(".npy"): info for info in archive.infolist()}
+
+        def load(key: str) -> np.ndarray:
+            _check_unpacked_size(members[key].file_size)
+            with archive.open(members[key]) as file:
+                return np.lib.format.read_array(file, allow_pickle=False)
+
+        label_keys = [key for key in members if key.lower() in LABEL_KEYS]
+        others = [key for key in members if key not in label_keys]
+        data_keys = [key for key in others if key.lower() in DATA_KEYS] or others
+        if len(data_keys) != 1:
+            raise NadsError(
+                f"It holds the arrays {list(members)}. Save the data alone, or under just one of "
+                f"the keys {', '.join(DATA_KEYS)}."
+            )
+        labels = _class_numbers(load(label_keys[0])) if label_keys else None
+        return open_array(load(data_keys[0]), labels)
+
+
+def open_idx(path: Path) -> Source:
+    """An IDX file, plain or gzipped, with the labels that lie beside it under MNIST's naming."""
+    labels = None
+    if "images" in path.name:
+        stem = path.name.replace("images", "labels").replace("idx3", "idx1").removesuffix(".gz")
+        if sibling := next(filter(Path.is_file, map(path.with_name, (stem, f"{stem}.gz"))), None):
+            with _reading(sibling):
+                labels = _class_numbers(_read_idx(sibling))
+    with _reading(path):
+        return open_array(_read_idx(path), labels)
+
+
+def _read_idx(path: Path) -> np.ndarray:
+    zipped = path.suffix.lower() == ".gz"
+    with gzip.open(path) if zipped else path.open("rb") as file:
+        magic = file.read(4)
+        if len(magic) < 4 or magic[:2] != b"\0\0" or magic[2] not in IDX_TYPES:
+            raise NadsError("It is not an image, a .npy or .npz array, or an IDX file.")
+        dtype, sizes = np.dtype(IDX_TYPES[magic[2]]), file.read(4 * magic[3])
+        if len(sizes) < 4 * magic[3]:
+            raise NadsError("The IDX file is truncated within its header.")
+        shape = struct.unpack(f">{magic[3]}I", sizes)
+        expected, start = math.prod(shape) * dtype.itemsize, file.tell()
+        if zipped:
+            _check_unpacked_size(expected)
+            content = file.read(expected + 1)  # reading past the end verifies gzip's checksum
+        found = len(content) if zipped else path.stat().st_size - start
+    if found != expected:
+        raise NadsError(
+            f"The IDX file is {'truncated' if found < expected else 'too long'}: its shape "
+            f"{shape} needs {expected:,} bytes, and {found:,} follow the header."
+        )
+    if zipped:
+        return np.frombuffer(content, dtype).reshape(shape)
+    return np.memmap(path, dtype, "r", start, shape)
+
+
+def _class_numbers(labels: np.ndarray) -> np.ndarray | None:
+    """Whole numbers stay, and texts are numbered in sorted order; other targets are no classes."""
+    if labels.ndim == 0 or labels.size != len(labels):
+        return None
+    labels = labels.ravel()
+    if labels.dtype.kind in "US":
+        return np.unique(labels, return_inverse=True)[1]
+    return np.array(labels, np.int64) if (labels == np.trunc(labels)).all() else None
+
+
+def _check_unpacked_size(size: int) -> None:
+    if size > MAX_UNPACKED_BYTES:
+        raise NadsError(
+            f"It unpacks to {size / 2**30:,.1f} GiB, over the limit of {MAX_UNPACKED_BYTES >> 30}. "
+            "A .npy or plain IDX file is read from disk, and has no limit."
+        )
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    """Name the file in whatever goes wrong."""
+    try:
+        yield
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        cause = str(error)
+        if "Python objects" in cause or "allow_pickle" in cause:
+            cause = "It holds pickled Python objects, which are never loaded. Save numbers instead."
+        elif not isinstance(error, NadsError | OSError):
+            cause = f"The file is truncated, damaged or of another format ({cause})."
+        raise NadsError(f"Cannot read {path}: {cause}") from error

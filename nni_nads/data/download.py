@@ -1,0 +1,39 @@
+"""Fetching one of torchvision's sets, so that an interrupted download leaves no half a set."""
+
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from ..errors import NadsError
+
+__all__ = ["download"]
+
+
+def download(kind: str, root: Path, wanted: Path, **options: Any) -> None:
+    """Download `torchvision.datasets.<kind>` into `root`, which lacks the path `wanted`."""
+    from torchvision import datasets
+
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        # Standard output may be carrying JSON or CSV.
+        with TemporaryDirectory(prefix=".draft-", dir=root) as draft, redirect_stdout(sys.stderr):
+            getattr(datasets, kind)(draft, download=True, **options)
+            _merge(Path(draft), root)
+    except Exception as error:  # urllib's, gdown's, tarfile's and torchvision's own
+        cause = " ".join(str(error).split())
+        raise NadsError(
+            f"{wanted} is missing, and {kind} cannot be downloaded: {cause}\n"
+            "Put the set there, or set NADS_DATA to the folder that holds it."
+        ) from error
+
+
+def _merge(draft: Path, folder: Path) -> None:
+    # Files first: readers take a folder of images as the sign that its lists are there too.
+    for entry in sorted(draft.iterdir(), key=Path.is_dir):
+        target = folder / entry.name
+        if entry.is_dir() and target.is_dir():
+            _merge(entry, target)
+        elif not target.exists():
+            entry.replace(target)

@@ -1,0 +1,107 @@
+"""Image files: a folder searched recursively, or a list of paths."""
+
+import hashlib
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from ..errors import NadsError
+from .decoding import IMAGE_SUFFIXES, decode_file
+from .pictures import Pictures
+from .source import Mapped
+
+__all__ = ["ImageFiles", "open_files", "open_folder", "subfolder_labels"]
+
+# What archivers, network drives and Windows leave among photos; often full of thumbnails.
+CLUTTER = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information"}
+
+
+class ImageFiles(Pictures):
+    """The files `names`, which are relative to `root` and written with forward slashes."""
+
+    def __init__(self, root: Path, names: Sequence[str], labels: np.ndarray | None) -> None:
+        super().__init__(names, groups=Mapped(_group, names), labels=labels, is_photos=True)
+        self.root = root
+
+    def _pixels(self, index: int) -> np.ndarray:
+        return decode_file(self.root / self.names[index])
+
+    def _content(self, indices: np.ndarray) -> Iterator[bytes]:
+        for index in indices:
+            name, digest = self.names[index], hashlib.sha256()
+            with suppress(OSError):  # reading the item reports that
+                if (path := self.root / name).is_file():
+                    with path.open("rb") as file:
+                        while block := file.read(1 << 20):
+                            digest.update(block)
+            yield os.fsencode(name) + b"\0" + digest.digest()
+
+
+def open_folder(folder: Path) -> ImageFiles:
+    try:
+        names = list(_walk(folder, "", {_identity(above) for above in folder.resolve().parents}))
+    except OSError as error:
+        raise NadsError(f"Cannot list {error.filename}: {error.strerror}.") from error
+    if not names:
+        raise NadsError(f"The folder {folder} holds no images.{_array_hint(folder)}")
+    return ImageFiles(folder, names, subfolder_labels(names))
+
+
+def open_files(paths: Sequence[str | os.PathLike[str]]) -> ImageFiles:
+    """The files in the order given, named from the deepest folder that holds them all."""
+    files = [Path(path).expanduser().absolute() for path in paths]
+    if not any(file.is_symlink() or file.is_file() for file in files):
+        raise NadsError(f"A list of paths must name image files, and {files[0]} is not a file.")
+    root = Path(os.path.commonpath([file.parent for file in files]))
+    names = [file.relative_to(root).as_posix() for file in files]
+    return ImageFiles(root, names, subfolder_labels(names))
+
+
+def subfolder_labels(names: Sequence[str]) -> np.ndarray | None:
+    """Number the first-level subfolders: by name if all are numbers, else in sorted order."""
+    classes = sorted({name.partition("/")[0] for name in names if "/" in name})
+    if not classes:
+        return None
+    numeric = all(name.isdecimal() and len(name) < 19 for name in classes)
+    number = {name: int(name) if numeric else rank for rank, name in enumerate(classes)}
+    return np.fromiter((number.get(name.partition("/")[0], -1) for name in names), np.int64)
+
+
+def _walk(folder: Path, prefix: str, seen: set[tuple[int, int]]) -> Iterator[str]:
+    """Image names in sorted order. Each real folder is entered once, so links cannot loop."""
+    if (identity := _identity(folder)) in seen:
+        return
+    seen.add(identity)
+    with os.scandir(folder) as scan:
+        entries = sorted((entry.name, _is_folder(entry)) for entry in scan)
+    for name, is_folder in entries:
+        if name.startswith(".") or name in CLUTTER:
+            continue
+        if is_folder:
+            yield from _walk(folder / name, f"{prefix}{name}/", seen)
+        elif name[name.rfind(".") :].lower() in IMAGE_SUFFIXES:
+            yield prefix + name
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # a link to itself
+        return False
+
+
+def _identity(folder: Path) -> tuple[int, int]:
+    status = folder.stat()
+    return status.st_dev, status.st_ino
+
+
+def _group(name: str) -> str:
+    return name.rpartition("/")[0] or name
+
+
+def _array_hint(folder: Path) -> str:
+    arrays = sorted([*folder.glob("*.np[yz]"), *folder.glob("*idx3*")])
+    return f" To read an array, name its file, such as {arrays[0]}." if arrays else ""

@@ -1,0 +1,85 @@
+"""Python collections: a list or a torch `Dataset` of images or rows."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from ..errors import NadsError
+from .arrays import as_array, open_array
+from .decoding import decode_file, pixels_of
+from .pictures import Pictures, spread
+from .pixels import channels_last, check_size, to_uint8, white_level
+from .source import Mapped, Source
+
+__all__ = ["open_items"]
+
+PHOTO_TYPES = (Image.Image, str, os.PathLike)
+
+
+def open_items(items: Any) -> Source:
+    """`items` has a length and takes an index; each item may come with its label."""
+    if len(items) == 0:
+        raise NadsError(f"The {type(items).__name__} is empty.")
+    arrays, is_photos = [], False
+    for item in _sample(items):
+        if isinstance(item, PHOTO_TYPES):
+            is_photos = True
+        else:
+            arrays.append(as_array(item))
+
+    if arrays and arrays[0].ndim < 2:
+        return open_array([as_array(_input(items[i])) for i in range(len(items))], _labels(items))
+    for array in arrays:
+        channels_last(array[None])  # a layout that cannot be read is refused now, not per item
+    white = white_level(array for array in arrays if array.dtype.kind == "f")
+    return ImageItems(items, white, is_photos)
+
+
+class ImageItems(Pictures):
+    thread_safe = False  # a user's `__getitem__` may share a file handle
+
+    def __init__(self, items: Any, white: int, is_photos: bool) -> None:
+        super().__init__(Mapped(str, range(len(items))), labels=_labels(items), is_photos=is_photos)
+        self.items, self.white = items, white
+
+    def _pixels(self, index: int) -> np.ndarray:
+        item = _input(self.items[index])
+        if isinstance(item, Image.Image):
+            return pixels_of(item)
+        if isinstance(item, str | os.PathLike):
+            return decode_file(Path(item).expanduser())
+        pixels = channels_last(as_array(item)[None])[0]
+        check_size(*pixels.shape[:2])
+        return to_uint8(pixels, self.white)
+
+
+def _sample(items: Any) -> Iterator[Any]:
+    """Some of the inputs. One that fails is left to be reported when it is read."""
+    for index in spread(np.arange(len(items))).tolist():
+        with suppress(Exception):
+            yield _input(items[index])
+
+
+def _input(item: Any) -> Any:
+    """The input of `(input, label)` or `{"image": input}`; a tuple of numbers is a row."""
+    if isinstance(item, Mapping):
+        if "image" not in item:
+            raise NadsError(f"An item that is a dict needs the key 'image', but has {list(item)}.")
+        return item["image"]
+    if isinstance(item, tuple | list) and item:
+        first = item[0]
+        is_pair = isinstance(item, tuple) or len(item) == 2
+        if isinstance(first, PHOTO_TYPES) or (is_pair and getattr(first, "ndim", 0) > 0):
+            return first
+    return item
+
+
+def _labels(items: Any) -> np.ndarray | None:
+    """torchvision's convention; reading each item for its label would decode them all."""
+    labels = np.asarray(getattr(items, "targets", ()))
+    return labels if labels.shape == (len(items),) and labels.dtype.kind in "iu" else None

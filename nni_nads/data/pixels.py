@@ -1,0 +1,105 @@
+"""The one path that all pixels take, so that the same image always gives the same tensor.
+
+Between the steps, images are uint8 arrays `(n, H, W, C)` with 1, 3 or 4 channels.
+"""
+
+from collections.abc import Iterable
+
+import numpy as np
+from PIL import Image
+
+from ..errors import NadsError
+from .source import Shape
+
+__all__ = ["MAX_PIXELS", "channels_last", "check_size", "conform", "to_uint8", "white_level"]
+
+MAX_PIXELS = 150_000_000
+ROUNDING = 1e-3  # what arithmetic may leave outside [0, 1]; far less than one grey level
+RANGE_ADVICE = "Give uint8, uint16, floats from 0 to 1, or whole numbers from 0 to 255"
+
+
+def check_size(height: int, width: int) -> None:
+    if not 0 < height * width <= MAX_PIXELS:
+        raise NadsError(f"An image has 1 to {MAX_PIXELS:,} pixels, not {width} x {height}.")
+
+
+def channels_last(images: np.ndarray) -> np.ndarray:
+    """A view `(n, H, W, C)` of images given as that, as `(n, C, H, W)` or as `(n, H, W)`."""
+    if images.ndim == 3:
+        return images[..., None]
+    if images.ndim == 4:
+        for counts in ((1, 3), (4,)):  # a 4 beside a 1 or a 3 is a tiny side, not RGBA
+            first, last = images.shape[1] in counts, images.shape[3] in counts
+            if first and last:
+                raise NadsError(
+                    f"The channel order of images of shape {images.shape[1:]} is ambiguous: the "
+                    "first and the last axis could both be channels. Give PIL images or files."
+                )
+            if first or last:
+                return images.transpose(0, 2, 3, 1) if first else images
+    raise NadsError(
+        f"An image needs 1, 3 or 4 channels, first or last, but has shape {images.shape[1:]}."
+    )
+
+
+def white_level(chunks: Iterable[np.ndarray]) -> int:
+    """Whether white is 1 or 255 in float images. Decide once for all of the data, not per batch."""
+    low, high, whole = 0.0, 0.0, True
+    for chunk in chunks:
+        finite = chunk[np.isfinite(chunk)]
+        low, high = min(low, finite.min(initial=0)), max(high, finite.max(initial=0))
+        whole = whole and bool((finite == np.rint(finite)).all())
+        if low < -ROUNDING or high > (255 if whole else 1 + ROUNDING):
+            raise NadsError(
+                f"The range of these float images is ambiguous: they reach from {low:.4g} to "
+                f"{high:.4g}. {RANGE_ADVICE}, and undo any normalisation."
+            )
+    return 1 if high <= 1 + ROUNDING else 255
+
+
+def to_uint8(images: np.ndarray, white: int = 1) -> np.ndarray:
+    """Scale to 0..255. `white` applies to floats; other types say their range themselves."""
+    kind, width = images.dtype.kind, images.dtype.itemsize
+    if kind == "b":
+        return np.where(images, np.uint8(255), np.uint8(0))
+    if (kind, width) == ("u", 1):
+        return images
+    if (kind, width) == ("u", 2):
+        return (images >> 8).astype(np.uint8)  # as Pillow reads 16-bit colour
+    if kind not in "iuf":
+        raise NadsError(f"Pixels must be numbers, not {images.dtype}.")
+    if not np.isfinite(images).all():
+        raise NadsError("The image holds NaN or infinity.")
+    low, high, top = images.min(initial=0), images.max(initial=0), white if kind == "f" else 255
+    if low < -ROUNDING or high > top + ROUNDING:
+        raise NadsError(
+            f"The range of these {images.dtype} pixels is ambiguous: they reach from {low:.4g} "
+            f"to {high:.4g}, where 0 to {top} was expected. {RANGE_ADVICE}."
+        )
+    return np.rint(images.astype(np.float32) * (255 // top)).astype(np.uint8)
+
+
+def conform(images: np.ndarray, shape: Shape) -> np.ndarray:
+    """Convert uint8 `(n, H, W, C)` to `(n, *shape)`; the result may be a read-only view."""
+    channels, height, width = shape
+    if images.shape[3] > channels:
+        images = _reduce_channels(images, channels)
+    if images.shape[1:3] != (height, width):
+        resized = [
+            _pil(image).resize((width, height), Image.Resampling.BICUBIC) for image in images
+        ]
+        images = np.stack([np.atleast_3d(np.asarray(image)) for image in resized])
+    return np.broadcast_to(images.transpose(0, 3, 1, 2), (len(images), *shape))
+
+
+def _reduce_channels(images: np.ndarray, channels: int) -> np.ndarray:
+    # Both steps work pixel by pixel, so the batch passes as one tall image.
+    tall = _pil(images.reshape(-1, *images.shape[2:]))
+    if tall.mode == "RGBA":
+        tall = Image.alpha_composite(Image.new("RGBA", tall.size, "white"), tall)
+    reduced = np.asarray(tall.convert("L" if channels == 1 else "RGB"))
+    return reduced.reshape(*images.shape[:3], channels)
+
+
+def _pil(image: np.ndarray) -> Image.Image:
+    return Image.fromarray(image[..., 0] if image.shape[2] == 1 else image)

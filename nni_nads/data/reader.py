@@ -1,0 +1,93 @@
+"""The one entry: from whatever the user gave to a `Source`."""
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from ..errors import NadsError
+from .array_files import open_idx, open_npy, open_npz
+from .arrays import open_array
+from .decoding import IMAGE_SUFFIXES
+from .folder import open_files, open_folder
+from .items import open_items
+from .names import Address, parse
+from .sets import open_set
+from .source import Source
+
+__all__ = ["open_data"]
+
+
+def open_data(data: Any) -> Source:
+    """Open a path, a set's name, an array, a tensor, a PIL image, a list or a torch `Dataset`.
+
+    Example:
+        >>> digits = open_data("digits:test@0-4")
+        >>> digits.read([0, 1], (3, 16, 16)).values.shape
+        torch.Size([2, 3, 16, 16])
+    """
+    if isinstance(data, Source):
+        return data
+    if isinstance(data, str | os.PathLike):
+        return _open_address(parse(os.fspath(data), Path.cwd()))
+    if isinstance(data, Image.Image):
+        return open_items([data])
+    if isinstance(data, DataLoader):
+        raise NadsError("Give the DataLoader's dataset instead: loader.dataset.")
+    if isinstance(data, IterableDataset) or (
+        isinstance(data, Dataset) and not hasattr(data, "__len__")
+    ):
+        raise NadsError("A Dataset needs a length and items by index, to be read more than once.")
+    if isinstance(data, Dataset):
+        return open_items(data)
+    if isinstance(data, list | tuple | Iterator) or _is_column_of_objects(data):
+        items = list(data)
+        if items and all(isinstance(item, str | os.PathLike) for item in items):
+            return open_files(items)
+        return open_items(items)
+    if isinstance(data, Mapping) or not hasattr(data, "__array__"):
+        raise NadsError(
+            f"Cannot read data of type {type(data).__name__}. Give a path, a set's name, a dense "
+            "array, a tensor, a PIL image, a list of paths or images, or a torch Dataset."
+        )
+    return open_array(data)
+
+
+def _is_column_of_objects(data: Any) -> bool:
+    """scikit-learn and pandas hand over a list of paths or images as a 1-D array."""
+    return getattr(data, "ndim", None) == 1 and getattr(data.dtype, "kind", "") in ("O", "U")
+
+
+def _open_address(address: Address) -> Source:
+    place = address.place
+    source = _open_path(place) if isinstance(place, Path) else open_set(place)
+    if not address.classes:
+        return source
+    if source.labels is None:
+        raise NadsError(f"{place} has no class labels, so @{address.classes} cannot filter it.")
+    keep = np.zeros(len(source), bool)
+    for first, last in address.class_ranges():
+        within = (first <= source.labels) & (source.labels <= last)
+        if not within.any():
+            term = first if first == last else f"{first}-{last}"
+            raise NadsError(
+                f"{place} has no item of class {term}; its classes run from "
+                f"{source.labels.min()} to {source.labels.max()}."
+            )
+        keep |= within
+    return source.subset(np.flatnonzero(keep))
+
+
+def _open_path(path: Path) -> Source:
+    suffix = path.suffix.lower()
+    if path.is_dir():
+        return open_folder(path)
+    if suffix in IMAGE_SUFFIXES:
+        return open_files([path])
+    if not path.is_file():
+        raise NadsError(f"{path} is a broken link, or neither a file nor a folder.")
+    return {".npy": open_npy, ".npz": open_npz}.get(suffix, open_idx)(path)

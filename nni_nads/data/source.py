@@ -1,0 +1,144 @@
+"""The one contract that every kind of data meets."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from ..errors import NadsError
+
+__all__ = ["Loaded", "Mapped", "Shape", "Source", "check_image_shape", "describe"]
+
+Shape = tuple[int, ...]
+"""`(C, H, W)` for images, `(D,)` for rows of numbers."""
+
+
+class Loaded(NamedTuple):
+    """A batch: uint8 `(n, C, H, W)` or float32 `(n, D)`.
+
+    `errors` maps the position of each unreadable item to the cause; its values are zeros.
+    """
+
+    values: Tensor
+    errors: dict[int, str]
+
+
+class Source(ABC):
+    """Items in a fixed order, read on demand.
+
+    Attributes:
+        names: Each item's path within its folder, or its index as text.
+        groups: Each item's subfolder, or its own name where it has none.
+        labels: Each item's class as an integer, where the data has classes.
+        is_photos: Whether the items are image files or PIL images.
+    """
+
+    def __init__(
+        self,
+        names: Sequence[str],
+        *,
+        groups: Sequence[str] | None = None,
+        labels: np.ndarray | None = None,
+        is_photos: bool = False,
+    ) -> None:
+        self.names = names
+        self.groups = names if groups is None else groups
+        self.labels = labels
+        self.is_photos = is_photos
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({len(self):,} items)"
+
+    @cached_property
+    def shape(self) -> Shape:
+        """The items' own shape, or a typical one where they differ."""
+        return self._shape(np.arange(len(self)))
+
+    def read(self, indices: Sequence[int] | np.ndarray, shape: Shape) -> Loaded:
+        """The items at `indices`. Images are converted and resized to `shape`, never cropped."""
+        return self._read(self._checked(indices), tuple(shape))
+
+    def fingerprint(self) -> str:
+        """A hash of every item's content, whatever its location or modification time."""
+        digest = hashlib.sha256()
+        for piece in self._content(np.arange(len(self))):
+            digest.update(piece)
+        return digest.hexdigest()
+
+    def subset(self, indices: Sequence[int] | np.ndarray) -> "Source":
+        """A view of the items at `indices`, which keep their names, groups and labels."""
+        return Subset(self, self._checked(indices))
+
+    @abstractmethod
+    def _shape(self, indices: np.ndarray) -> Shape: ...
+
+    @abstractmethod
+    def _read(self, indices: np.ndarray, shape: Shape) -> Loaded: ...
+
+    @abstractmethod
+    def _content(self, indices: np.ndarray) -> Iterator[bytes]:
+        """Bytes, in bounded pieces, that differ whenever these items do."""
+
+    def _checked(self, indices: Sequence[int] | np.ndarray) -> np.ndarray:
+        array = np.asarray(indices)
+        if array.size and (
+            array.dtype.kind not in "iu" or array.min() < 0 or array.max() >= len(self)
+        ):
+            raise IndexError(f"Indices must be integers from 0 to {len(self) - 1}.")
+        return array.astype(np.int64)
+
+
+class Subset(Source):
+    def __init__(self, whole: Source, indices: np.ndarray) -> None:
+        super().__init__(
+            Mapped(whole.names.__getitem__, indices),
+            groups=Mapped(whole.groups.__getitem__, indices),
+            labels=None if whole.labels is None else whole.labels[indices],
+            is_photos=whole.is_photos,
+        )
+        self.whole, self.indices = whole, indices
+
+    def _shape(self, indices: np.ndarray) -> Shape:
+        return self.whole._shape(self.indices[indices])
+
+    def _read(self, indices: np.ndarray, shape: Shape) -> Loaded:
+        return self.whole._read(self.indices[indices], shape)
+
+    def _content(self, indices: np.ndarray) -> Iterator[bytes]:
+        return self.whole._content(self.indices[indices])
+
+
+class Mapped(Sequence[str]):
+    """`[function(key) for key in keys]`, without the memory."""
+
+    def __init__(self, function: Callable[[Any], str], keys: Sequence[Any] | np.ndarray) -> None:
+        self._function, self._keys = function, keys
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self._function(key) for key in self._keys[index]]
+        return self._function(self._keys[index])
+
+
+def describe(shape: Shape) -> str:
+    if len(shape) == 1:
+        return f"rows of {shape[0]} numbers"
+    return f"images of shape {'x'.join(map(str, shape))}"
+
+
+def check_image_shape(shape: Shape) -> None:
+    """Refuse a shape that images cannot be converted to."""
+    if len(shape) != 3:
+        raise NadsError(f"Expected {describe(shape)}, but the data holds images.")
+    if shape[0] not in (1, 3) or min(shape) < 1:
+        raise NadsError(f"Cannot make {describe(shape)}: they need 1 or 3 channels and a size.")
