@@ -1,5 +1,9 @@
-"""The one exception whose message is meant for the user."""
+"""The exceptions whose messages are meant for the user."""
 
 
 class NadsError(ValueError):
     """Something in the data, the settings or a run folder is wrong; the message says what."""
+
+
+class DivergedError(NadsError):
+    """Training reached a loss that is not a finite number."""

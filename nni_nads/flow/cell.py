@@ -1,0 +1,53 @@
+"""The searched coupling network: two inputs, two inner nodes, five edges."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .fast import compiled
+from .layers import zeroed
+from .operations import Operations
+
+Candidates = Mapping[str, Callable[[], nn.Module]]
+Choose = Callable[[str, Candidates], nn.Module]  # gives the module for the edge of this label
+
+EDGES = ((0, 2), (1, 2), (0, 3), (1, 3), (2, 3))  # (from node, to node); 0 and 1 are the inputs
+
+
+def chosen_by(architecture: Mapping[str, Any]) -> Choose:
+    """Build, for each edge, just the operation that `architecture` names."""
+    return lambda label, candidates: candidates[architecture[label]]()
+
+
+class Cell(nn.Module):
+    """Stem convolutions, the searched edges, and an output convolution that starts at zero."""
+
+    fast = False  # see `Flow.accelerate`
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        width: int,
+        *,
+        size: int,
+        operations: Operations,
+        label: str,
+        choose: Choose,
+    ) -> None:
+        super().__init__()
+        candidates = {name: partial(build, width) for name, build in operations.items()}
+        self.stems = nn.ModuleList(nn.Conv2d(inputs, width, size, 1, size // 2) for _ in range(2))
+        self.edges = nn.ModuleList(choose(f"{label}_edge{i}{j}", candidates) for i, j in EDGES)
+        self.head = zeroed(nn.Conv2d(width, outputs, size, 1, size // 2))
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.fast and (y := compiled.cell(x, self.stems, self.edges, self.head)) is not None:
+            return y
+        nodes = [stem(x) for stem in self.stems]
+        nodes.append(self.edges[0](nodes[0]) + self.edges[1](nodes[1]))
+        nodes.append(self.edges[2](nodes[0]) + self.edges[3](nodes[1]) + self.edges[4](nodes[2]))
+        return self.head(F.relu(nodes[2] + nodes[3]))

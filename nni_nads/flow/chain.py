@@ -1,0 +1,99 @@
+"""A sequence of invertible steps, which can train in memory that is flat in its length."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+
+from ..errors import DivergedError
+
+
+class Chain(nn.ModuleList):
+    recompute = False  # see `Flow.accelerate`
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        total = x.new_zeros(len(x), *x.shape[2:])
+        replay = None
+        for step in self:
+            if self.recompute and torch.is_grad_enabled():
+                replay = _Replay(step, replay)
+                x, log_det = replay.run(x)
+            else:
+                x, log_det = step(x)
+            total = total + log_det
+        if replay is not None:
+            replay.output = x.detach()
+        return x, total
+
+    def inverse(self, y: Tensor) -> Tensor:
+        steps: list[Any] = list(self)
+        for step in reversed(steps):
+            y = step.inverse(y)
+        return y
+
+
+class _Replay:
+    """Runs a step with its true autograd graph, but drops every tensor that the graph saves.
+
+    When the backward pass asks for one, the step's input is recovered from its output and the
+    step runs again. That input is the output of the step before, which is asked next. As the graph
+    is the true one, gradients reach architecture draws and DDP's hooks as they always do.
+    """
+
+    output: Tensor
+
+    def __init__(self, step: Any, previous: "_Replay | None") -> None:
+        self.step, self.previous = step, previous
+        self.count = 0
+        self.saved: dict[int, Tensor] | None = None
+
+    def run(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        device = x.device.type
+        self.autocast = (
+            device,
+            torch.get_autocast_dtype(device),
+            torch.is_autocast_enabled(device),
+        )
+        self.input_needs_grad = x.requires_grad
+        with saved_tensors_hooks(self._number, self._recover):
+            y, log_det = self.step(x)
+        self.mean_log_det = log_det.detach().mean()
+        return y, log_det
+
+    def _number(self, _: Tensor) -> int:
+        self.count += 1
+        return self.count - 1
+
+    def _recover(self, number: int) -> Tensor:
+        if self.saved is None:
+            self.saved = self._run_again()
+        return self.saved.pop(number)
+
+    def _run_again(self) -> dict[int, Tensor]:
+        saved: dict[int, Tensor] = {}
+
+        def keep(tensor: Tensor) -> None:
+            saved[len(saved)] = tensor.detach()
+
+        with torch.no_grad(), torch.autocast(*self.autocast):
+            x = self.step.inverse(self.output)
+        del self.output
+        if self.previous is not None:
+            self.previous.output = x.detach()
+        with (
+            torch.enable_grad(),
+            torch.autocast(*self.autocast),
+            saved_tensors_hooks(keep, _unused),
+        ):
+            _, log_det = self.step(x.requires_grad_(self.input_needs_grad))
+        if not torch.allclose(log_det.detach().mean(), self.mean_log_det, rtol=0.02, atol=0.02):
+            raise DivergedError(
+                "A step of the flow could not be inverted accurately enough to recompute it. "
+                "Lower learning_rate, or set recompute to false."
+            )
+        return saved
+
+
+def _unused(_: None) -> Tensor:
+    raise AssertionError("The second run's graph is never differentiated.")

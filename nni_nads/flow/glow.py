@@ -1,0 +1,185 @@
+"""The multi-scale flow of Kingma and Dhariwal (2018), with searched coupling networks."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..errors import NadsError
+from .base import Flow, Latent
+from .cell import Cell, Choose
+from .chain import Chain
+from .layers import ActNorm, AffineCoupling, Gaussian, InvertibleConv, SplitPrior, zeroed
+from .operations import IMAGE_OPERATIONS
+
+
+class Step(nn.Module):
+    """Actnorm, an invertible 1x1 convolution and an affine coupling."""
+
+    def __init__(self, channels: int, network: nn.Module) -> None:
+        super().__init__()
+        self.norm = ActNorm(channels)
+        self.mix = InvertibleConv(channels)
+        self.coupling = AffineCoupling(channels, network)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        x, norm_log_det = self.norm(x)
+        x, mix_log_det = self.mix(x)
+        x, log_det = self.coupling(x)
+        return x, log_det + (norm_log_det + mix_log_det)
+
+    def inverse(self, y: Tensor) -> Tensor:
+        return self.norm.inverse(self.mix.inverse(self.coupling.inverse(y)))
+
+
+class Margin(nn.Module):
+    """The last row or column of an odd size. No squeeze can take it, so it leaves here."""
+
+    outside: Tensor
+
+    def __init__(self, channels: int, height: int, width: int) -> None:
+        super().__init__()
+        self.height, self.width = height - height % 2, width - width % 2
+        outside = torch.ones(height, width, dtype=torch.bool)
+        outside[: self.height, : self.width] = False
+        self.register_buffer("outside", outside.flatten().nonzero()[:, 0], persistent=False)
+        self.padding = (0, width % 2, 0, height % 2)
+        self.prior = Gaussian(channels, 1, len(self.outside))
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Latent]:
+        z, log_det = self.prior(x.flatten(2)[:, :, None, self.outside])
+        return x[..., : self.height, : self.width], Latent(z, log_det, covers_image=False)
+
+    def inverse(self, inside: Tensor, z: Tensor) -> Tensor:
+        x = F.pad(inside, self.padding)
+        return x.flatten(2).index_copy(2, self.outside, self.prior.inverse(z)[:, :, 0]).view_as(x)
+
+
+class Level(nn.Module):
+    """Squeeze, steps, and a split at which half the channels leave (all, at the last level)."""
+
+    def __init__(
+        self, shape: Sequence[int], depth: int, last: bool, network: Callable[[int, int], nn.Module]
+    ) -> None:
+        super().__init__()
+        channels, height, width = shape
+        self.margin = Margin(*shape) if height % 2 or width % 2 else None
+        self.steps = Chain(Step(4 * channels, network(k, 4 * channels)) for k in range(depth))
+        self.last = last
+        self.prior = (
+            Gaussian(4 * channels, height // 2, width // 2) if last else SplitPrior(2 * channels)
+        )
+
+    def forward(self, x: Tensor) -> tuple[Tensor, list[Latent]]:
+        latents = []
+        if self.margin is not None:
+            x, margin = self.margin(x)
+            latents.append(margin)
+        x, log_det = self.steps(F.pixel_unshuffle(x, 2))
+        if self.last:
+            z, prior_log_det = self.prior(x)
+        else:
+            x, leaving = x.chunk(2, dim=1)
+            z, prior_log_det = self.prior(leaving, x)
+        return x, [*latents, Latent(z, log_det + prior_log_det)]
+
+    def inverse(self, kept: Tensor, zs: list[Tensor]) -> Tensor:
+        """Undo the level, taking its latents off the end of `zs`."""
+        if isinstance(self.prior, Gaussian):
+            x = self.prior.inverse(zs.pop())
+        else:
+            x = torch.cat([kept, self.prior.inverse(zs.pop(), kept)], dim=1)
+        x = F.pixel_shuffle(self.steps.inverse(x), 2)
+        return x if self.margin is None else self.margin.inverse(x, zs.pop())
+
+
+class Glow(Flow):
+    """A density over images of `shape` (channels, height, width).
+
+    It has `levels` levels of `depth` steps, whose cells are `width` channels wide. `choose` builds
+    each edge; with `shared_cells`, the steps of a level ask it under the same labels.
+    """
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        *,
+        levels: int = 2,
+        depth: int = 4,
+        width: int = 32,
+        shared_cells: bool = False,
+        choose: Choose,
+    ) -> None:
+        super().__init__()
+        self.shape = tuple(shape)
+        channels, rows, columns = shape
+        if min(rows, columns) < 2**levels:
+            raise NadsError(
+                f"{levels} levels need images of at least {2**levels} pixels a side, "
+                f"but these are {rows}x{columns}."
+            )
+
+        def network(level: int, step: int, channels: int) -> nn.Module:
+            label = f"level{level}" if shared_cells else f"level{level}_step{step}"
+            return self.coupling_network(channels, width, label, choose)
+
+        self.levels = nn.ModuleList(
+            Level(
+                (channels << i, rows >> i, columns >> i),
+                depth,
+                i == levels - 1,
+                partial(network, i),
+            )
+            for i in range(levels)
+        )
+
+    def coupling_network(self, channels: int, width: int, label: str, choose: Choose) -> nn.Module:
+        return Cell(
+            channels // 2,
+            channels,
+            width,
+            size=3,
+            operations=IMAGE_OPERATIONS,
+            label=label,
+            choose=choose,
+        )
+
+    def encode(self, x: Tensor) -> list[Latent]:
+        latents = []
+        for level in self.levels:
+            x, left = level(x)
+            latents += left
+        return latents
+
+    def decode(self, zs: Sequence[Tensor]) -> Tensor:
+        x, remaining = zs[-1], list(zs)
+        for level in list(self.levels)[::-1]:
+            x = level.inverse(x, remaining)  # type: ignore[operator]
+        return x
+
+    @torch.no_grad()
+    def initialize(self, x: Tensor) -> None:
+        """Start each actnorm where its input has zero mean and unit variance."""
+        hooks = [
+            module.register_forward_pre_hook(lambda norm, inputs: norm.initialize(*inputs))
+            for module in self.modules()
+            if isinstance(module, ActNorm)
+        ]
+        self(x[:256])
+        for hook in hooks:
+            hook.remove()
+
+
+class PlainGlow(Glow):
+    """Glow with its authors' fixed coupling network: the baseline that searches nothing."""
+
+    def coupling_network(self, channels: int, width: int, label: str, choose: Choose) -> nn.Module:
+        return nn.Sequential(
+            nn.Conv2d(channels // 2, width, 3, padding=1),
+            nn.ReLU(),
+            nn.Conv2d(width, width, 1),
+            nn.ReLU(),
+            zeroed(nn.Conv2d(width, channels, 3, padding=1)),
+        )

@@ -1,0 +1,128 @@
+"""Invertible layers. `forward` gives the output and each position's log-determinant."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+_SCALE_SHIFT = 2.0
+_LOG_INITIAL_SCALE = -math.log1p(math.exp(-_SCALE_SHIFT))
+
+
+def mix_channels(matrix: Tensor, x: Tensor) -> Tensor:
+    """Multiply every position of `x` by `matrix`, at full precision even under autocast."""
+    with torch.autocast(x.device.type, enabled=False):
+        return torch.bmm(matrix.expand(len(x), -1, -1), x.flatten(2)).view_as(x)
+
+
+class ActNorm(nn.Module):
+    """y = (x + shift) * exp(log_scale), for each channel."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.shift = nn.Parameter(torch.zeros(channels, 1, 1))
+        self.log_scale = nn.Parameter(torch.zeros(channels, 1, 1))
+
+    @torch.no_grad()
+    def initialize(self, x: Tensor) -> None:
+        std, mean = torch.std_mean(x, dim=(0, 2, 3), correction=0)
+        self.shift.copy_(-mean.view_as(self.shift))
+        self.log_scale.copy_(-std.clamp_min(1e-4).log().view_as(self.shift))
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return (x + self.shift) * self.log_scale.exp(), self.log_scale.sum()
+
+    def inverse(self, y: Tensor) -> Tensor:
+        return y * (-self.log_scale).exp() - self.shift
+
+
+class InvertibleConv(nn.Module):
+    """A 1x1 convolution W = P L (U + diag(s)), whose determinant is the product of s."""
+
+    permutation: Tensor
+    sign: Tensor
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        rotation = torch.linalg.qr(torch.randn(channels, channels)).Q
+        permutation, lower, upper = torch.linalg.lu(rotation)
+        self.register_buffer("permutation", permutation.contiguous())
+        self.register_buffer("sign", upper.diagonal().sign())
+        self.triangles = nn.Parameter((lower.tril(-1) + upper.triu(1)).contiguous())
+        self.log_diagonal = nn.Parameter(upper.diagonal().abs().log())
+
+    def matrix(self) -> Tensor:
+        with torch.autocast(self.sign.device.type, enabled=False):
+            upper = self.triangles.triu(1) + torch.diag(self.sign * self.log_diagonal.exp())
+            return self.permutation @ torch.addmm(upper, self.triangles.tril(-1), upper)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return mix_channels(self.matrix(), x), self.log_diagonal.sum()
+
+    def inverse(self, y: Tensor) -> Tensor:
+        return mix_channels(self.matrix().double().inverse().to(y.dtype), y)
+
+
+class AffineCoupling(nn.Module):
+    """Shift and scale the last channels by a `network` of the first ones.
+
+    The scale is sigmoid(s + 2) / sigmoid(2): the divisor makes a network of zeros the identity.
+    """
+
+    def __init__(self, channels: int, network: nn.Module) -> None:
+        super().__init__()
+        self.sizes = [channels // 2, channels - channels // 2]
+        self.network = network
+
+    def _shift_and_log_scale(self, kept: Tensor) -> tuple[Tensor, Tensor]:
+        shift, s = self.network(kept).to(kept.dtype).chunk(2, dim=1)
+        return shift, F.logsigmoid(s + _SCALE_SHIFT) - _LOG_INITIAL_SCALE
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        kept, changed = x.split(self.sizes, dim=1)
+        shift, log_scale = self._shift_and_log_scale(kept)
+        return torch.cat([kept, (changed + shift) * log_scale.exp()], dim=1), log_scale.sum(1)
+
+    def inverse(self, y: Tensor) -> Tensor:
+        kept, changed = y.split(self.sizes, dim=1)
+        shift, log_scale = self._shift_and_log_scale(kept)
+        return torch.cat([kept, changed * (-log_scale).exp() - shift], dim=1)
+
+
+class Gaussian(nn.Module):
+    """A learned prior, as the affine map that makes its variables standard normal."""
+
+    def __init__(self, *shape: int) -> None:
+        super().__init__()
+        self.mean = nn.Parameter(torch.zeros(shape))
+        self.log_std = nn.Parameter(torch.zeros(shape))
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        log_det = -self.log_std.sum(0).expand(len(x), *x.shape[2:])
+        return (x - self.mean) * (-self.log_std).exp(), log_det
+
+    def inverse(self, z: Tensor) -> Tensor:
+        return z * self.log_std.exp() + self.mean
+
+
+class SplitPrior(nn.Module):
+    """The Gaussian prior of the channels that leave a level, given the ones that go on."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.network = zeroed(nn.Conv2d(channels, 2 * channels, 3, padding=1))
+
+    def forward(self, x: Tensor, kept: Tensor) -> tuple[Tensor, Tensor]:
+        mean, log_std = self.network(kept).to(x.dtype).chunk(2, dim=1)
+        return (x - mean) * (-log_std).exp(), -log_std.sum(1)
+
+    def inverse(self, z: Tensor, kept: Tensor) -> Tensor:
+        mean, log_std = self.network(kept).to(z.dtype).chunk(2, dim=1)
+        return z * log_std.exp() + mean
+
+
+def zeroed(layer: nn.Conv2d) -> nn.Conv2d:
+    for parameter in layer.parameters():
+        nn.init.zeros_(parameter)
+    return layer

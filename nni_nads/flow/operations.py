@@ -1,0 +1,79 @@
+"""The candidates of an edge. Each keeps the shape, and none looks across the batch."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+Operations = Mapping[str, Callable[[int], nn.Module]]  # by name; each is built from its width
+
+
+class Zero(nn.Identity):
+    def forward(self, input: Tensor) -> Tensor:
+        return torch.zeros_like(input)
+
+
+class AveragePool(nn.Identity):
+    def forward(self, input: Tensor) -> Tensor:
+        return F.avg_pool2d(input, 3, stride=1, padding=1)
+
+
+class MaxPool(nn.Identity):
+    def forward(self, input: Tensor) -> Tensor:
+        return F.max_pool2d(input, 3, stride=1, padding=1)
+
+
+class Projection(nn.Conv2d):
+    """The paper's skip connection, learned, since at stride 1 it would equal the identity."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__(width, width, 1, bias=False)
+
+
+class SeparableConv(nn.Module):
+    """ReLU, a depthwise convolution, then a pointwise one."""
+
+    def __init__(self, width: int, size: int, dilation: int = 1) -> None:
+        super().__init__()
+        self.size, self.dilation = size, dilation
+        padding = dilation * (size // 2)
+        self.depthwise = nn.Conv2d(width, width, size, 1, padding, dilation, width, bias=False)
+        self.pointwise = nn.Conv2d(width, width, 1, bias=False)
+        # With no normalisation after it, the start must keep the signal's scale by itself.
+        nn.init.kaiming_normal_(self.depthwise.weight, nonlinearity="linear")
+        nn.init.kaiming_normal_(self.pointwise.weight, nonlinearity="linear")
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.pointwise(self.depthwise(F.relu(x)))
+
+
+def _dense(width: int, activation: Callable[[], nn.Module]) -> nn.Module:
+    return nn.Sequential(activation(), Projection(width))
+
+
+def _gated(width: int) -> nn.Module:
+    return nn.Sequential(nn.Conv2d(width, 2 * width, 1), nn.GLU(dim=1))
+
+
+IMAGE_OPERATIONS: Operations = {
+    "avg_pool_3x3": AveragePool,
+    "max_pool_3x3": MaxPool,
+    "skip": Projection,
+    "sep_conv_3x3": partial(SeparableConv, size=3),
+    "sep_conv_5x5": partial(SeparableConv, size=5),
+    "dil_conv_3x3": partial(SeparableConv, size=3, dilation=2),
+    "dil_conv_5x5": partial(SeparableConv, size=5, dilation=2),
+    "identity": nn.Identity,
+    "zero": Zero,
+}
+
+VECTOR_OPERATIONS: Operations = {
+    "skip": Projection,
+    "relu_dense": partial(_dense, activation=nn.ReLU),
+    "tanh_dense": partial(_dense, activation=nn.Tanh),
+    "gated_dense": _gated,
+    "identity": nn.Identity,
+    "zero": Zero,
+}

@@ -1,0 +1,20 @@
+"""Between 8-bit pixels and the continuous values in [0, 1) that a flow models."""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def dequantise(pixels: Tensor, noise: Tensor, bits: int) -> Tensor:
+    """Keep the top `bits` of uint8 `pixels`, then spread each over its bin by uniform `noise`."""
+    return ((pixels // 2 ** (8 - bits)).float() + noise) / 2**bits
+
+
+def quantise(x: Tensor) -> Tensor:
+    return (x.nan_to_num() * 256).clamp(0, 255).to(torch.uint8)
+
+
+def bits_per_dimension(log_density: float, dimensions: int, bits: int) -> float:
+    """In expectation over the noise, an upper bound on the code length of the discrete pixels."""
+    return bits - log_density / (dimensions * math.log(2))
