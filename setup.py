@@ -48,6 +48,7 @@ setup(
         "console_scripts": ["nads = nni_nads.cli:main"],
         "nni_nads.spaces": [
             "glow = search_spaces.glow:GlowSpace",
+            "plain-glow = search_spaces.glow:PlainGlowSpace",
             "feature-map = search_spaces.features:FeatureMapSpace",
             "vector = search_spaces.features:VectorSpace",
         ],

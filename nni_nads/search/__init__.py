@@ -1,0 +1,1 @@
+"""The NADS strategy: a distribution over architectures, learned by maximising WAIC."""

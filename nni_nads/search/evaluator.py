@@ -1,0 +1,102 @@
+"""What NADS needs of an evaluator: a log-likelihood for each example."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import nni
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..errors import DivergedError, NadsError
+from ..waic import nats_per
+from .host import LightningModule, SupervisedLearningModule
+
+
+@nni.trace
+class DensityEstimation(LightningModule):
+    """Maximum likelihood for a model that maps a batch to the log-density of each example.
+
+    A batch is a float tensor, or a sequence that starts with one. Dequantise images in the data
+    loader, so that all draws of a step see the same noise. With `decay_steps`, the learning rate
+    warms up briefly and then falls to zero over that many steps.
+    """
+
+    def __init__(
+        self, learning_rate: float = 1e-3, decay_steps: int | None = None, bfloat16: bool = False
+    ) -> None:
+        super().__init__()
+        self.learning_rate = learning_rate
+        self.decay_steps = decay_steps
+        self.bfloat16 = bfloat16
+
+    def log_likelihood(self, batch: Any) -> Tensor:
+        x = _examples(batch)
+        if not self.bfloat16:
+            return self.model(x)
+        with torch.autocast(x.device.type, torch.bfloat16):
+            return self.model(x)
+
+    def dimensions(self, batch: Any) -> int:
+        return _examples(batch)[0].numel()
+
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        unit = nats_per("bits_per_dim", self.dimensions(batch))
+        return finite(-self.log_likelihood(batch).mean() / unit)
+
+    def validation_step(self, batch: Any, batch_idx: int) -> None:
+        self.log("val_loss", self.training_step(batch, batch_idx), sync_dist=True)
+
+    def configure_optimizers(self) -> Any:
+        optimizer = torch.optim.Adam(self.parameters(), self.learning_rate, (0.9, 0.99), fused=True)
+        if self.decay_steps is None:
+            return optimizer
+        schedule = partial(_warm_up_and_decay, steps=self.decay_steps)
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, schedule)
+        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+
+def _examples(batch: Any) -> Tensor:
+    return batch if isinstance(batch, Tensor) else batch[0]
+
+
+def _warm_up_and_decay(step: int, steps: int) -> float:
+    return max(0.0, min((step + 1) / math.ceil(0.05 * steps), 1.0, 2 * (1 - step / steps)))
+
+
+def finite(loss: Tensor) -> Tensor:
+    if not loss.isfinite():
+        raise DivergedError(f"The loss turned {loss.item()}. Try a lower learning_rate.")
+    return loss
+
+
+def log_likelihood_of(evaluator: nn.Module) -> Callable[[Any], Tensor]:
+    """The evaluator's own `log_likelihood`, or log p(y|x) for NNI's stock classifier."""
+    if callable(own := getattr(evaluator, "log_likelihood", None)):
+        return own
+    if isinstance(evaluator, SupervisedLearningModule) and isinstance(
+        evaluator.criterion, nn.CrossEntropyLoss
+    ):
+        return partial(_class_log_likelihood, evaluator)
+    raise NadsError(
+        f"NADS needs a log-likelihood for each example, which {type(evaluator).__name__} does not "
+        "give. Add a method log_likelihood(batch), or use NNI's Classification."
+    )
+
+
+def _class_log_likelihood(evaluator: SupervisedLearningModule, batch: Any) -> Tensor:
+    x, y = batch
+    logits = evaluator(x)
+    for name, metric in evaluator.metrics.items():  # its final report reads these
+        evaluator.log(f"train_{name}", metric(logits, y), prog_bar=True)
+    criterion = evaluator.criterion
+    return -F.cross_entropy(
+        logits,
+        y,
+        criterion.weight,
+        ignore_index=criterion.ignore_index,
+        reduction="none",
+        label_smoothing=criterion.label_smoothing,
+    )

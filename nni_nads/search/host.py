@@ -1,0 +1,39 @@
+"""NNI's NAS classes, imported in the one order that works and without its warnings."""
+
+import logging
+import warnings
+
+with warnings.catch_warnings():
+    warnings.filterwarnings("ignore", ".* is found to be not a nn.Module", RuntimeWarning)
+    # First, or a circular import leaves the user's `nni.nas.strategy.DARTS` a broken stand-in.
+    from nni.nas.strategy import DARTS, GumbelDARTS
+
+    # isort: split
+    from nni.nas.evaluator.pytorch import Lightning, LightningModule, Trainer
+    from nni.nas.evaluator.pytorch.lightning import SupervisedLearningModule
+    from nni.nas.nn.pytorch import ChosenInputs, InputChoice, LayerChoice
+    from nni.nas.oneshot.pytorch.base_lightning import BaseOneShotLightningModule
+    from nni.nas.oneshot.pytorch.strategy import OneShotStrategy
+    from nni.nas.oneshot.pytorch.supermodule.base import BaseSuperNetModule
+    from nni.nas.oneshot.pytorch.supermodule.differentiable import DifferentiableMixedLayer
+
+__all__ = [
+    "DARTS",
+    "BaseOneShotLightningModule",
+    "BaseSuperNetModule",
+    "ChosenInputs",
+    "DifferentiableMixedLayer",
+    "GumbelDARTS",
+    "InputChoice",
+    "LayerChoice",
+    "Lightning",
+    "LightningModule",
+    "OneShotStrategy",
+    "SupervisedLearningModule",
+    "Trainer",
+]
+
+# A one-shot `NasExperiment` says this ten times about its own default.
+logging.getLogger("nni.nas.experiment.config.experiment").addFilter(
+    lambda record: "`training_service` will be ignored" not in record.getMessage()
+)

@@ -1,0 +1,89 @@
+"""The learnable logits of p(a), and the draws that a search step takes from them."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .distribution import ArchitectureDistribution
+from .mixed import Draws, MixedChoice
+
+_IMPOSSIBLE = -1e4  # a finite logit whose probability is exactly zero
+
+
+class ArchitectureSampler(nn.Module):
+    """The one owner of all logits: a row for each label, padded to the longest choice."""
+
+    possible: Tensor
+
+    def __init__(self, values: Mapping[str, Sequence[Any]]) -> None:
+        super().__init__()
+        self.values = dict(values)
+        lengths = torch.tensor([len(options) for options in values.values()])
+        self.register_buffer("possible", torch.arange(int(lengths.max())) < lengths[:, None])
+        self.logits = nn.Parameter(torch.zeros(self.possible.shape))
+
+    def log_probabilities(self) -> Tensor:
+        return self.logits.masked_fill(~self.possible, _IMPOSSIBLE).log_softmax(-1)
+
+    def entropy(self) -> Tensor:
+        """The mean over the choices, in nats."""
+        log_p = self.log_probabilities()
+        return -(log_p.exp() * log_p).sum(-1).mean()
+
+    def distribution(self) -> ArchitectureDistribution:
+        rows = zip(self.values.items(), self.log_probabilities().detach(), strict=True)
+        logits = {label: row[: len(options)] for (label, options), row in rows}
+        return ArchitectureDistribution(self.values, logits)
+
+    @torch.no_grad()
+    def prune(self, below: float) -> None:
+        """Rule out, for good, the candidates whose probability has fallen `below` this."""
+        p = self.log_probabilities().exp()
+        self.possible &= p >= p.amax(-1, keepdim=True).clamp_max(below)
+
+    def relaxed(self, count: int, temperature: float) -> dict[str, Draws]:
+        """Equation 3: `count` independent Gumbel-softmax draws of every choice."""
+        log_p = self.log_probabilities()[:, None].expand(-1, count, -1)
+        weights = F.gumbel_softmax(log_p, tau=temperature)
+        rows = zip(self.values, weights, self.possible.tolist(), strict=True)
+        draws = {}
+        for label, row, possible in rows:
+            used = [k for k, is_possible in enumerate(possible) if is_possible]
+            draws[label] = Draws(used, row if all(possible) else row[:, used])
+        return draws
+
+    def discrete(self, count: int) -> tuple[dict[str, Draws], Tensor]:
+        """`count` architectures from p(a) itself, and the log-probability of each."""
+        log_p = self.log_probabilities()
+        chosen = torch.multinomial(log_p.detach().exp(), count, replacement=True)
+        one_hot = F.one_hot(chosen, log_p.shape[1]).to(log_p.dtype)
+        draws = {}
+        for label, row, hard in zip(self.values, one_hot, chosen.tolist(), strict=True):
+            used = sorted(set(hard))
+            draws[label] = Draws(used, row[:, used], hard)
+        return draws, log_p.gather(1, chosen).sum(0)
+
+
+def single(draws: Mapping[str, Draws], m: int) -> dict[str, Draws]:
+    """The m-th architecture alone."""
+    return {
+        label: Draws(used, weights[m : m + 1], hard and hard[m : m + 1])
+        for label, (used, weights, hard) in draws.items()
+    }
+
+
+@contextmanager
+def lent(draws: Mapping[str, Draws], layers: Iterable[MixedChoice]) -> Iterator[None]:
+    """Lend the layers their draws. Left there, the autograd graph would break `deepcopy`."""
+    before = [(layer, layer.draws) for layer in layers]
+    for layer, _ in before:
+        layer.draws = draws[layer.label]
+    try:
+        yield
+    finally:
+        for layer, previous in before:
+            layer.draws = previous

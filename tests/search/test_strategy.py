@@ -1,0 +1,155 @@
+"""NADS inside NNI's own `NasExperiment`, on spaces with a known answer."""
+
+import nni
+import pytest
+import torch
+from nni.nas.evaluator.pytorch import Classification, DataLoader, Lightning, Regression, Trainer
+from nni.nas.experiment import NasExperiment
+from nni.nas.nn.pytorch import InputChoice, LayerChoice, ModelSpace, MutableLinear
+from nni.nas.strategy import DARTS
+from torch import nn
+from torch.utils.data import TensorDataset
+
+from nni_nads import NADS, DensityEstimation, NadsError
+from nni_nads.errors import DivergedError
+from search_spaces.glow import GlowSpace
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+
+
+class Shift(nn.Module):
+    def __init__(self, by):
+        super().__init__()
+        self.by = by
+
+    def forward(self, x):
+        return x - self.by
+
+
+class Shifts(ModelSpace):
+    """A unit Gaussian about a chosen mean."""
+
+    def __init__(self, means=(-2.0, 0.0, 1.0, 3.0)):
+        super().__init__()
+        self.shift = LayerChoice([Shift(mean) for mean in means], label="mean")
+        self.unused = nn.Parameter(torch.zeros(()))
+
+    def forward(self, x):
+        return -0.5 * self.shift(x).square().sum(1) + 0 * self.unused
+
+
+def density(x, epochs, module=None):
+    loader = DataLoader(TensorDataset(x), batch_size=16)
+    trainer = Trainer(max_epochs=epochs, accelerator="cpu", **QUIET)
+    return Lightning(module or DensityEstimation(), trainer, loader, loader)
+
+
+@pytest.fixture
+def search(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+
+    def run(space, evaluator, strategy):
+        experiment = NasExperiment(space, evaluator, strategy)
+        experiment.config.experiment_working_directory = str(tmp_path)
+        experiment.run()
+        best = experiment.export_top_models(formatter="dict")[0]
+        experiment.stop()
+        return best
+
+    return run
+
+
+@pytest.mark.parametrize("estimator", ["relaxed", "hard"])
+def test_finds_the_best_operation(search, estimator):
+    strategy = NADS(estimator=estimator, arc_learning_rate=0.1, final_temperature=0.3)
+    best = search(Shifts(), density(1 + torch.randn(160, 4), 15), strategy)
+    assert best == strategy.distribution.mode == {"mean": 2}
+    assert strategy.distribution.probabilities["mean"][2] > 0.8
+    assert strategy.supernet(torch.ones(1, 4)) == 0
+    assert strategy.oneshot_module.trainer.callback_metrics["temperature"] == pytest.approx(0.3)
+
+
+def test_the_variance_term_favours_agreement(search):
+    # Both means fit equally well, so only the variance gives a reason to settle on one.
+    def entropy(variance_weight):
+        strategy = NADS(8, variance_weight=variance_weight, estimator="hard", arc_learning_rate=0.1)
+        x = torch.tensor([[1.0], [-1.0]]).repeat(80, 1)
+        search(Shifts((-1.0, 1.0)), density(x, 10), strategy)
+        return strategy.distribution.entropy()
+
+    assert entropy(0) > 0.6 > 0.3 > entropy(1)
+
+
+def test_warm_up_and_entropy_floor_hold_the_logits_back(search):
+    x = 1 + torch.randn(160, 4)
+    frozen, floored = (
+        NADS(warmup=1, arc_learning_rate=0.1),
+        NADS(entropy_floor=1.2, temperature=0.3),
+    )
+    search(Shifts(), density(x, 2), frozen)
+    search(Shifts(), density(x, 10), floored)
+    assert frozen.distribution.entropy() > 1.37
+    assert floored.distribution.entropy() > 1.0
+
+
+@pytest.mark.parametrize("strategy", [NADS, DARTS])
+def test_stands_where_darts_stands(search, strategy):
+    space = GlowSpace((1, 4, 4), levels=1, depth=1, width=4)
+    best = search(space, density(torch.rand(32, 1, 4, 4), 1), strategy())
+    assert GlowSpace((1, 4, 4), levels=1, depth=1, width=4).contains(best)
+
+
+class Columns(ModelSpace):
+    def __init__(self, norm, reduction):
+        super().__init__()
+        self.pick = InputChoice(4, 2, reduction, label="columns")
+        inner = LayerChoice([nn.Identity(), nn.Tanh()], label="inner")
+        self.act = LayerChoice({"dead": nn.Threshold(99, 0), "alive": inner}, label="act")
+        width = 2 if reduction == "concat" else 1
+        self.head = nn.Sequential(norm(width), nn.Linear(width, 2))
+
+    def forward(self, x):
+        return self.head(self.act(self.pick(list(x.split(1, dim=1)))))
+
+
+@pytest.mark.parametrize(("norm", "reduction"), [(nn.Identity, "sum"), (nn.BatchNorm1d, "concat")])
+def test_stock_classification_with_input_and_nested_choices(search, norm, reduction):
+    x = torch.randn(640, 4)
+    loader = DataLoader(TensorDataset(x, (x[:, 1] + x[:, 3] > 0).long()), batch_size=32)
+    evaluator = Classification(
+        learning_rate=0.05,
+        num_classes=2,
+        train_dataloaders=loader,
+        val_dataloaders=loader,
+        max_epochs=6,
+        accelerator="cpu",
+        **QUIET,
+    )
+    strategy = NADS(arc_learning_rate=0.1)
+    best = search(Columns(norm, reduction), evaluator, strategy)
+    assert (best["columns"], best["act"]) == ([1, 3], "alive")
+    assert strategy.oneshot_module._batched == (norm is nn.Identity)
+
+
+def test_what_cannot_be_searched_is_refused():
+    class Widths(ModelSpace):
+        def __init__(self):
+            super().__init__()
+            self.layer = MutableLinear(2, nni.choice("width", [4, 8]))
+
+    with pytest.raises(NadsError, match="width"):
+        NADS().mutate_model(Widths())
+    strategy = NADS()
+    strategy.mutate_model(Shifts())
+    with pytest.raises(NadsError, match="log_likelihood"):
+        strategy.configure_oneshot_module(Regression(**QUIET).module)
+    with pytest.raises(ValueError, match="samples"):
+        NADS(samples=0)
+
+
+def test_a_nan_loss_stops_the_search():
+    strategy = NADS()
+    space = strategy.mutate_model(Shifts())
+    with pytest.raises(DivergedError, match="nan"):
+        strategy.mutate_evaluator(density(torch.full((16, 2), torch.nan), 1)).evaluate(space)
