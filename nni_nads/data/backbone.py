@@ -63,7 +63,14 @@ class Backbone(nn.Module):
         size = self.trunk.input_size(*x.shape[2:])
         if size != x.shape[2:]:
             x = functional.interpolate(x, size, mode="bicubic", antialias=True)
-        vector, feature_map = self.trunk(x.to(self.dtype, memory_format=torch.channels_last))
+        try:
+            vector, feature_map = self.trunk(x.to(self.dtype, memory_format=torch.channels_last))
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, AssertionError) as error:  # some models take only certain sizes
+            raise NadsError(
+                f"The backbone {self.name} failed on images of {size[0]}x{size[1]}: {error}"
+            ) from error
         return vector.float().contiguous(), feature_map.float().contiguous()
 
     def train(self, mode: bool = True) -> "Backbone":

@@ -28,7 +28,7 @@ def decode_file(path: Path) -> np.ndarray:
     if path.suffix.lower() in UNREADABLE:
         raise NadsError(f"{path.suffix} files are not supported; convert them to PNG or JPEG.")
     if not path.is_file():
-        raise NadsError("The link is broken." if path.is_symlink() else "There is no such file.")
+        raise NadsError("The link is broken." if path.is_symlink() else "This is not a file.")
     if path.stat().st_size == 0:
         raise NadsError("The file is empty.")
     with path.open("rb") as file:

@@ -1,9 +1,11 @@
 """timm's and transformers' image models behind one contract: pixels in, vector and map out."""
 
 import inspect
+import logging
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -89,13 +91,15 @@ def _load_timm(folder: Path) -> Trunk:
     import timm
 
     architecture = read_json(folder / "config.json")["architecture"]
-    gives_tokens = timm.models.is_model_in_modules(architecture, TIMM_TOKEN_FAMILIES)
-    options: dict[str, Any] = {"dynamic_img_size" if gives_tokens else "features_only": True}
-    model: Any = timm.create_model(f"local-dir:{folder}", pretrained=True, **options)
-    mean, std = model.pretrained_cfg["mean"], model.pretrained_cfg["std"]
-    if gives_tokens:
-        return TimmTokens(model, mean, std, model.patch_embed.patch_size[0])
-    return TimmStages(model, mean, std)
+    create: Any = partial(timm.create_model, f"local-dir:{folder}", pretrained=True)
+    if timm.models.is_model_in_modules(architecture, TIMM_TOKEN_FAMILIES):
+        model = create(dynamic_img_size=True)
+        config = model.pretrained_cfg
+        return TimmTokens(model, config["mean"], config["std"], model.patch_embed.patch_size[0])
+    # Load it whole first: with `features_only`, timm leaves missing weights random, in silence.
+    config = create().pretrained_cfg
+    with _quiet_timm():
+        return TimmStages(create(features_only=True), config["mean"], config["std"])
 
 
 def _load_transformers(folder: Path) -> Trunk:
@@ -120,16 +124,28 @@ def _load_transformers(folder: Path) -> Trunk:
 
 
 @contextmanager
-def _quiet_transformers() -> Iterator[None]:
-    """Hide the progress bar, and the report on a classifier's unused head."""
-    from transformers.utils import logging
-
-    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
+def _quiet_timm() -> Iterator[None]:
+    """Hide the warning on a classifier's unused head."""
+    logger = logging.getLogger("timm")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
     try:
         yield
     finally:
-        logging.set_verbosity(verbosity)
+        logger.setLevel(level)
+
+
+@contextmanager
+def _quiet_transformers() -> Iterator[None]:
+    """Hide the progress bar, and the report on a classifier's unused head."""
+    from transformers.utils import logging as output
+
+    verbosity, had_bars = output.get_verbosity(), output.is_progress_bar_enabled()
+    output.set_verbosity_error()
+    output.disable_progress_bar()
+    try:
+        yield
+    finally:
+        output.set_verbosity(verbosity)
         if had_bars:
-            logging.enable_progress_bar()
+            output.enable_progress_bar()
