@@ -1,0 +1,194 @@
+import json
+import shutil
+import sys
+
+import huggingface_hub
+import pytest
+import timm
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from nni_nads.data.backbone import Backbone
+from nni_nads.errors import NadsError
+
+MEAN, STD = [0.1, 0.5, 0.7], [0.2, 0.3, 0.4]
+VIT = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32}
+TIMM = {
+    "timm-vit": (
+        "vit_tiny_patch16_224",
+        {"embed_dim": 12, "depth": 1, "img_size": 32, "reg_tokens": 2},
+    ),
+    "timm-cnn": ("test_resnet", {"channels": (8, 8, 12, 16)}),
+}
+TRANSFORMERS = {
+    "dinov2": lambda: transformers.Dinov2Model(transformers.Dinov2Config(**VIT, patch_size=16)),
+    "vit": lambda: transformers.ViTForImageClassification(transformers.ViTConfig(**VIT)),
+    "resnet": lambda: transformers.ResNetForImageClassification(
+        transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 8, 12, 16], depths=[1] * 4)
+    ),
+}
+KINDS = [*TIMM, *TRANSFORMERS]
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """Tiny random models: `{kind: (folder, model)}`."""
+    torch.manual_seed(0)
+    models = {}
+    for kind in KINDS:
+        folder = tmp_path_factory.mktemp(kind)
+        if kind in TIMM:
+            architecture, arguments = TIMM[kind]
+            model = timm.create_model(architecture, **arguments)
+            model.pretrained_cfg |= {"mean": MEAN, "std": STD}
+            timm.models._hub.save_for_hf(
+                model, folder, model_args=arguments, safe_serialization=True
+            )
+        else:
+            model = TRANSFORMERS[kind]()
+            model.save_pretrained(folder)
+            settings = json.dumps({"image_mean": MEAN, "image_std": STD})
+            (folder / "preprocessor_config.json").write_text(settings)
+        models[kind] = folder, model.eval()
+    return models
+
+
+def noise(*shape):
+    return torch.randint(256, shape, dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+
+
+def by_hand(kind, model, x):
+    """The vector and the map of 32x32 images, from the model that was saved."""
+    if kind == "timm-cnn":
+        stride_16 = model.layer3(
+            model.layer2(model.layer1(model.maxpool(model.act1(model.bn1(model.conv1(x))))))
+        )
+        return model.forward_head(model.layer4(stride_16), pre_logits=True), stride_16
+    if kind == "resnet":
+        output = model.resnet(x, output_hidden_states=True)
+        return output.pooler_output.flatten(1), output.hidden_states[3]
+    tokens = model.forward_features(x) if kind == "timm-vit" else model.base_model(x)[0]
+    return tokens[:, 0], tokens[:, -4:].reshape(len(x), 2, 2, -1).permute(0, 3, 1, 2)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_features_are_the_models_own(kind, saved, capfd):
+    folder, model = saved[kind]
+    images = noise(3, 3, 32, 32)
+    x = (images / 255 - torch.tensor(MEAN).view(3, 1, 1)) / torch.tensor(STD).view(3, 1, 1)
+    features = Backbone(str(folder)).train()(images)
+    torch.testing.assert_close(features, by_hand(kind, model, x), atol=1e-4, rtol=1e-4)
+    assert not any(feature.requires_grad for feature in features)
+    assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_grey_images_of_any_size_are_seen_whole(kind, saved):
+    backbone, grey = Backbone(str(saved[kind][0])), noise(2, 1, 45, 78)
+    vector, feature_map = backbone(grey)
+    assert feature_map.shape[2:] == (3, 5)
+    assert torch.equal(backbone(grey.repeat(1, 3, 1, 1))[0], vector)
+    grey[:, :, -2:, -2:] += 128
+    assert not torch.equal(backbone(grey)[1][..., -1, -1], feature_map[..., -1, -1])
+
+
+@pytest.mark.parametrize("kind", ["dinov2", "timm-cnn"])
+def test_export_with_any_batch_size(kind, saved):
+    backbone, images = Backbone(str(saved[kind][0])), noise(5, 3, 45, 32)
+    batch = {0: torch.export.Dim("batch", max=1024)}
+    program = torch.export.export(backbone, (images[:2],), dynamic_shapes=(batch,))
+    torch.testing.assert_close(program.module()(images), backbone(images))
+
+
+def test_bfloat16_is_close_and_has_the_same_digest(saved):
+    name, images = str(saved["dinov2"][0]), noise(2, 3, 32, 32)
+    exact, fast = Backbone(name), Backbone(name, bfloat16=True)
+    torch.testing.assert_close(fast(images), exact(images), atol=0.1, rtol=0)
+    assert not torch.equal(fast(images)[0], exact(images)[0]) and fast.digest == exact.digest
+
+
+def test_the_digest_follows_the_weights(saved, tmp_path):
+    copy = shutil.copytree(saved["timm-cnn"][0], tmp_path / "copy")
+    digest = Backbone(str(saved["timm-cnn"][0])).digest
+    assert Backbone(str(copy)).digest == digest
+    weights = load_file(copy / "model.safetensors")
+    save_file(weights | {"bn1.bias": weights["bn1.bias"] + 1e-6}, copy / "model.safetensors")
+    assert Backbone(str(copy)).digest != digest
+
+
+def test_loading_leaves_the_random_state_alone(saved):
+    state = torch.get_rng_state()
+    Backbone(str(saved["timm-vit"][0]))
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize(
+    ("name", "repository", "kind"),
+    [
+        ("dinov2-small", "facebook/dinov2-small", "dinov2"),
+        ("resnet34.a1_in1k", "timm/resnet34.a1_in1k", "timm-cnn"),
+    ],
+)
+def test_a_cached_model_needs_no_network(name, repository, kind, saved, tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    cached = tmp_path / f"models--{repository.replace('/', '--')}"
+    shutil.copytree(saved[kind][0], cached / "snapshots" / ("0" * 40))
+    (cached / "refs").mkdir()
+    (cached / "refs" / "main").write_text("0" * 40)
+    assert Backbone(name).digest == Backbone(str(saved[kind][0])).digest
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("resnet1800", "Unknown backbone"),
+        ("resnet18.nonsense", "Unknown backbone"),
+        ("./missing", "no backbone folder"),
+        ("someone/model", "Cannot fetch the backbone someone/model"),
+    ],
+)
+def test_names_that_lead_nowhere(name, message, tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(NadsError, match=message):
+        Backbone(name)
+
+
+@pytest.mark.parametrize("kind", ["dinov2", "timm-cnn"])
+def test_unfit_weights_are_refused(kind, saved, tmp_path):
+    weights = shutil.copytree(saved[kind][0], tmp_path / "copy") / "model.safetensors"
+    save_file({"other": torch.zeros(1)}, weights)
+    with pytest.raises(NadsError, match="Cannot load"):
+        Backbone(str(weights.parent))
+    weights.rename(weights.with_name("pytorch_model.bin"))
+    with pytest.raises(NadsError, match="Pickled weights"):
+        Backbone(str(weights.parent))
+
+
+def test_code_in_a_model_folder_never_runs(saved, tmp_path):
+    folder = shutil.copytree(saved["dinov2"][0], tmp_path / "copy")
+    (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    classes = {"AutoConfig": "own.Config", "AutoModel": "own.Model"}
+    (folder / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": classes}))
+    with pytest.raises(NadsError, match="custom code"):
+        Backbone(str(folder))
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_missing_extra_is_named(saved, monkeypatch):
+    monkeypatch.setitem(sys.modules, "timm", None)
+    with pytest.raises(NadsError, match=r"nni-nads\[features\]"):
+        Backbone(str(saved["timm-cnn"][0]))
+
+
+def test_float_images_are_refused(saved):
+    with pytest.raises(NadsError, match="uint8"):
+        Backbone(str(saved["timm-cnn"][0]))(torch.zeros(1, 3, 32, 32))
+
+
+def test_a_size_that_the_model_cannot_take_is_named(tmp_path):
+    config = transformers.ConvNextConfig(hidden_sizes=[4] * 4, depths=[1] * 4)
+    transformers.ConvNextModel(config).save_pretrained(tmp_path)
+    with pytest.raises(NadsError, match="failed on images of 8x8"):
+        Backbone(str(tmp_path))(noise(1, 3, 8, 8))
