@@ -87,9 +87,9 @@ class ImageArray(ArraySource):
     def __init__(self, array: np.ndarray, labels: np.ndarray | None) -> None:
         super().__init__(array, labels)
         check_size(*array.shape[1:3])
-        chunks = self._chunks(np.arange(len(array)))
-        self.white = white_level(chunks) if array.dtype.kind == "f" else 1
-        if array.dtype.kind == "i" or (array.dtype.kind == "u" and array.itemsize > 2):
+        kind = array.dtype.kind
+        self.white = white_level(self._chunks(np.arange(len(array)))) if kind == "f" else 1
+        if kind == "i" or (kind == "u" and array.itemsize > 2):
             to_uint8(np.array([array.min(), array.max()]))  # refuses what is not 0..255
 
     def _shape(self, indices: np.ndarray) -> Shape:
