@@ -46,3 +46,16 @@ def read_json(path: Path) -> Any:
         return json.loads(path.read_bytes())
     except ValueError as error:
         raise NadsError(f"{path} is damaged: {error}.") from error
+
+
+def read_versioned(path: Path, newest: int) -> dict[str, Any]:
+    """A JSON object whose `format` this release understands."""
+    content = read_json(path)
+    if not isinstance(content, dict) or not isinstance(content.get("format"), int):
+        raise NadsError(f"{path} is damaged: it has no format version.")
+    if content["format"] > newest:
+        raise NadsError(
+            f"{path} has format {content['format']}, from a newer nni-nads than this one, which "
+            f"reads up to {newest}. Upgrade nni-nads."
+        )
+    return content

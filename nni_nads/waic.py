@@ -1,11 +1,10 @@
 """The widely applicable information criterion, as the search and the detector both use it."""
 
 import math
-from typing import Literal
 
 from torch import Tensor
 
-Unit = Literal["nats", "bits_per_dim"]
+from .settings import Unit
 
 
 def nats_per(unit: Unit, dimensions: int) -> float:

@@ -13,7 +13,7 @@ class Chain(nn.ModuleList):
     recompute = False  # see `Flow.accelerate`
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        total = x.new_zeros(len(x), *x.shape[2:])
+        total = x.new_zeros(x.shape[0], *x.shape[2:])
         replay = None
         for step in self:
             if self.recompute and torch.is_grad_enabled():

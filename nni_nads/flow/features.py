@@ -29,7 +29,7 @@ def smoothing_noise(x: Tensor) -> Tensor:
     std = rows.std(0, correction=0)
     constant = std <= 1e-6 * rows.abs().amax(0)
     fallback = 1e-3 * rows.abs().amax(0).clamp_min(1e-3)  # any change in a constant stands out
-    return torch.where(constant, fallback, std) * (x.shape[1] / len(x)) ** 0.5
+    return torch.where(constant, fallback, std) * (0.5 * rows.shape[1] / len(rows)) ** 0.5
 
 
 class Whitening(nn.Module):

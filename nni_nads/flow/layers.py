@@ -13,7 +13,7 @@ _LOG_INITIAL_SCALE = -math.log1p(math.exp(-_SCALE_SHIFT))
 def mix_channels(matrix: Tensor, x: Tensor) -> Tensor:
     """Multiply every position of `x` by `matrix`, at full precision even under autocast."""
     with torch.autocast(x.device.type, enabled=False):
-        return torch.bmm(matrix.expand(len(x), -1, -1), x.flatten(2)).view_as(x)
+        return torch.bmm(matrix.expand(x.shape[0], -1, -1), x.flatten(2)).view_as(x)
 
 
 class ActNorm(nn.Module):
@@ -99,7 +99,7 @@ class Gaussian(nn.Module):
         self.log_std = nn.Parameter(torch.zeros(shape))
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        log_det = -self.log_std.sum(0).expand(len(x), *x.shape[2:])
+        log_det = -self.log_std.sum(0).expand(x.shape[0], *x.shape[2:])
         return (x - self.mean) * (-self.log_std).exp(), log_det
 
     def inverse(self, z: Tensor) -> Tensor:

@@ -13,7 +13,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..errors import NadsError
 from ..flow.chain import Chain
-from ..waic import Unit, moments, nats_per, waic
+from ..settings import Unit
+from ..waic import moments, nats_per, waic
 from .distribution import Architecture
 from .evaluator import finite, log_likelihood_of
 from .host import BaseOneShotLightningModule, LightningModule

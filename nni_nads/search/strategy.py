@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..errors import NadsError
-from ..waic import Unit
+from ..settings import Unit
 from .distribution import ArchitectureDistribution
 from .host import LightningModule, OneShotStrategy
 from .mixed import MixedChoice, MixedInput, MixedLayer, candidate_values

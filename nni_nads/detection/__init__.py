@@ -1,0 +1,1 @@
+"""From trained flows to calibrated verdicts. Imports neither NNI nor Lightning."""

@@ -1,0 +1,42 @@
+"""A detector as a `torch.export` program, which torch alone can serve."""
+
+import copy
+import io
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from ..files import write_bytes
+from .calibrated import CalibratedEnsemble
+from .observer import Observer
+
+
+class Served(nn.Module):
+    calibration: Tensor
+
+    def __init__(self, detector: CalibratedEnsemble, score: str) -> None:
+        super().__init__()
+        self.score = score
+        # The serving machine is unknown, so it gets float32 on the CPU.
+        self.observer = Observer(detector.spec.input.model_copy(update={"precision": "float32"}))
+        self.scorer = copy.deepcopy(detector.scorer)
+        self.register_buffer("calibration", torch.from_numpy(detector.calibration(score)))
+
+    def forward(self, items: Tensor) -> tuple[Tensor, Tensor]:
+        scores = self.scorer.scores(self.scorer.evidence(self.observer(items)))[self.score]
+        at_least = (self.calibration >= scores[:, None]).sum(1).double()
+        return scores, (1 + at_least) / (1 + len(self.calibration))
+
+
+def export(detector: CalibratedEnsemble, path: Path, score: str = "default") -> None:
+    """The program maps a batch of items, at the detector's shape, to scores and p-values."""
+    shape = detector.spec.input.shape
+    example = torch.zeros(2, *shape, dtype=torch.uint8 if len(shape) == 3 else torch.float32)
+    any_batch = [{0: torch.export.Dim.DYNAMIC}]
+    program = torch.export.export(
+        Served(detector, score).cpu(), (example,), dynamic_shapes=any_batch
+    )
+    content = io.BytesIO()
+    torch.export.save(program, content)
+    write_bytes(path, content.getvalue())

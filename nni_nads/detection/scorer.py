@@ -1,0 +1,74 @@
+"""All views' ensembles, joined into one score of each name."""
+
+from collections.abc import Collection, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from .ensemble import Ensemble, Evidence
+from .spec import Term, View
+
+SCORES = ("default", "likelihood", "waic", "disagreement", "typicality", "local")
+
+# Chosen on the development pairs; docs/results.md has the figures.
+_DEFAULT_TERMS = [
+    Term(view="pixels", score="typicality"),
+    Term(view="vector", score="likelihood"),
+    Term(view="map", score="local", handicap=1.0),
+]
+
+
+def default_terms(views: Collection[View]) -> list[Term]:
+    return [term for term in _DEFAULT_TERMS if term.view in views]
+
+
+class Scorer(nn.Module):
+    """With several views, a score is the largest of theirs, each on the scale of normal items."""
+
+    scales: Tensor  # (views, scores, 2): the median and the spread on validation items
+
+    def __init__(self, ensembles: Mapping[View, Ensemble], default: list[Term]) -> None:
+        super().__init__()
+        self.ensembles = dict(ensembles)
+        self.views = nn.ModuleDict(self.ensembles)  # type: ignore[arg-type]
+        self.default = default
+        self.register_buffer("scales", torch.ones(len(ensembles), len(SCORES), 2).double())
+
+    def evidence(self, views: Mapping[View, Tensor]) -> dict[View, Evidence]:
+        return {view: ensemble(views[view]) for view, ensemble in self.ensembles.items()}
+
+    def fit(self, validation: Mapping[View, Evidence]) -> None:
+        for view, ensemble in self.ensembles.items():
+            ensemble.fit(validation[view])
+            for name, values in ensemble.scores(validation[view]).items():
+                # The spread is a standard deviation that hidden outliers cannot inflate.
+                low, median, high = values.quantile(values.new_tensor([0.16, 0.5, 0.84]))
+                spread = ((high - low) / 2).clamp_min(1e-6 * (1 + median.abs()))
+                self._scale(view, name).copy_(torch.stack([median, spread]))
+
+    def scores(self, evidence: Mapping[View, Evidence]) -> dict[str, Tensor]:
+        own = {view: ensemble.scores(evidence[view]) for view, ensemble in self.ensembles.items()}
+
+        def joined(terms: list[tuple[View, str, float]]) -> Tensor:
+            if len(terms) == 1:
+                return own[terms[0][0]][terms[0][1]]  # in its own unit
+            standard = [self._standard(v, n, own[v][n]) - handicap for v, n, handicap in terms]
+            return torch.stack(standard).amax(0)
+
+        terms = {name: [(view, name, 0.0) for view in own if name in own[view]] for name in SCORES}
+        terms["default"] = [(term.view, term.score, term.handicap) for term in self.default]
+        return {name: joined(parts) for name, parts in terms.items() if parts}
+
+    def heat(self, evidence: Mapping[View, Evidence]) -> Tensor | None:
+        """From the feature map if there is one, or else from the pixels. Rows have none."""
+        for view in ("map", "pixels"):
+            if view in self.ensembles:
+                return self.ensembles[view].heat(evidence[view])
+        return None
+
+    def _scale(self, view: View, name: str) -> Tensor:
+        return self.scales[list(self.ensembles).index(view), SCORES.index(name)]
+
+    def _standard(self, view: View, name: str, values: Tensor) -> Tensor:
+        scale = self._scale(view, name)
+        return (values - scale[0]) / scale[1]

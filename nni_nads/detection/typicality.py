@@ -1,0 +1,44 @@
+"""How far an item's statistics lie from those of held-out normal items."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_NEIGHBOURS = 5
+
+
+class Typicality(nn.Module):
+    """The mean distance to the nearest normal items, after whitening.
+
+    Neighbours, because the statistics of a mixed normal set are far from Gaussian.
+    """
+
+    mean: Tensor
+    whitening: Tensor
+    normal: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        for name in ("mean", "whitening", "normal"):
+            self.register_buffer(name, torch.zeros(0, dtype=torch.float64))
+
+    def fit(self, statistics: Tensor) -> None:
+        count, length = statistics.shape
+        std, self.mean = torch.std_mean(statistics, dim=0)
+        # A statistic that never varied (a flow that stayed its Gaussian) carries no evidence.
+        scale = torch.where(std > 1e-6 * (1 + self.mean.abs()), 1 / std, 0)
+        correlation = ((statistics - self.mean) * scale).T.cov()
+        ridge = (length / count) ** 2 * torch.eye(length).to(correlation)
+        variances, axes = torch.linalg.eigh(correlation + ridge)
+        self.whitening = scale[:, None] * axes * variances.rsqrt()
+        self.normal = (statistics - self.mean) @ self.whitening
+
+    def forward(self, statistics: Tensor) -> Tensor:
+        distances = torch.cdist((statistics - self.mean) @ self.whitening, self.normal)
+        return distances.topk(min(_NEIGHBOURS, len(self.normal)), largest=False).values.mean(1)
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
+        for name, _ in self.named_buffers():  # their shapes come from the data
+            setattr(self, name, torch.empty_like(state[prefix + name]))
+        super()._load_from_state_dict(state, prefix, *args)

@@ -1,0 +1,37 @@
+"""The field's three metrics. Outliers are the positives, and a higher score means an outlier."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from sklearn.metrics import average_precision_score, roc_auc_score
+
+from ..errors import NadsError
+
+Scores = Mapping[str, np.ndarray]  # by the score's name
+
+
+def labelled(inliers: np.ndarray, outliers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Labels and scores, as scikit-learn takes them."""
+    return np.repeat([0, 1], [len(inliers), len(outliers)]), np.concatenate([inliers, outliers])
+
+
+def separation(inliers: np.ndarray, outliers: np.ndarray) -> dict[str, float]:
+    if not len(inliers) or not len(outliers):
+        raise NadsError(f"None of the {'outliers' if len(inliers) else 'inliers'} can be read.")
+    labels, scores = labelled(inliers, outliers)
+    accepts_95 = np.quantile(inliers, 0.95, method="inverted_cdf")
+    return {
+        "auroc": float(roc_auc_score(labels, scores)),
+        "aupr": float(average_precision_score(labels, scores)),
+        "fpr95": float(np.mean(outliers <= accepts_95)),
+    }
+
+
+def evaluate(
+    inliers: Scores, outliers: Mapping[str, Scores]
+) -> dict[str, dict[str, dict[str, float]]]:
+    """outlier set -> score -> metric -> fraction."""
+    return {
+        name: {score: separation(inliers[score], values) for score, values in scores.items()}
+        for name, scores in outliers.items()
+    }

@@ -1,0 +1,1 @@
+"""A run's three stages, each a function from files to files: search, members, assemble."""

@@ -1,0 +1,80 @@
+"""Training batches that are a pure function of the seed and the step, so a resume is exact."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..flow.features import smoothing_noise
+from ..flow.quantisation import dequantise
+from .cache import CachedView
+
+_MAX_VALUES = 2**25  # of the sample that a flow's start is fitted to
+
+
+class Examples:
+    """One view of the normal items, made continuous: pixels dequantised, features smoothed."""
+
+    def __init__(self, cache: CachedView, training: range, bits: int) -> None:
+        self.cache, self.training, self.bits = cache, training, bits
+        self.noise = None if cache.dtype == "uint8" else smoothing_noise(self.sample())
+
+    def sample(self) -> Tensor:
+        """As many training items as is cheap. They are stored in random order."""
+        return self.held_out(self.training[: max(16, _MAX_VALUES // np.prod(self.cache.shape))])
+
+    def held_out(self, rows: range) -> Tensor:
+        """As scoring sees them: features as they are, pixels with a fixed noise."""
+        x = self.cache[rows]
+        return self.noisy(x, torch.Generator().manual_seed(0)) if x.dtype == torch.uint8 else x
+
+    def noisy(self, x: Tensor, generator: torch.Generator) -> Tensor:
+        if x.dtype == torch.uint8:
+            return dequantise(x, torch.rand(x.shape, generator=generator), self.bits)
+        assert self.noise is not None
+        return x + self.noise.view(-1, *[1] * (x.ndim - 2)) * torch.randn(
+            x.shape, generator=generator
+        )
+
+
+@dataclass
+class Batches:
+    """The steps of one round of training. A checkpoint follows each round."""
+
+    examples: Examples
+    rows: range
+    batch_size: int
+    steps: int
+    seed: int
+    first_step: int = 0
+    rank: int = 0
+    ranks: int = 1
+
+    def __len__(self) -> int:
+        return self.steps
+
+    def __iter__(self) -> Iterator[Tensor]:
+        for i in range(self.steps):
+            yield self.batch(self.first_step + i)
+
+    def batch(self, step: int) -> Tensor:
+        """Each rank takes a whole batch of its own, from one endless shuffled sequence."""
+        index = step * self.ranks + self.rank
+        epochs, places = np.divmod(
+            index * self.batch_size + np.arange(self.batch_size), len(self.rows)
+        )
+        rows = [
+            _shuffled(len(self.rows), self.seed, e)[places[epochs == e]] for e in np.unique(epochs)
+        ]
+        generator = torch.Generator().manual_seed(self.seed + index)
+        return self.examples.noisy(
+            self.examples.cache[self.rows.start + np.concatenate(rows)], generator
+        )
+
+
+@lru_cache(maxsize=4)
+def _shuffled(count: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(count)

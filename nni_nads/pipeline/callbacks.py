@@ -1,0 +1,124 @@
+"""What Lightning does for us between rounds. One of its epochs is one of our rounds."""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from pytorch_lightning import Callback, LightningModule, Trainer
+from pytorch_lightning.callbacks import Checkpoint
+from torch import Tensor
+
+from .batches import Batches, Examples
+
+_PATIENCE = 3  # rounds without a better held-out likelihood
+_MAX_HELD_OUT = 512
+
+
+class Round(NamedTuple):
+    step: int
+    seconds: float  # of training so far
+    figures: dict[str, float]
+    probabilities: dict[str, dict[Any, float]] | None  # during a search
+
+
+class Rounds(Callback):
+    """Points the batches and the random numbers at the round, and reports its mean figures."""
+
+    def __init__(self, loaders: Sequence[Batches], report: Callable[[Round], object]) -> None:
+        self.loaders, self.report = loaders, report
+        self.seconds = 0.0
+        self.figures: dict[str, list[Tensor]] = defaultdict(list)
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        for loader in self.loaders:
+            loader.first_step = trainer.current_epoch * loader.steps
+            loader.rank, loader.ranks = trainer.global_rank, trainer.world_size
+        torch.manual_seed(
+            self.loaders[0].seed
+            - trainer.current_epoch * trainer.world_size
+            - trainer.global_rank
+            - 1
+        )
+        self.figures.clear()
+        self.started = time.perf_counter()
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any
+    ) -> None:
+        for name, value in (outputs if isinstance(outputs, dict) else {"loss": outputs}).items():
+            self.figures[name].append(value.detach())
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
+        self.seconds += time.perf_counter() - self.started
+        if trainer.is_global_zero:
+            figures = {name: torch.stack(v).mean().item() for name, v in self.figures.items()}
+            if "held_out" in trainer.callback_metrics:
+                figures["held_out"] = trainer.callback_metrics["held_out"].item()
+            step = (trainer.current_epoch + 1) * self.loaders[0].steps
+            probabilities = pl_module.export_probs() if hasattr(pl_module, "export_probs") else None
+            self.report(Round(step, self.seconds, figures, probabilities))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"seconds": self.seconds}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.seconds = state_dict["seconds"]
+
+
+class KeepBest(Callback):
+    """Ends with the weights of the best held-out likelihood, which may be the starting ones."""
+
+    def __init__(self, examples: Examples, rows: range, stop_early: bool) -> None:
+        self.examples, self.rows, self.stop_early = examples, rows[:_MAX_HELD_OUT], stop_early
+        self.best: dict[str, Any] = {}
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not self.best:
+            self._judge(trainer, pl_module, rounds=0)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        rounds = trainer.current_epoch + 1
+        self._judge(trainer, pl_module, rounds)
+        if self.stop_early and rounds - self.best["rounds"] >= _PATIENCE:
+            trainer.should_stop = True
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        pl_module.load_state_dict(self.best["weights"])
+
+    def _judge(self, trainer: Trainer, module: Any, rounds: int) -> None:
+        loss = held_out_loss(module.model, self.examples, self.rows)
+        loss = trainer.strategy.broadcast(loss if math.isfinite(loss) else math.inf)
+        trainer.callback_metrics["held_out"] = torch.tensor(loss)
+        if not self.best or loss < self.best["loss"]:
+            weights = {name: value.cpu().clone() for name, value in module.state_dict().items()}
+            self.best = {"loss": loss, "rounds": rounds, "weights": weights}
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.best
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.best = state_dict
+
+
+@torch.no_grad()
+def held_out_loss(flow: torch.nn.Module, examples: Examples, rows: range) -> float:
+    """The mean negative log-density, in bits per dimension."""
+    x, device = examples.held_out(rows), next(flow.parameters()).device
+    total = sum(
+        flow(batch.to(device)).sum().item() for batch in x.split(max(1, 2**18 // x[0].numel()))
+    )
+    return -total / (x.numel() * math.log(2))
+
+
+class SaveRound(Checkpoint):
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # After the last round a resume would have nothing to run, and would skip `on_train_end`.
+        if not trainer.should_stop and trainer.current_epoch + 1 != trainer.max_epochs:
+            trainer.save_checkpoint(self.path)

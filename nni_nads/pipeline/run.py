@@ -1,0 +1,120 @@
+"""The run folder: where each file lives, which stages are done, and who may write. No torch."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from ..errors import NadsError
+from ..files import read_versioned, write_json
+from ..presets import VARIES
+from ..settings import Settings
+
+FORMAT = 1
+SEARCH, ASSEMBLE = "search", "assemble"
+
+# These say where things are, what to evaluate on or how to compute; the detector is the same.
+_MAY_CHANGE = {"data", "out", "inliers", "outliers", "recompute"}
+
+
+def member_stage(index: int) -> str:
+    return f"member-{index}"
+
+
+class Run:
+    def __init__(self, settings: Settings) -> None:
+        if settings.out is None:
+            raise NadsError("Name the run folder with the setting `out`.")
+        self.settings = settings
+        self.folder = Path(settings.out)
+        self.plan_file = self.folder / "plan.json"
+        self.metrics_file = self.folder / "metrics.json"
+        self.cache = self.folder / "cache"
+        self.detector = self.folder / "detector"
+        self.tensorboard = self.folder / "tensorboard"
+
+    @classmethod
+    def open(cls, folder: Path | str) -> "Run":
+        """A run as it was last started, wherever its folder has moved since."""
+        path = Path(folder) / "run.json"
+        if not path.is_file():
+            raise NadsError(f"{folder} is not a run folder.")
+        return cls(Settings.parse(read_versioned(path, FORMAT)["settings"] | {"out": folder}))
+
+    @property
+    def members(self) -> list[str]:
+        return [member_stage(i) for i in range(self.settings.members)]
+
+    @property
+    def stages(self) -> list[str]:
+        return [SEARCH, *self.members, ASSEMBLE]
+
+    def result(self, stage: str, view: str) -> Path:
+        """Written last of a stage's files for that view."""
+        return self.folder / stage / f"{view}.json"
+
+    def weights(self, stage: str, view: str) -> Path:
+        return self.folder / stage / f"{view}.safetensors"
+
+    def checkpoint(self, stage: str, view: str) -> Path:
+        return self.folder / stage / f"{view}.ckpt"
+
+    def summary(self, stage: str) -> Path:
+        """Written when the whole stage is done."""
+        return self.metrics_file if stage == ASSEMBLE else self.folder / stage / "done.json"
+
+    def failure(self, stage: str) -> Path:
+        return self.folder / stage / "error.txt"
+
+    def is_done(self, stage: str) -> bool:
+        return self.summary(stage).exists()
+
+    def seed(self, *purpose: object) -> int:
+        """A seed for one purpose, the same in whichever process or order it is asked for."""
+        return int(
+            hashlib.sha256(repr((self.settings.seed, purpose)).encode()).hexdigest()[:12], 16
+        )
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Hold the folder for one command, having checked that it is this run's."""
+        record = self.folder / "run.json"
+        if not record.exists() and self.folder.is_dir():
+            if foreign := [p.name for p in self.folder.iterdir() if not p.name.startswith(".")]:
+                raise NadsError(
+                    f"{self.folder} is not a run folder and not empty (it holds {foreign[0]}). "
+                    "Choose another `out`."
+                )
+        with self.locked("run"):
+            if self.plan_file.exists():
+                self._check_unchanged(Run.open(self.folder).settings)
+            write_json(record, {"format": FORMAT, "settings": self.settings.given()})
+            yield
+
+    @contextmanager
+    def locked(self, name: str) -> Iterator[None]:
+        lock = FileLock(self.folder / f".{name}.lock", timeout=0)
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise NadsError(f"Another process is working in {self.folder}.") from None
+        except OSError as error:
+            raise NadsError(f"Cannot write {self.folder}: {error.strerror}.") from error
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def _check_unchanged(self, before: Settings) -> None:
+        old, new = before.given(), self.settings.given()
+        for key in sorted((old.keys() | new.keys()) - _MAY_CHANGE):
+            if getattr(before, key) != getattr(self.settings, key) or (
+                key in VARIES and (key in old) != (key in new)
+            ):
+                raise NadsError(
+                    f"The run in {self.folder} was started with {key}={old.get(key, 'unset')}, "
+                    f"not {new.get(key, 'unset')}. Repeat its settings, or choose another `out`."
+                )

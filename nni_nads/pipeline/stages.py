@@ -1,0 +1,106 @@
+"""Running stages: the one entry that `nnictl`, `nads fit` and `Detector.fit` share."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from ..data.reader import open_data
+from ..data.source import Source
+from ..detection.calibrated import CalibratedEnsemble
+from ..detection.spec import View
+from ..detection.storage import SPEC_FILE
+from ..errors import NadsError
+from ..files import read_json, write_json
+from .assemble import assemble, headline, measure
+from .member import train_member_view
+from .plan import Plan
+from .progress import Watcher, unwatched
+from .run import ASSEMBLE, SEARCH, Run
+from .search import prepare, search_view
+
+
+def fit(run: Run, source: Source | None = None, watch: Watcher = unwatched) -> dict[str, Any]:
+    """Run, in turn, whatever stages are not done. Returns the run's metrics."""
+    source = open_sources(run) if source is None else source
+    with run.claimed():
+        with torch.random.fork_rng(devices=[]):
+            plan = prepare(run, source, watch)
+        for stage in run.stages:
+            _run_planned(run, plan, stage, source, watch)
+    return read_json(run.metrics_file)
+
+
+def run_stage(run: Run, stage: str, watch: Watcher = unwatched) -> dict[str, float]:
+    """Run one stage in a folder that the caller has claimed. Returns its main figures."""
+    # A member reads only the cache, so it need not look at the data again.
+    source = open_sources(run) if stage in (SEARCH, ASSEMBLE) else None
+    plan = Plan.read(run.plan_file) if source is None else prepare(run, source, watch)
+    return _run_planned(run, plan, stage, source, watch)
+
+
+def open_sources(run: Run) -> Source:
+    """The normal data. The sets to evaluate on are opened too, so that a bad one fails early."""
+    settings = run.settings
+    if settings.data is None:
+        raise NadsError("Name the normal images with the setting `data`.")
+    source = open_data(settings.data)
+    for name in filter(None, [settings.inliers, *settings.outliers]):
+        open_data(name).read([0], source.shape)
+    return source
+
+
+def _run_planned(
+    run: Run, plan: Plan, stage: str, source: Source | None, watch: Watcher
+) -> dict[str, float]:
+    with run.locked(stage), torch.random.fork_rng(devices=[]):
+        if stage == ASSEMBLE:
+            assert source is not None
+            return headline(_assemble(run, plan, source, watch))
+        if not run.is_done(stage):
+            work = (
+                partial(search_view, run, plan)
+                if stage == SEARCH
+                else partial(train_member_view, run, plan, stage)
+            )
+            results = [_once(run, stage, view, work, watch) for view in plan.views]
+            figures = {
+                name: value for name, value in results[0].items() if isinstance(value, float)
+            }
+            write_json(run.summary(stage), figures)
+        return read_json(run.summary(stage))
+
+
+def _once(
+    run: Run,
+    stage: str,
+    view: View,
+    work: Callable[[View, Watcher], dict[str, Any]],
+    watch: Watcher,
+) -> dict[str, Any]:
+    if not run.result(stage, view).exists():
+        write_json(run.result(stage, view), work(view, watch))
+    run.checkpoint(stage, view).unlink(missing_ok=True)
+    return read_json(run.result(stage, view))
+
+
+def _assemble(run: Run, plan: Plan, source: Source, watch: Watcher) -> dict[str, Any]:
+    if not (run.detector / SPEC_FILE).exists():
+        write_json(run.metrics_file, measure(run, plan, assemble(run, plan, source, watch), watch))
+    elif not _is_measured(run):
+        write_json(
+            run.metrics_file, measure(run, plan, CalibratedEnsemble.load(run.detector), watch)
+        )
+    return read_json(run.metrics_file)
+
+
+def _is_measured(run: Run) -> bool:
+    """Whether the metrics are there, and on the sets that are asked for now."""
+    if not run.is_done(ASSEMBLE):
+        return False
+    metrics = read_json(run.metrics_file)
+    return (metrics["inliers"], *metrics["outliers"]) == (
+        run.settings.inliers,
+        *run.settings.outliers,
+    )

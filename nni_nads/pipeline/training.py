@@ -1,0 +1,154 @@
+"""One resumable Lightning fit, for a search or for a member, on one device or several."""
+
+import io
+import logging
+import math
+import multiprocessing
+import pickle
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from pytorch_lightning import Callback
+from pytorch_lightning.plugins.io import TorchCheckpointIO
+
+from .. import hardware
+from ..errors import NadsError
+from ..files import write_bytes
+from ..flow import Flow
+from ..search.evaluator import DensityEstimation
+from ..search.host import Lightning, OneShotStrategy, Trainer
+from ..settings import Settings
+from .batches import Batches
+from .callbacks import Round, Rounds, SaveRound
+
+GRADIENT_CLIP = 1.0
+_ROUNDS, _MIN_ROUND, _MAX_ROUND = 10, 5, 500
+_MIXING_OVERHEAD = 8  # a mixed edge stores about so many times the activations of a chosen one
+
+
+def round_length(steps: int) -> int:
+    return min(steps, _MAX_ROUND, max(_MIN_ROUND, math.ceil(steps / _ROUNDS)))
+
+
+def train(
+    flow: Flow,
+    settings: Settings,
+    batches: Batches,
+    steps: int,
+    checkpoint: Path,
+    report: Callable[[Round], object],
+    *,
+    strategy: OneShotStrategy | None = None,
+    held_out: Batches | None = None,
+    callbacks: Sequence[Callback] = (),
+) -> Any:
+    """Train `flow` in place, and return the Lightning module that did.
+
+    With a `strategy`, the flow is the supernet that it has mutated.
+    """
+    rounds = math.ceil(steps / batches.steps)
+    copies = batches.batch_size * (settings.samples * _MIXING_OVERHEAD if strategy else 1)
+    recompute = _would_not_fit(flow, copies) if settings.recompute is None else settings.recompute
+    flow.accelerate(recompute=recompute)
+    module = DensityEstimation(
+        settings.learning_rate,
+        decay_steps=rounds * batches.steps if settings.decay else None,
+        bfloat16=hardware.uses_bfloat16(settings.precision),
+    )
+    with _quiet(), _relayed(report, settings.devices) as relay:
+        loaders = [batches] if held_out is None else [batches, held_out]
+        trainer = Trainer(
+            max_epochs=rounds,
+            accelerator=hardware.device().type,
+            devices=settings.devices,
+            # Spawned ranks run this fit alone. Plain "ddp" would run the whole command again.
+            strategy="ddp_spawn_find_unused_parameters_true" if settings.devices > 1 else "auto",
+            use_distributed_sampler=False,
+            gradient_clip_val=None if strategy else GRADIENT_CLIP,  # a strategy clips by itself
+            callbacks=[*callbacks, Rounds(loaders, relay), SaveRound(checkpoint)],
+            plugins=[_SafeCheckpoints()],
+            logger=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+        )
+        resume = {"ckpt_path": checkpoint} if checkpoint.exists() else {}
+        evaluator = Lightning(module, trainer, batches, held_out, fit_kwargs=resume)
+        if strategy is not None:
+            # Not through NasExperiment, which would swallow the metrics of the trial around it.
+            evaluator = strategy.mutate_evaluator(evaluator)
+        evaluator.evaluate(flow)
+    return evaluator.module
+
+
+def _would_not_fit(flow: Flow, examples: int) -> bool:
+    stored = 0
+
+    def count(tensor: torch.Tensor) -> None:
+        nonlocal stored
+        stored += tensor.nbytes if tensor.ndim == 4 and tensor.grad_fn is not None else 0
+
+    flow.accelerate(kernel=hardware.device().type == "cpu")
+    with torch.autograd.graph.saved_tensors_hooks(count, lambda _: torch.empty(0)):
+        flow(torch.zeros(1, *flow.shape))
+    return stored * examples > hardware.memory() / 2
+
+
+class _SafeCheckpoints(TorchCheckpointIO):
+    """Written atomically, and read as tensors and plain values only."""
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
+    ) -> None:
+        content = io.BytesIO()
+        torch.save(checkpoint, content)
+        write_bytes(Path(path), content.getvalue())
+
+    def load_checkpoint(self, path: Any, *_: Any, **__: Any) -> dict[str, Any]:
+        try:
+            return torch.load(path, map_location="cpu", weights_only=True)
+        except (RuntimeError, OSError, EOFError, pickle.UnpicklingError) as error:
+            raise NadsError(f"{path} is damaged. Delete it to start that stage again.") from error
+
+
+@contextmanager
+def _relayed(
+    report: Callable[[Round], object], devices: int
+) -> Iterator[Callable[[Round], object]]:
+    """A `report` that a spawned rank can call: only this process may speak to NNI."""
+    if devices == 1:
+        yield report
+        return
+    queue: Any = multiprocessing.get_context("spawn").SimpleQueue()
+
+    def listen() -> None:
+        for finished in iter(queue.get, None):
+            report(finished)
+
+    listener = threading.Thread(target=listen)
+    listener.start()
+    try:
+        yield queue.put
+    finally:
+        queue.put(None)
+        listener.join()
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Lightning's banners and advice concern a trainer that the user did not configure."""
+    names = ("pytorch_lightning", "lightning_fabric", "nni.nas")
+    levels = {logger: logger.level for logger in map(logging.getLogger, names)}
+    for logger in levels:
+        logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module=r"(nni|pytorch_lightning|lightning_fabric)\.")
+            yield
+    finally:
+        for logger, level in levels.items():
+            logger.setLevel(level)

@@ -1,0 +1,71 @@
+"""What each preset means for each view of the data. A key that the user set always wins."""
+
+import math
+from typing import Any
+
+from .settings import Settings
+
+_VECTOR = {"space": "vector", "levels": 1, "depth": 2, "learning_rate": 1e-3, "warm_start": False}
+_MAP = {"space": "feature-map", "levels": 1, "depth": 2, "learning_rate": 2e-3}
+
+_PRESETS: dict[str, dict[str, dict[str, Any]]] = {
+    "quick": {
+        "pixels": {},
+        "vector": _VECTOR | {"search_steps": 100, "search_batch_size": 64, "member_steps": 600, "batch_size": 128},
+        "map": _MAP | {"search_steps": 40, "search_batch_size": 2, "member_steps": 150, "batch_size": 4},
+    },
+    "standard": {
+        "pixels": {"levels": 3, "depth": 8, "width": 48, "search_steps": 1500, "member_steps": 2500, "learning_rate": 3e-3},
+        "vector": _VECTOR | {"depth": 6, "width": 64, "search_steps": 1000, "search_batch_size": 64, "member_steps": 5000, "batch_size": 128},
+        "map": _MAP | {"depth": 4, "width": 64, "search_steps": 400, "search_batch_size": 2, "member_steps": 1500, "batch_size": 8},
+    },
+}  # fmt: skip
+
+# The paper states neither a width nor the unit of WAIC.
+_PAPER = {
+    "levels": 4, "depth": 32, "width": 64, "learning_rate": 1e-5, "decay": False,
+    "search_steps": 10_000, "search_batch_size": 4, "arc_learning_rate": 1e-5, "warmup": 0.0,
+    "estimator": "relaxed", "temperature": 1.5, "final_temperature": 1.5, "entropy_floor": 0.0,
+    "prune_below": 0.0, "search_lambda": 1.0, "search_unit": "bits_per_dim",
+    "member_steps": 150_000, "batch_size": 4, "warm_start": False, "weighting": "probability",
+}  # fmt: skip
+_PRESETS["paper"] = {
+    "pixels": _PAPER,
+    "vector": _PAPER | {"space": "vector"},
+    "map": _PAPER | {"space": "feature-map"},
+}
+
+# Keys for which leaving them out may mean something other than the default of `Settings`.
+VARIES = {"max_items"}.union(*(keys for views in _PRESETS.values() for keys in views.values()))
+
+_MAX_ITEMS = {  # (on pixels alone, with a backbone)
+    "quick": (20_000, 2_000),
+    "standard": (100_000, 10_000),
+    "paper": (1_000_000, 50_000),
+}
+_MAX_EPOCHS = {"quick": 25, "standard": 100}  # so that little data takes little time
+_MIN_STEPS = 30
+
+PIXEL_SIDE = {"quick": 32, "standard": 32, "paper": 64}  # larger images shrink to this area
+BACKBONE_SIDE = 224
+DEFAULT_BACKBONE = "dinov2-small"
+
+
+def max_items(settings: Settings, has_backbone: bool) -> int:
+    if "max_items" in settings.model_fields_set:
+        return settings.max_items
+    return _MAX_ITEMS[settings.preset][has_backbone]
+
+
+def for_view(settings: Settings, view: str, shape: tuple[int, ...], examples: int) -> Settings:
+    """`settings` with every open key filled in for `examples` training items of `shape`."""
+    given = settings.given()
+    preset = Settings().model_dump() | _PRESETS[settings.preset][view]
+    values = preset | given
+    if view == "pixels" and "levels" not in given:
+        values["levels"] = max(1, min(values["levels"], int(math.log2(min(shape[1:]))) - 1))
+    if epochs := _MAX_EPOCHS.get(settings.preset):
+        share = min(1.0, epochs * examples / (preset["batch_size"] * preset["member_steps"]))
+        for key in {"search_steps", "member_steps"} - given.keys():
+            values[key] = max(_MIN_STEPS, round(share * values[key]))
+    return Settings(**values)

@@ -1,0 +1,1 @@
+"""What people look at: TensorBoard, figures, the CSV and the HTML report."""

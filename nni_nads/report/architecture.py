@@ -1,0 +1,71 @@
+"""Pictures of an architecture distribution."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+Probabilities = Mapping[str, Mapping[Any, float]]  # label -> operation -> probability
+
+_LABEL = re.compile(r"level(\d+)(?:_step\d+)?_edge(\d)(\d)")
+_NODES = {0: (0, 1), 1: (0, -1), 2: (2, 0), 3: (4, 0)}
+_NODE_NAMES = {0: "in 0", 1: "in 1", 2: "node 2", 3: "node 3"}
+
+
+def probability_map(probabilities: Probabilities) -> Figure:
+    """Operations against choices, the shallowest choice first."""
+    operations = list(dict.fromkeys(op for choice in probabilities.values() for op in choice))
+    table = [[choice.get(op, np.nan) for choice in probabilities.values()] for op in operations]
+    figure = Figure(figsize=(8, 1.2 + 0.22 * len(operations)))
+    axes = figure.add_axes((0.16, 0.16, 0.74, 0.8))
+    image = axes.imshow(table, aspect="auto", vmin=0, vmax=1, cmap="magma", interpolation="nearest")
+    axes.set_yticks(range(len(operations)), [str(op) for op in operations])
+    axes.set_xlabel("choice, from the image towards the latents")
+    figure.colorbar(image, figure.add_axes((0.92, 0.16, 0.015, 0.8)))
+    return figure
+
+
+def level_means(probabilities: Probabilities) -> dict[int, dict[tuple[int, int], dict[Any, float]]]:
+    """level -> edge -> operation -> its mean probability over the level's steps."""
+    grouped: dict[int, dict[tuple[int, int], list[Mapping[Any, float]]]] = defaultdict(dict)
+    for label, choice in probabilities.items():
+        if match := _LABEL.fullmatch(label):
+            level, source, target = map(int, match.groups())
+            grouped[level].setdefault((source, target), []).append(choice)
+    return {
+        level: {
+            edge: {op: float(np.mean([step[op] for step in steps])) for op in steps[0]}
+            for edge, steps in edges.items()
+        }
+        for level, edges in grouped.items()
+    }
+
+
+def likeliest_cells(probabilities: Probabilities) -> Figure | None:
+    """Each level's likeliest cell as a graph. None for a space that is not made of our cells."""
+    if not (levels := level_means(probabilities)):
+        return None
+    figure = Figure(figsize=(4.6 * len(levels), 3))
+    figure.subplots_adjust(0, 0, 1, 0.9, wspace=0.05)
+    panels = figure.subplots(1, len(levels), squeeze=False)[0]
+    for axes, (level, edges) in zip(panels, levels.items(), strict=True):
+        axes.set(title=f"level {level}", xlim=(-0.6, 4.7), ylim=(-1.5, 1.5))
+        axes.set_axis_off()
+        for (source, target), means in edges.items():
+            operation = max(means, key=means.__getitem__)
+            colour = "0.75" if operation == "zero" else "C0"
+            start, end = np.array(_NODES[source]), np.array(_NODES[target])
+            arrow = {"arrowstyle": "-|>", "color": colour, "shrinkA": 16, "shrinkB": 22}
+            axes.annotate("", end, start, arrowprops=arrow)
+            label = f"{operation}\n{means[operation]:.0%}"
+            blank = {"facecolor": "white", "edgecolor": "none", "pad": 1}
+            axes.text(
+                *(0.55 * start + 0.45 * end), label, size=7, ha="center", va="center", bbox=blank
+            )
+        for node, (x, y) in _NODES.items():
+            box = {"boxstyle": "round", "facecolor": "#e8eef7"}
+            axes.text(x, y, _NODE_NAMES[node], ha="center", va="center", bbox=box)
+    return figure
