@@ -1,0 +1,50 @@
+"""ProBO: Bayesian optimisation with any probabilistic model (Neiswanger et al., 2019)."""
+
+from typing import TYPE_CHECKING, Any
+
+from .catalog import load
+
+if TYPE_CHECKING:
+    from .models.basin import Basin
+    from .models.denoising import Denoising
+    from .models.ensemble import Ensemble
+    from .models.gp import GaussianProcess
+    from .models.numpyro_model import NumPyroModel
+    from .models.parametric import Parametric
+    from .models.pyro_model import PyroModel
+    from .models.scalar import ScalarModel
+    from .models.switching import Switching
+    from .models.warp import Warp
+    from .optimizer import Optimizer, Result, minimize
+    from .protocol import Data, Model, Posterior
+    from .space import Points
+    from .strategy import ProBOStrategy
+    from .tuner import ProBOTuner
+
+__all__ = [
+    "Basin",
+    "Data",
+    "Denoising",
+    "Ensemble",
+    "GaussianProcess",
+    "Model",
+    "NumPyroModel",
+    "Optimizer",
+    "Parametric",
+    "Points",
+    "Posterior",
+    "ProBOStrategy",
+    "ProBOTuner",
+    "PyroModel",
+    "Result",
+    "ScalarModel",
+    "Switching",
+    "Warp",
+    "minimize",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return load(name)

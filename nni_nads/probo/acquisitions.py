@@ -1,0 +1,54 @@
+"""Acquisitions from draws alone. One convention holds for all: lower is better.
+
+Each reduces `y`, shaped (draws, ...), over its first axis. They take means, never sums, so that
+values from different numbers of draws compare.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+CONFIDENCE_DEVIATIONS = 2.0
+CONFIDENCE_QUANTILE = 0.05
+
+
+def expected_improvement(y: np.ndarray, incumbent: float) -> np.ndarray:
+    """-E[max(incumbent - y, 0)]"""
+    return np.minimum(y - incumbent, 0.0).mean(axis=0)
+
+
+def probability_of_improvement(y: np.ndarray, incumbent: float) -> np.ndarray:
+    """-P(y < incumbent)"""
+    return -(y < incumbent).mean(axis=0)
+
+
+def deviation_bound(y: np.ndarray, incumbent: float) -> np.ndarray:
+    """E[y] - 2 sd[y]"""
+    return y.mean(axis=0) - CONFIDENCE_DEVIATIONS * y.std(axis=0)
+
+
+def quantile_bound(y: np.ndarray, incumbent: float) -> np.ndarray:
+    """The 5% quantile of y, which suits skewed and many-peaked predictions."""
+    return np.quantile(y, CONFIDENCE_QUANTILE, axis=0)
+
+
+def mean(y: np.ndarray, incumbent: float) -> np.ndarray:
+    """E[y]"""
+    return y.mean(axis=0)
+
+
+@dataclass(frozen=True)
+class Acquisition:
+    statistic: Callable[[np.ndarray, float], np.ndarray]
+    one_function: bool = False
+    """Whether all draws share one z, as in Thompson sampling."""
+
+
+ACQUISITIONS = {
+    "ei": Acquisition(expected_improvement),
+    "pi": Acquisition(probability_of_improvement),
+    "lcb": Acquisition(deviation_bound),
+    "quantile": Acquisition(quantile_bound),
+    "ts": Acquisition(mean, one_function=True),
+}

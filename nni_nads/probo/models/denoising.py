@@ -1,0 +1,132 @@
+"""A model for results of which some are garbage, with nothing to say which."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy import stats
+
+from ...errors import NadsError
+from ..parameters import is_number
+from ..protocol import Data, Latents, Posterior, split_seed
+from ..space import Points
+from .prior import FastPrior
+from .regression import Regression
+from .units import Units
+
+_ROUNDS = 2  # of stochastic EM
+_SWEEPS = 24  # of Gibbs sampling in a round
+_KEPT = 4  # labellings that make up the posterior
+_IGNORED = 1e4  # a noise variance under which a value tells nothing
+
+
+@dataclass(frozen=True)
+class Denoising:
+    """y ~ (1 - w) Normal(f(x), noise) + w Cauchy, where f is a Gaussian process.
+
+    Gibbs sampling labels each result as sound or garbage, in turn with fits of the process to the
+    sound ones. `gen` draws f, so garbage is never what is optimised.
+
+    Args:
+        contamination: The share of garbage expected. It is a weak prior, and the share is learned.
+    """
+
+    contamination: float = 0.2
+
+    def __post_init__(self) -> None:
+        if not is_number(self.contamination) or not 0 < self.contamination < 1:
+            raise NadsError(f"contamination must lie between 0 and 1, not {self.contamination!r}.")
+
+    def inf(self, data: Data, seed: int) -> Posterior:
+        rng = np.random.default_rng(seed)
+        observed = data.y_or_worst
+        units = _robust_units(observed)
+        x, y = torch.from_numpy(data.x.features), units.standardize(observed)
+        garbage_density = stats.cauchy.logpdf(y)
+
+        prior = FastPrior(x.shape[1])
+        sound = np.abs(y) < 5
+        for stage in range(_ROUNDS + 1):
+            with torch.no_grad():
+                covariance, residual = prior.covariance(x, x).numpy(), y - prior.mean(x).numpy()
+                noise = prior.noise(x)[0].item()
+            # Starting from more noise lets the chain leave a labelling that merely fits itself.
+            cooling = np.geomspace(max(noise, 0.1 ** (stage + 1)), noise, _SWEEPS // 2)
+            chain = []
+            for level in (*cooling, *[noise] * (_SWEEPS // 2)):
+                sound = gibbs_sweep(
+                    covariance, level, residual, garbage_density, sound, self.contamination, rng
+                )
+                chain.append(sound)
+            if stage < _ROUNDS:
+                likely = _at_least_one(np.mean(chain[_SWEEPS // 2 :], axis=0))
+                prior.fit(x[likely], torch.from_numpy(y[likely]))
+
+        labellings, counts = np.unique(chain[::-2][:_KEPT], axis=0, return_counts=True)
+        parts = [
+            Regression(prior, x[rows], torch.from_numpy(y[rows]), units, seed)
+            for rows in map(_at_least_one, labellings)
+        ]
+        return _Mixture(parts, counts / counts.sum())
+
+
+def gibbs_sweep(
+    covariance: np.ndarray,
+    noise: float,
+    y: np.ndarray,
+    garbage_density: np.ndarray,
+    sound: np.ndarray,
+    contamination: float,
+    rng: np.random.Generator,
+) -> np.ndarray:
+    """Redraw each label given the others, with f and the share of garbage integrated out.
+
+    The share has the prior Beta(4 contamination, 4 (1 - contamination)).
+    """
+    sound, n = sound.copy(), len(y)
+    thresholds, start = rng.logistic(size=n), 0
+    while start < n:  # the odds change only when a label does, so jump from flip to flip
+        precision = np.linalg.inv(covariance + np.diag(noise + _IGNORED * ~sound))
+        # Each value against its prediction from the other sound ones.
+        miss = precision @ (y * sound) / precision.diagonal() + y * ~sound
+        variance = np.maximum(1 / precision.diagonal() - _IGNORED * ~sound, noise)
+        sound_density = -(miss**2 / variance + np.log(2 * np.pi * variance)) / 2
+        others = sound.sum() - sound
+        odds = (others + 4 * (1 - contamination)) / (n - 1 - others + 4 * contamination)
+        drawn = np.log(odds) + sound_density - garbage_density > thresholds
+        flips = start + np.flatnonzero(drawn[start:] != sound[start:])
+        if not len(flips):
+            break
+        sound[flips[0]] ^= True
+        start = flips[0] + 1
+    return sound
+
+
+def _at_least_one(belief: np.ndarray) -> np.ndarray:
+    return belief >= min(0.5, belief.max())
+
+
+def _robust_units(y: np.ndarray) -> Units:
+    """Units that a few enormous values do not set."""
+    low, centre, high = np.quantile(y, [0.15, 0.5, 0.85])
+    return Units(centre, (high - low) / 2 or Units.of(y).spread)
+
+
+class _Mixture:
+    """Regressions on different subsets; z says which one holds, and holds a function of it."""
+
+    def __init__(self, parts: list[Regression], weights: np.ndarray) -> None:
+        self.parts, self.weights = parts, weights
+
+    def post(self, draws: int, seed: int) -> Latents:
+        part_seed, function_seed = split_seed(seed, 2)
+        rng = np.random.default_rng(part_seed)
+        pairs = rng.choice(len(self.parts), -(-draws // 2), p=self.weights)
+        return {"part": pairs.repeat(2)[:draws], **self.parts[0].post(draws, function_seed)}
+
+    def gen(self, x: Points, z: Latents, seed: int) -> np.ndarray:
+        y = np.empty((len(z["part"]), len(x)))
+        for k in np.unique(z["part"]):
+            rows = z["part"] == k
+            y[rows] = self.parts[k].gen(x, {"weights": z["weights"][rows]}, seed)
+        return y

@@ -1,0 +1,71 @@
+"""The adapter for NumPyro."""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro import handlers, optim
+from numpyro.infer import MCMC, NUTS, SVI, Trace_ELBO, init_to_median
+from numpyro.infer.autoguide import AutoMultivariateNormal
+
+from ..protocol import Data, Latents, Posterior
+from ..space import Points
+from .sampled import Sampled, check_inference, find_site
+
+
+@dataclass(frozen=True)
+class NumPyroModel:
+    """A ProBO model from a plain NumPyro function `program(x, y=None)`; see `PyroModel`."""
+
+    program: Callable[..., Any]
+    _: KW_ONLY
+    inference: str = "nuts"
+    samples: int = 256
+    steps: int = 200
+    site: str = "y"
+
+    def __post_init__(self) -> None:
+        check_inference(self.inference, self.samples, self.steps)
+
+    def inf(self, data: Data, seed: int) -> Posterior:
+        sampler = self._nuts if self.inference == "nuts" else self._svi
+        x, y = _named_arrays(data.x), jnp.asarray(data.y_or_worst)
+        samples = sampler(jax.random.PRNGKey(seed), x, y)
+        # Samples include deterministic sites, which must be computed anew at other points.
+        trace = handlers.trace(handlers.seed(self.program, 0)).get_trace(x, y)
+        latents = {k: np.asarray(v) for k, v in samples.items() if trace[k]["type"] == "sample"}
+        return Sampled(latents, self._predict)
+
+    def _predict(self, x: Points, z: Latents) -> np.ndarray:
+        # JAX compiles each operation for each shape, so batches are padded to few sizes.
+        padded = x.take(np.resize(np.arange(len(x)), 8 ** int(np.ceil(np.log2(len(x)) / 3))))
+        inputs = _named_arrays(padded)
+
+        def mean_given(latents: Latents) -> jax.Array:
+            program = handlers.trace(handlers.condition(self.program, latents))
+            site = find_site(program.get_trace(inputs, jnp.zeros(len(padded))), self.site)
+            mean = site["fn"].mean if site["type"] == "sample" else site["value"]
+            return jnp.broadcast_to(mean, len(padded))
+
+        return np.asarray(jax.vmap(mean_given)(z), float)[:, : len(x)]
+
+    def _nuts(self, key: jax.Array, x: Any, y: jax.Array) -> Latents:
+        kernel = NUTS(self.program, dense_mass=True, init_strategy=init_to_median)
+        mcmc = MCMC(kernel, num_warmup=self.steps, num_samples=self.samples, progress_bar=False)
+        mcmc.run(key, x, y)
+        return mcmc.get_samples()
+
+    def _svi(self, key: jax.Array, x: Any, y: jax.Array) -> Latents:
+        fit_key, draw_key = jax.random.split(key)
+        guide = AutoMultivariateNormal(self.program, init_loc_fn=init_to_median)
+        adam = optim.ClippedAdam(lambda step: 0.15 * 0.05 ** (step / self.steps), b1=0.8, b2=0.9)
+        svi = SVI(self.program, guide, adam, Trace_ELBO())
+        fitted = svi.run(fit_key, self.steps, x, y, progress_bar=False)
+        return guide.sample_posterior(draw_key, fitted.params, x, y, sample_shape=(self.samples,))
+
+
+def _named_arrays(x: Points) -> dict[str, jax.Array]:
+    return {name: jnp.asarray(x[name]) for name in x.names}

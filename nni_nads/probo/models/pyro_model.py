@@ -1,0 +1,110 @@
+"""The adapter for Pyro."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+import pyro
+import torch
+from pyro import poutine
+from pyro.infer import MCMC, NUTS, SVI, Trace_ELBO
+from pyro.infer.autoguide import AutoMultivariateNormal, init_to_median
+from torch import Tensor
+
+from ..protocol import Data, Latents, Posterior
+from ..space import Points
+from .sampled import Sampled, check_inference, find_site
+
+_MOST_PLATES = 8  # the plate over draws lies left of any that the program has
+
+
+@dataclass(frozen=True)
+class PyroModel:
+    """A ProBO model from a plain Pyro function `program(x, y=None)`.
+
+    `x` maps each parameter's name to a tensor of its values, and `y` holds the results.
+
+    Args:
+        inference: "nuts", or "svi" for variational inference with a multivariate normal.
+        samples: How many draws of the posterior to keep.
+        steps: Warm-up steps of NUTS, or gradient steps of SVI.
+        site: The site whose mean is optimised: the observed one, or a `pyro.deterministic`.
+    """
+
+    program: Callable[..., Any]
+    _: KW_ONLY
+    inference: str = "nuts"
+    samples: int = 256
+    steps: int = 200
+    site: str = "y"
+
+    def __post_init__(self) -> None:
+        check_inference(self.inference, self.samples, self.steps)
+
+    def inf(self, data: Data, seed: int) -> Posterior:
+        return self.condition(named_tensors, data.x, data.y_or_worst, seed)
+
+    def condition(
+        self, view: Callable[[Points], Any], x: Points, y: np.ndarray, seed: int
+    ) -> Sampled:
+        """`inf` for a program that sees `view(x)` in place of the named parameters."""
+        sampler = self._nuts if self.inference == "nuts" else self._svi
+        with _isolated(seed):
+            samples = sampler(view(x), as_tensor(y))
+
+        def predict(at: Points, z: Latents) -> np.ndarray:
+            inputs = view(at)
+
+            def mean_given(latents: dict[str, Tensor]) -> Tensor:
+                # With y given, the program has nothing left to sample, which vmap requires.
+                program = poutine.trace(poutine.condition(self.program, latents))
+                trace = program.get_trace(inputs, torch.zeros(len(at)))
+                return find_site(trace.nodes, self.site)["fn"].mean.expand(len(at))
+
+            with torch.no_grad(), pyro.validation_enabled(False):
+                latents = {name: torch.from_numpy(values) for name, values in z.items()}
+                return torch.vmap(mean_given)(latents).double().numpy()
+
+        return Sampled({name: s.detach().numpy() for name, s in samples.items()}, predict)
+
+    def _nuts(self, x: Any, y: Tensor) -> dict[str, Tensor]:
+        kernel = NUTS(self.program, max_tree_depth=6, full_mass=True, init_strategy=init_to_median)
+        mcmc = MCMC(kernel, self.samples, self.steps, disable_progbar=True)
+        mcmc.run(x, y)
+        return mcmc.get_samples()
+
+    def _svi(self, x: Any, y: Tensor) -> dict[str, Tensor]:
+        guide = AutoMultivariateNormal(self.program, init_scale=0.1)
+        decay = {"lr": 0.15, "lrd": 0.05 ** (1 / self.steps), "betas": (0.8, 0.9)}
+        svi = SVI(self.program, guide, pyro.optim.ClippedAdam(decay), Trace_ELBO())
+        for _ in range(self.steps):
+            svi.step(x, y)
+        one = guide(x, y)
+        with pyro.plate("draws", self.samples, dim=-_MOST_PLATES):
+            draws = guide(x, y)
+        return {name: draws[name].reshape(-1, *one[name].shape) for name in one}
+
+
+def as_tensor(values: np.ndarray) -> Tensor:
+    """Floats in the precision that a program's own constants have; indices stay indices."""
+    tensor = torch.tensor(values)
+    return tensor.to(torch.get_default_dtype()) if tensor.is_floating_point() else tensor
+
+
+def named_tensors(x: Points) -> dict[str, Tensor]:
+    return {name: as_tensor(x[name]) for name in x.names}
+
+
+@contextmanager
+def _isolated(seed: int) -> Iterator[None]:
+    """Leave the caller's random state and Pyro's global parameters as they were."""
+    with (
+        torch.random.fork_rng(devices=[]),
+        pyro.get_param_store().scope(),
+        pyro.validation_enabled(False),
+        torch.enable_grad(),
+    ):
+        torch.default_generator.manual_seed(seed)
+        yield

@@ -1,0 +1,78 @@
+"""Gaussian process regression with draws of whole functions, which several models share."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..protocol import Latents
+from ..space import Points
+from .prior import SMOOTHNESS, Prior
+from .units import Units
+
+_WAVES = 128  # random Fourier features in a function draw
+
+
+class Regression:
+    """The posterior of a `Prior`, in which z is a whole function and `gen` leaves out the noise.
+
+    A draw is `mean(x) + deviation(x) <direction(x), z>`, with z standard normal and a direction
+    of length one, so its distribution at any one x is exact. The direction correlates the points:
+    it is a prior draw in Fourier features, less what the data explain of it (Matheron's rule).
+    """
+
+    @torch.no_grad()
+    def __init__(
+        self,
+        prior: Prior,
+        x: Tensor,
+        y: Tensor,
+        units: Units,
+        seed: int,
+        known_noise: Tensor | float = 0.0,
+    ) -> None:
+        self.prior, self.x, self.units = prior, x, units
+        noise = prior.noise(x) + known_noise
+        self._cholesky = torch.linalg.cholesky(prior.covariance(x, x) + torch.diag(noise))
+        self._residual = self._whiten((y - prior.mean(x))[:, None])[:, 0]
+
+        rng = np.random.default_rng(seed)
+        # The spectrum of a Matérn kernel is Student's t with 2 nu degrees of freedom.
+        radii = np.sqrt(2 * SMOOTHNESS / rng.chisquare(2 * SMOOTHNESS, _WAVES))
+        frequencies = torch.tensor(radii * rng.standard_normal((x.shape[1], _WAVES)))
+        self._frequencies = frequencies / prior.kernel.lengthscale.T
+        self._phases = torch.tensor(rng.uniform(0, 2 * np.pi, _WAVES))
+        noise_draw = torch.tensor(rng.standard_normal((len(x), _WAVES))) / _WAVES**0.5
+        self._observed_waves = self._whiten(self._waves(x) + noise.sqrt()[:, None] * noise_draw)
+
+    def post(self, draws: int, seed: int) -> Latents:
+        half = np.random.default_rng(seed).standard_normal((-(-draws // 2), _WAVES))
+        # Antithetic pairs make the mean of the draws exact.
+        return {"weights": np.stack([half, -half], axis=1).reshape(-1, _WAVES)[:draws]}
+
+    @torch.no_grad()
+    def gen(self, x: Points, z: Latents, seed: int) -> np.ndarray:
+        at = torch.from_numpy(x.features)
+        explained = self._whiten(self.prior.covariance(self.x, at)).T
+        mean = self.prior.mean(at) + explained @ self._residual
+        variance = self.prior.amplitude(at).square() - explained.square().sum(dim=1)
+        direction = self._waves(at) - explained @ self._observed_waves
+        direction *= (self.units.spread * variance.clamp(0).sqrt() / direction.norm(dim=1))[:, None]
+        return self.units.restore(mean.numpy()) + z["weights"] @ direction.numpy().T
+
+    def _waves(self, x: Tensor) -> Tensor:
+        waves = torch.cos(self.prior.inputs(x) @ self._frequencies + self._phases)
+        return (2 / _WAVES) ** 0.5 * self.prior.amplitude(x)[:, None] * waves
+
+    def _whiten(self, columns: Tensor) -> Tensor:
+        return torch.linalg.solve_triangular(self._cholesky, columns, upper=False)
+
+
+def regress(
+    prior: Prior, x: Points, y: np.ndarray, seed: int, known_noise: np.ndarray | float = 0.0
+) -> Regression:
+    """Fit `prior` to the standardised `y` and condition on it."""
+    units = Units.of(y)
+    inputs, targets = torch.from_numpy(x.features), torch.from_numpy(units.standardize(y))
+    noise = torch.as_tensor(np.asarray(known_noise / units.spread**2))
+    prior.fit(inputs, targets, noise)
+    return Regression(prior, inputs, targets, units, seed, noise)

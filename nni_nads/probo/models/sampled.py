@@ -1,0 +1,37 @@
+"""What the adapters for probabilistic languages share: a posterior held as samples."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...errors import NadsError
+from ..protocol import Latents
+from ..space import Points
+
+
+@dataclass(frozen=True)
+class Sampled:
+    samples: dict[str, np.ndarray]
+    predict: Callable[[Points, Latents], np.ndarray]
+
+    def post(self, draws: int, seed: int) -> Latents:
+        count = len(next(iter(self.samples.values())))
+        rows = np.resize(np.random.default_rng(seed).permutation(count), draws)
+        return {name: values[rows] for name, values in self.samples.items()}
+
+    def gen(self, x: Points, z: Latents, seed: int) -> np.ndarray:
+        return self.predict(x, z)
+
+
+def check_inference(inference: str, samples: int, steps: int) -> None:
+    if inference not in ("nuts", "svi"):
+        raise NadsError(f'inference must be "nuts" or "svi", not {inference!r}.')
+    if not all(isinstance(count, int) and count > 0 for count in (samples, steps)):
+        raise NadsError(f"samples and steps must be positive, not {samples!r} and {steps!r}.")
+
+
+def find_site(trace: dict[str, dict], name: str) -> dict:
+    if name not in trace:
+        raise NadsError(f"The model has no site {name!r}, only {list(trace)}: name one with site=.")
+    return trace[name]

@@ -1,0 +1,78 @@
+"""A model for runs that end in different states."""
+
+import numpy as np
+import torch
+from gpytorch.likelihoods import DirichletClassificationLikelihood
+
+from ..catalog import build_model
+from ..protocol import Data, Latents, Model, Posterior, split_seed
+from ..space import Points
+from .prior import FastPrior
+from .regression import Regression, regress
+
+
+class Switching:
+    """A classifier over x chooses the state of a run, and each state has a model of its own.
+
+    The cliff between states then distorts neither side. A state that reports no values, such as
+    "failed", needs no model. The classifier is a Gaussian process (Milios et al., 2018).
+
+    Args:
+        model: The model of each state's values.
+        states: Other models for particular states, by name.
+    """
+
+    def __init__(
+        self, model: Model | str = "gp", states: dict[str, Model | str] | None = None
+    ) -> None:
+        self.model = build_model(model)
+        self.states = {name: build_model(other) for name, other in (states or {}).items()}
+        parts = (self.model, *self.states.values())
+        self.reads = [name for part in parts for name in getattr(part, "reads", ())]
+
+    def __repr__(self) -> str:
+        return f"Switching({self.model!r}, states={self.states!r})"
+
+    def inf(self, data: Data, seed: int) -> Posterior:
+        names, labels = np.unique(data.state, return_inverse=True)
+        if len(names) == 1:
+            return self.states.get(names[0], self.model).inf(data, seed)
+        classifier_seed, *seeds = split_seed(seed, len(names) + 1)
+        branches = {}
+        for k, name in enumerate(names):
+            rows = (labels == k) & ~np.isnan(data.y)
+            if rows.any():
+                branches[k] = self.states.get(name, self.model).inf(data.take(rows), seeds[k])
+        return _Switch(_log_odds(data.x, labels, classifier_seed), branches)
+
+
+def _log_odds(x: Points, labels: np.ndarray, seed: int) -> list[Regression]:
+    """The log odds of each later state against the first, as regressions with known noise."""
+    dirichlet = DirichletClassificationLikelihood(torch.from_numpy(labels), dtype=torch.float64)
+    logits, noise = dirichlet.transformed_targets.numpy(), dirichlet.noise.numpy()
+    return [
+        regress(FastPrior(x.features.shape[1]), x, logits[k] - logits[0], own, noise[k] + noise[0])
+        for k, own in enumerate(split_seed(seed, len(logits) - 1), start=1)
+    ]
+
+
+class _Switch:
+    def __init__(self, log_odds: list[Regression], branches: dict[int, Posterior]) -> None:
+        self.log_odds, self.branches = log_odds, branches
+
+    def post(self, draws: int, seed: int) -> Latents:
+        parts: dict[str, Posterior] = {f"odds {k}": odds for k, odds in enumerate(self.log_odds)}
+        parts |= {f"value {k}": branch for k, branch in self.branches.items()}
+        seeds = split_seed(seed, len(parts))
+        return {name: part.post(draws, seeds.pop()) for name, part in parts.items()}
+
+    def gen(self, x: Points, z: Latents, seed: int) -> np.ndarray:
+        state_seed, value_seed = split_seed(seed, 2)
+        odds = [part.gen(x, z[f"odds {k}"], seed) for k, part in enumerate(self.log_odds)]
+        logits = np.stack([np.zeros_like(odds[0]), *odds], axis=-1)
+        gumbel = np.random.default_rng(state_seed).gumbel(size=(len(logits), 1, len(odds) + 1))
+        state = (logits + gumbel).argmax(axis=-1)
+        y = np.full(state.shape, np.nan)
+        for k, branch in self.branches.items():
+            y = np.where(state == k, branch.gen(x, z[f"value {k}"], value_seed), y)
+        return y

@@ -1,0 +1,70 @@
+"""A model for related tasks, or for a context that changes from run to run."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..protocol import Data, Posterior
+from .prior import Prior, zeros
+from .regression import regress
+
+_SHIFT, _GAIN, _OFFSET = 0.2, 0.7, 2.0  # prior deviations of the warp's coefficients
+_LOG_CONTEXT_LENGTH = 2.0  # long: the copies are expected to differ by little but their warp
+
+
+class Warp:
+    """Each task or context c is a shifted and scaled copy of one latent Gaussian process:
+
+        y(x, c) = offset(c) + gain(c) f(x - shift(c), c)
+
+    The offset, the log gain and the shift are linear in c, which is one-hot for a choice of tasks.
+    f varies slowly with c, for what a warp cannot explain.
+
+    Args:
+        context: The parameter, or the parameters, that name the task or hold the context.
+    """
+
+    def __init__(self, context: str | Sequence[str]) -> None:
+        self.reads = [context] if isinstance(context, str) else list(context)
+
+    def __repr__(self) -> str:
+        return f"Warp({self.reads!r})"
+
+    def inf(self, data: Data, seed: int) -> Posterior:
+        prior = _WarpedPrior(data.x.features, data.x.columns(self.reads))
+        return regress(prior, data.x, data.y_or_worst, seed)
+
+
+class _WarpedPrior(Prior):
+    def __init__(self, features: np.ndarray, context: np.ndarray) -> None:
+        super().__init__(features.shape[1])
+        self.context = torch.from_numpy(context)
+        self.centre = torch.from_numpy(features[:, context].mean(axis=0))
+        self.movable = torch.ones(features.shape[1]).double().index_fill(0, self.context, 0.0)
+        self.typical_log_length[self.context] = _LOG_CONTEXT_LENGTH
+        self.kernel.raw_lengthscale.data[:] = self.typical_log_length
+        # Standard normal a priori, which also suits L-BFGS.
+        self.shift = zeros(len(context), features.shape[1])
+        self.gain = zeros(len(context))
+        self.offset = zeros(len(context))
+
+    def inputs(self, x: Tensor) -> Tensor:
+        return x - _SHIFT * self._context(x) @ self.shift * self.movable
+
+    def mean(self, x: Tensor) -> Tensor:
+        return self._gain(x) * super().mean(x) + _OFFSET * self._context(x) @ self.offset
+
+    def amplitude(self, x: Tensor) -> Tensor:
+        return self._gain(x) * super().amplitude(x)
+
+    def penalty(self) -> Tensor:
+        warp = torch.cat([self.shift.flatten(), self.gain, self.offset])
+        return super().penalty() + warp.square().sum() / 2
+
+    def _gain(self, x: Tensor) -> Tensor:
+        return torch.exp(_GAIN * self._context(x) @ self.gain)
+
+    def _context(self, x: Tensor) -> Tensor:
+        return x[:, self.context] - self.centre

@@ -1,0 +1,307 @@
+"""The ProBO loop (algorithm 1 of the paper) as ask and tell, and `minimize` on top of it."""
+
+import logging
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, field
+from itertools import pairwise
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy.stats import qmc
+
+from ..errors import NadsError
+from .acquisitions import ACQUISITIONS
+from .catalog import build_model
+from .evolution import rank_candidates
+from .observations import Observation, observe
+from .protocol import Data, Model, Posterior, moments, split_seed
+from .query import Query, draw
+from .space import Parameters, Points, Space
+
+_logger = logging.getLogger(__name__)
+
+_SIGNS = {"minimize": 1.0, "maximize": -1.0}
+_BELIEF_DRAWS = 256
+_STARTS = 4  # observed points to search around
+_RANDOM_TRIES = 2**14  # a space in which this many find nothing new counts as exhausted
+
+Pin = Callable[[np.ndarray], Points]
+"""Moves positions into the context of a query."""
+
+
+@dataclass(frozen=True)
+class Result:
+    """The evaluated point that the model believes best, which a lucky or garbled value is not."""
+
+    best_parameters: Parameters
+    best_value: float
+    """What was observed there."""
+    estimate: float
+    """The model's mean there."""
+    observations: list[Observation] = field(repr=False)
+
+
+class Optimizer:
+    """Bayesian optimisation, one `ask` and one `tell` at a time.
+
+    >>> optimizer = Optimizer({"x": {"_type": "uniform", "_value": [-1, 1]}}, seed=0)
+    >>> for _ in range(10):
+    ...     parameters = optimizer.ask()
+    ...     optimizer.tell(parameters, parameters["x"] ** 2)
+    >>> optimizer.result().best_value < 0.01
+    True
+
+    Args:
+        space: An NNI search space.
+        model: A model, the name of a built-in one, or `module.attribute`.
+        acquisition: "ei", "pi", "lcb", "quantile" or "ts".
+        optimize_mode: "minimize" or "maximize".
+        initial: How many results to gather by Sobol' points before the model is used.
+        fidelities: Rising numbers of draws for the acquisition; one number for a fixed count.
+        feasible: Says whether parameters may be suggested.
+        log_dir: A folder for TensorBoard.
+        seed: The same seed and the same history give the same suggestion.
+    """
+
+    def __init__(
+        self,
+        space: Mapping[str, Any],
+        *,
+        model: Model | str = "gp",
+        acquisition: str = "ei",
+        optimize_mode: str = "minimize",
+        initial: int | None = None,
+        fidelities: Sequence[int] | int = (32, 128, 1024),
+        feasible: Callable[[Parameters], bool] | None = None,
+        log_dir: str | Path | None = None,
+        seed: int | None = None,
+    ) -> None:
+        self._space = Space(space)
+        self._acquisition = _look_up("acquisition", acquisition, ACQUISITIONS)
+        self._sign = _look_up("optimize_mode", optimize_mode, _SIGNS)
+        default_initial = min(2 * len(self._space.axes) + 2, 10)
+        self._initial = _whole("initial", default_initial if initial is None else initial, least=1)
+        counts = fidelities if isinstance(fidelities, Sequence) else [fidelities]
+        self._fidelities = [_whole("fidelities", count, least=1) for count in counts]
+        if not counts or any(low >= high for low, high in pairwise(self._fidelities)):
+            raise NadsError(f"fidelities must rise, like [32, 1024], not {fidelities!r}.")
+        entropy = np.random.SeedSequence().entropy if seed is None else seed
+        self._seed = _whole("seed", entropy, least=0)
+        self._feasible = feasible or (lambda parameters: True)
+        self._model = build_model(model)
+        for name in getattr(self._model, "reads", ()):  # a misspelt name should cost no trials
+            self._space.index(name)
+
+        self._board = None
+        if log_dir is not None:
+            from .board import Board  # TensorBoard and matplotlib take seconds to import
+
+            self._board = Board(Path(log_dir), self._space, self._sign)
+
+        self.observations: list[Observation] = []
+        self.pending: list[Parameters] = []
+        """Asked for and not yet told. Remove a point from here to abandon it."""
+        self.gen_calls = 0
+
+    def ask(self, context: Parameters | None = None) -> Parameters | None:
+        """The next point to evaluate, or None once a finite space has no new point left.
+
+        Args:
+            context: Parameters that are given rather than chosen, such as the task.
+        """
+        data, pending = self._data(), self._space.encode(self.pending)
+        pin = self._pinner(context)
+        ranked: Any = ()
+        if len(data.y) >= self._initial and not np.isnan(data.y).all():
+            try:
+                ranked = self._rank(data, pending, pin)
+            except Exception:  # a model may fail in any way, and trials cost more than it does
+                _logger.warning("The model failed, so this point is a random one.", exc_info=True)
+
+        seen = _keys(data.x, pending)
+        for source in (ranked, self._sobol(pin)):
+            for u in source:
+                if _key(u) not in seen and self._feasible(parameters := self._space.decode(u)):
+                    self.pending.append(deepcopy(parameters))
+                    return parameters
+                seen.add(_key(u))
+        return None
+
+    def tell(self, parameters: Parameters, metric: Any) -> None:
+        """Record a result, whether or not its point was asked for.
+
+        Args:
+            metric: A number; None, NaN or an infinity for a failed run; or a dict with the number
+                under "default" and the run's state under "state".
+        """
+        self._space.encode([parameters])  # refuses a point outside the space
+        self.observations.append(observe(deepcopy(parameters), metric))
+        if parameters in self.pending:
+            self.pending.remove(parameters)
+        if self._board:
+            self._board.add_results(self.observations)
+
+    def result(self, context: Parameters | None = None) -> Result:
+        """The best of the points evaluated, in `context` if one is given."""
+        data = self._data()
+        in_context = self._pinner(context)(data.x.positions).positions
+        eligible = np.isclose(in_context, data.x.positions).all(axis=1) & ~np.isnan(data.y)
+        if not eligible.any():
+            raise NadsError("There is no result yet: no evaluation has given a value.")
+        try:
+            seed = self._step_seed()
+            mean, variance = _belief(self._model.inf(data, seed), data.x, seed)
+        except Exception:
+            _logger.warning("The model failed, so the result is the best seen.", exc_info=True)
+            mean, variance = data.y, np.zeros_like(data.y)
+
+        # Where the model rejects the observed value, that value must not become the answer.
+        miss = np.abs(data.y - mean)
+        rejected = miss > 5 * np.sqrt(variance) + 10 * np.nanmedian(miss)
+        best = np.lexsort((data.y, mean, rejected, ~eligible))[0]
+        chosen = self.observations[best]
+        estimate = float(self._sign * mean[best])
+        return Result(deepcopy(chosen.parameters), chosen.value, estimate, list(self.observations))
+
+    def _replay(self, observations: list[Observation], pending: list[Parameters]) -> list[str]:
+        """Replace the history, for a host that keeps its own. Returns why trials were left out."""
+        reasons = []
+
+        def is_inside(parameters: Parameters) -> bool:
+            try:
+                self._space.encode([parameters])
+            except NadsError as error:
+                reasons.append(str(error))
+                return False
+            return True
+
+        known = len(self.observations)
+        self.observations = [seen for seen in observations if is_inside(seen.parameters)]
+        self.pending = list(filter(is_inside, pending))
+        if self._board and len(self.observations) > known:
+            self._board.add_results(self.observations)
+        return reasons
+
+    def _rank(self, data: Data, pending: Points, pin: Pin) -> np.ndarray:
+        inf_seed, belief_seed, query_seed, search_seed = split_seed(self._step_seed(), 4)
+        posterior = self._model.inf(data, inf_seed)
+
+        # The incumbent is the model's, since the best value seen may be noise or garbage.
+        known = pin(data.x.positions[~np.isnan(data.y)])
+        mean, _ = _belief(posterior, known, belief_seed)
+        starts = known.positions[np.argsort(mean)[:_STARTS]]
+
+        query = Query(
+            posterior,
+            self._acquisition,
+            self._fidelities,
+            incumbent=np.nanmin(mean),
+            failure=np.nanmax(data.y),
+            pending=pending,
+            seed=query_seed,
+        )
+        tried = _keys(data.x, pending)
+
+        def admit(u: np.ndarray) -> Points:
+            x = pin(u)
+            fresh = {key: i for i, row in enumerate(x.positions) if (key := _key(row)) not in tried}
+            tried.update(fresh)
+            return x.take(np.fromiter(fresh.values(), int))
+
+        rng = np.random.default_rng(search_seed)
+        ranked = rank_candidates(query, self._space, admit, starts, rng)
+        self.gen_calls += query.gen_calls
+        if self._board and len(ranked):
+            self._board.add_query(len(data.y) + len(pending), data, query, ranked[0])
+        return ranked
+
+    def _sobol(self, pin: Pin) -> Iterator[np.ndarray]:
+        """One fixed sequence: `ask` skips the points that it has used."""
+        sobol = qmc.Sobol(len(self._space.axes), seed=np.random.default_rng(self._seed))
+        for _ in range(_RANDOM_TRIES // 64):
+            yield from pin(sobol.random(64)).positions
+
+    def _pinner(self, context: Parameters | None) -> Pin:
+        fixed = np.full(len(self._space.axes), np.nan)
+        for name, value in (context or {}).items():
+            fixed[self._space.index(name)] = self._space.position(name, value)
+        return lambda u: self._space.points(np.where(np.isnan(fixed), u, fixed))
+
+    def _data(self) -> Data:
+        return Data(
+            x=self._space.encode(seen.parameters for seen in self.observations),
+            y=self._sign * np.array([seen.value for seen in self.observations]),
+            state=np.array([seen.state for seen in self.observations]),
+        )
+
+    def _step_seed(self) -> int:
+        step = [self._seed, len(self.observations), len(self.pending)]
+        return int(np.random.default_rng(step).integers(2**31))
+
+
+def minimize(
+    f: Callable[[Parameters], Any],
+    space: Mapping[str, Any],
+    evaluations: int = 50,
+    *,
+    catch: type[Exception] | tuple[type[Exception], ...] = (),
+    **options: Any,
+) -> Result:
+    """Minimise `f` over an NNI search space.
+
+    >>> space = {"x": {"_type": "uniform", "_value": [-1, 1]}}
+    >>> minimize(lambda p: p["x"] ** 2, space, evaluations=10, seed=0).best_value < 0.01
+    True
+
+    Args:
+        f: Takes a dict of parameters and returns a metric, as `Optimizer.tell` reads it.
+        evaluations: How often to call `f`; less often if the space has fewer points.
+        catch: Exceptions of `f` that mean a failed run. Others propagate.
+        options: Those of `Optimizer`, such as `model` and `seed`.
+    """
+    _whole("evaluations", evaluations, least=1)
+    optimizer = Optimizer(space, **options)
+    for _ in range(evaluations):
+        parameters = optimizer.ask()
+        if parameters is None:
+            break
+        try:
+            metric = f(deepcopy(parameters))
+        except catch:
+            metric = math.nan
+        optimizer.tell(parameters, metric)
+    return optimizer.result()
+
+
+def _belief(posterior: Posterior, x: Points, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    post_seed, gen_seed = split_seed(seed, 2)
+    z = posterior.post(_BELIEF_DRAWS, post_seed)
+    mean, variance = moments(draw(posterior, x, z, _BELIEF_DRAWS, gen_seed))
+    if np.isnan(mean).all():
+        raise NadsError("The model draws nothing but NaN.")
+    return mean, variance
+
+
+def _key(u: np.ndarray) -> bytes:
+    """Equal for a point and its round trip through parameters."""
+    return u.astype(np.float32).tobytes()
+
+
+def _keys(*batches: Points) -> set[bytes]:
+    return {_key(u) for x in batches for u in x.positions}
+
+
+def _look_up(name: str, given: str, known: Mapping[str, Any]) -> Any:
+    if not isinstance(given, str) or given not in known:
+        raise NadsError(f"{name} must be one of {', '.join(known)}, not {given!r}.")
+    return known[given]
+
+
+def _whole(name: str, given: Any, least: int) -> int:
+    if not isinstance(given, Integral) or int(given) < least:
+        raise NadsError(f"{name} takes whole numbers from {least} up, not {given!r}.")
+    return int(given)

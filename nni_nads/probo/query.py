@@ -1,0 +1,118 @@
+"""The acquisition of one query: a fixed function of x, evaluated at several fidelities."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..errors import NadsError
+from .acquisitions import Acquisition
+from .protocol import Latents, Posterior, map_latents, split_seed
+from .space import Points
+
+_RESAMPLES = 20  # the least of 20 resamples is a lower bound at about 95%
+
+
+def draw(posterior: Posterior, x: Points, z: Latents, draws: int, seed: int) -> np.ndarray:
+    """`gen`, checked, since it may be the user's. A failed run comes back as NaN."""
+    y = np.asarray(posterior.gen(x, z, seed), float)
+    if y.shape != (draws, len(x)):
+        raise NadsError(f"gen must return (draws, points) = {(draws, len(x))}, not {y.shape}.")
+    return np.where(np.isfinite(y), y, np.nan)
+
+
+class Query:
+    """Scores candidates with the same draws of z and the same seed, whatever the candidate.
+
+    Args:
+        fidelities: Rising numbers of draws. A single one turns multi-fidelity off.
+        incumbent: The value to improve on.
+        failure: What a failed run is worth.
+        pending: Points that are being evaluated now.
+    """
+
+    def __init__(
+        self,
+        posterior: Posterior,
+        acquisition: Acquisition,
+        fidelities: Sequence[int],
+        *,
+        incumbent: float,
+        failure: float,
+        pending: Points,
+        seed: int,
+    ) -> None:
+        self.posterior = posterior
+        self.fidelities = fidelities
+        self.incumbent = incumbent
+        self.failure = failure
+        self.statistic = acquisition.statistic
+        self.gen_calls = 0
+        """Counted as the scalar `gen` would be called: once for each draw at each point."""
+        self.candidates = 0
+        self.best = np.inf
+
+        post_seed, self._gen_seed, bootstrap_seed = split_seed(seed, 3)
+        self._bootstrap = np.random.default_rng(bootstrap_seed)
+        most = fidelities[-1]
+        if acquisition.one_function:
+            one = posterior.post(1, post_seed)
+            self._z = map_latents(lambda z: np.repeat(z, most, axis=0), one)
+        else:
+            self._z = posterior.post(most, post_seed)
+        self._pending_best = {
+            draws: self.outcomes(pending, draws).min(axis=1, keepdims=True)
+            for draws in (fidelities if len(pending) else ())
+        }
+
+    def at_full_fidelity(self, x: Points) -> np.ndarray:
+        return self.statistic(self._batch_best(x, self.fidelities[-1]), self.incumbent)
+
+    def __call__(self, x: Points) -> np.ndarray:
+        """The fast path beside `at_full_fidelity` (algorithms 6 and 7 of the paper).
+
+        A candidate gets more draws only while a lower bound of its score could beat the best so
+        far. The others keep their rough score, which is then worse than the best.
+        """
+        self.candidates += len(x)
+        scores = np.empty(len(x))
+        alive = np.arange(len(x))
+        for draws in self.fidelities[:-1]:
+            if not len(alive):
+                break
+            y = self._batch_best(x.take(alive), draws)
+            rough = scores[alive] = self.statistic(y, self.incumbent)
+            leader = rough.argmin()
+            self._settle(x, alive[[leader]], scores)  # sets the bar for the rest
+            hopeful = np.minimum(rough, self._lower_bound(y)) <= self.best
+            hopeful[leader] = False
+            alive = alive[hopeful]
+        if len(alive):
+            self._settle(x, alive, scores)
+        return scores
+
+    def _settle(self, x: Points, rows: np.ndarray, scores: np.ndarray) -> None:
+        scores[rows] = self.at_full_fidelity(x.take(rows))
+        self.best = min(self.best, scores[rows].min())
+
+    def _lower_bound(self, y: np.ndarray) -> np.ndarray:
+        """A smoothed bootstrap: the plain one sees no tail, and would drop every long shot."""
+        resamples = self._bootstrap.integers(len(y), size=(_RESAMPLES, len(y)))
+        jitters = self._bootstrap.standard_normal((_RESAMPLES, len(y), 1))
+        bandwidth = len(y) ** -0.2 * y.std(axis=0)  # Scott's rule
+        scores = [
+            self.statistic(y[rows] + bandwidth * jitter, self.incumbent)
+            for rows, jitter in zip(resamples, jitters, strict=True)
+        ]
+        return np.min(scores, axis=0)
+
+    def _batch_best(self, x: Points, draws: int) -> np.ndarray:
+        """The best of x and the pending points, draw by draw, so a near copy gains nothing."""
+        y = self.outcomes(x, draws)
+        return np.minimum(y, self._pending_best[draws]) if self._pending_best else y
+
+    def outcomes(self, x: Points, draws: int) -> np.ndarray:
+        self.gen_calls += draws * len(x)
+        z = map_latents(lambda z: z[:draws], self._z)
+        y = draw(self.posterior, x, z, draws, self._gen_seed)
+        y[np.isnan(y)] = self.failure
+        return y

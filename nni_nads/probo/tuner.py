@@ -1,0 +1,126 @@
+"""ProBO as an NNI tuner. NNI gives a tuner ten seconds to connect, so heavy imports wait."""
+
+import logging
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from nni import NoMoreTrialError
+from nni.tuner import Tuner
+
+from ..errors import NadsError
+from .catalog import build_model
+from .ledger import Ledger
+from .observations import Observation, observe
+
+if TYPE_CHECKING:
+    from .optimizer import Optimizer
+    from .protocol import Model
+
+_logger = logging.getLogger(__name__)
+
+
+class ProBOTuner(Tuner):
+    """Bayesian optimisation with any probabilistic model.
+
+    Args:
+        optimize_mode: "minimize" or "maximize".
+        model: A built-in name, or the `module.attribute` of your own, in `codeDirectory`.
+        model_args: Arguments for the model's class or function.
+        context: Parameters that every trial is given rather than chosen, such as the task.
+        options: Those of `Optimizer`: `acquisition`, `initial`, `fidelities`, `log_dir`, `seed`.
+    """
+
+    def __init__(
+        self,
+        optimize_mode: str = "minimize",
+        model: "Model | str" = "gp",
+        model_args: dict[str, Any] | None = None,
+        context: dict[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        checkpoints = self.get_checkpoint_path()  # <experiment>/checkpoint under NNI, else None
+        self._experiment = Path(checkpoints).parent if checkpoints else None
+        self._ledger = Ledger(Path(checkpoints, "probo.json") if checkpoints else None)
+        self._model, self._model_args, self._context = model, model_args or {}, context
+        pictures = self._experiment and self._experiment / "tensorboard"
+        self._options = {"optimize_mode": optimize_mode, "log_dir": pictures, **options}
+        self._optimizer: Optimizer | None = None
+        self._problem: Exception = NadsError("The tuner has no search space yet.")
+        self._warned: set[str] = set()
+
+    def update_search_space(self, search_space: Any) -> None:
+        from .optimizer import Optimizer
+
+        try:
+            model = build_model(self._model, **self._model_args)
+            optimizer = Optimizer(search_space, model=model, **self._options)
+        except Exception as error:
+            if not self._experiment:
+                raise
+            # Raising here would hang the experiment. A running one keeps its former space.
+            _logger.exception("ProBO cannot use these settings or this search space.")
+            self._problem = error
+        else:
+            self._optimizer = optimizer
+
+    def generate_multiple_parameters(self, parameter_id_list: list[int], **kwargs: Any) -> list:
+        try:
+            return super().generate_multiple_parameters(parameter_id_list, **kwargs)
+        except Exception as error:
+            # The dispatcher, reached through its callback, alone can put the experiment in ERROR.
+            with suppress(KeyError, AttributeError):
+                kwargs["st_callback"].__self__.report_error(f"ProBO: {error}")
+            raise
+
+    def generate_parameters(self, parameter_id: int, **kwargs: Any) -> dict[str, Any]:
+        optimizer = self._updated_optimizer()
+        parameters = optimizer.ask(self._context)
+        if parameters is None:
+            raise NoMoreTrialError
+        self._ledger.start(parameter_id, parameters)
+        return parameters
+
+    def receive_trial_result(
+        self, parameter_id: int, parameters: dict[str, Any], value: Any, **kwargs: Any
+    ) -> None:
+        job = kwargs.get("trial_job_id")
+        self._ledger.report(parameter_id, _read(parameters, value), job)
+        if self._optimizer:
+            self._updated_optimizer()  # for the pictures: no request follows the last result
+        if job:
+            self._show_pictures_under(job)
+
+    def trial_end(self, parameter_id: int, success: bool, **kwargs: Any) -> None:
+        self._ledger.end(parameter_id, success)
+
+    def import_data(self, data: list[Any]) -> None:
+        for record in data:
+            observation = _read(record.get("parameter"), record.get("value"))
+            self._ledger.add(observation, record.get("trialJobId"))
+
+    def _updated_optimizer(self) -> "Optimizer":
+        if self._optimizer is None:
+            raise self._problem
+        for reason in set(self._optimizer._replay(*self._ledger.snapshot())) - self._warned:
+            self._warned.add(reason)
+            _logger.warning("A trial is left out. %s", reason)
+        return self._optimizer
+
+    def _show_pictures_under(self, trial: str) -> None:
+        """The web UI's TensorBoard button reads only the folders of trials."""
+        if self._experiment and self._options["log_dir"]:
+            link = self._experiment / "trials" / trial / "output" / "tensorboard" / "probo"
+            with suppress(OSError):  # Windows grants links to few, and the folder is still there
+                link.parent.mkdir(parents=True, exist_ok=True)
+                link.symlink_to(os.path.relpath(self._options["log_dir"], link.parent))
+
+
+def _read(parameters: dict[str, Any], metric: Any) -> Observation:
+    try:
+        return observe(parameters, metric)
+    except NadsError as error:
+        _logger.warning("A trial counts as failed. %s", error)
+        return observe(parameters, None)
