@@ -44,7 +44,7 @@ class Settings(BaseModel):
 
     # The search
     strategy: Literal["nads", "darts", "gumbel-darts", "uniform"] = "nads"
-    search_steps: Count = 500
+    search_steps: Count = 400
     search_batch_size: Count = 8
     samples: Count = 4
     temperature: Positive = 1.5
@@ -59,9 +59,9 @@ class Settings(BaseModel):
 
     # The members
     members: Annotated[int, Field(ge=1, le=100)] = 5
-    member_steps: Count = 1000
-    batch_size: Count = 32
-    learning_rate: Positive = 5e-3
+    member_steps: Count = 1600
+    batch_size: Count = 16
+    learning_rate: Positive = 1e-2
     decay: bool = True
     warm_start: bool = False
 

@@ -11,7 +11,7 @@ from ..errors import NadsError
 from .base import Flow, Latent
 from .cell import Cell, Choose
 from .chain import Chain
-from .layers import ActNorm, AffineCoupling, Gaussian, InvertibleConv, SplitPrior, zeroed
+from .layers import ActNorm, AffineCoupling, Gaussian, InvertibleConv, Logit, SplitPrior, zeroed
 from .operations import IMAGE_OPERATIONS
 
 
@@ -48,9 +48,11 @@ class Margin(nn.Module):
         self.padding = (0, width % 2, 0, height % 2)
         self.prior = Gaussian(channels, 1, len(self.outside))
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Latent]:
-        z, log_det = self.prior(x.flatten(2)[:, :, None, self.outside])
-        return x[..., : self.height, : self.width], Latent(z, log_det, covers_image=False)
+    def forward(self, x: Tensor, log_det: Tensor) -> tuple[Tensor, Tensor, Latent]:
+        z, prior_log_det = self.prior(x.flatten(2)[:, :, None, self.outside])
+        own_log_det = prior_log_det + log_det.flatten(1)[:, None, self.outside]
+        x, log_det = (tensor[..., : self.height, : self.width] for tensor in (x, log_det))
+        return x, log_det, Latent(z, own_log_det, covers_image=False)
 
     def inverse(self, inside: Tensor, z: Tensor) -> Tensor:
         x = F.pad(inside, self.padding)
@@ -72,12 +74,14 @@ class Level(nn.Module):
             Gaussian(4 * channels, height // 2, width // 2) if last else SplitPrior(2 * channels)
         )
 
-    def forward(self, x: Tensor) -> tuple[Tensor, list[Latent]]:
+    def forward(self, x: Tensor, log_det: Tensor) -> tuple[Tensor, list[Latent]]:
+        """`log_det` is what each position of `x` brings along, which no latent holds yet."""
         latents = []
         if self.margin is not None:
-            x, margin = self.margin(x)
+            x, log_det, margin = self.margin(x, log_det)
             latents.append(margin)
-        x, log_det = self.steps(F.pixel_unshuffle(x, 2))
+        x, steps_log_det = self.steps(F.pixel_unshuffle(x, 2))
+        log_det = steps_log_det + F.pixel_unshuffle(log_det[:, None], 2).sum(1)
         if self.last:
             z, prior_log_det = self.prior(x)
         else:
@@ -96,7 +100,7 @@ class Level(nn.Module):
 
 
 class Glow(Flow):
-    """A density over images of `shape` (channels, height, width).
+    """A density over images of `shape` (channels, height, width), with values in [0, 1].
 
     It has `levels` levels of `depth` steps, whose cells are `width` channels wide. `choose` builds
     each edge; with `shared_cells`, the steps of a level ask it under the same labels.
@@ -125,6 +129,7 @@ class Glow(Flow):
             label = f"level{level}" if shared_cells else f"level{level}_step{step}"
             return self.coupling_network(channels, width, label, choose)
 
+        self.logit = Logit()
         self.levels = nn.ModuleList(
             Level(
                 (channels << i, rows >> i, columns >> i),
@@ -147,9 +152,11 @@ class Glow(Flow):
         )
 
     def encode(self, x: Tensor) -> list[Latent]:
+        x, log_det = self.logit(x)
         latents = []
         for level in self.levels:
-            x, left = level(x)
+            x, left = level(x, log_det)
+            log_det = torch.zeros_like(x[:, 0])
             latents += left
         return latents
 
@@ -157,7 +164,7 @@ class Glow(Flow):
         x, remaining = zs[-1], list(zs)
         for level in list(self.levels)[::-1]:
             x = level.inverse(x, remaining)  # type: ignore[operator]
-        return x
+        return self.logit.inverse(x)
 
     @torch.no_grad()
     def initialize(self, x: Tensor) -> None:

@@ -16,6 +16,23 @@ def mix_channels(matrix: Tensor, x: Tensor) -> Tensor:
         return torch.bmm(matrix.expand(x.shape[0], -1, -1), x.flatten(2)).view_as(x)
 
 
+class Logit(nn.Module):
+    """Stretches [0, 1] over the real line.
+
+    Pixels pile up at black and at white, which affine steps take very long to learn to spread.
+    """
+
+    margin = 1e-4  # keeps both ends finite
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        scale = 1 - 2 * self.margin
+        log_y, log_rest = (self.margin + scale * x).log(), (self.margin + scale * (1 - x)).log()
+        return log_y - log_rest, (math.log(scale) - log_y - log_rest).sum(1)
+
+    def inverse(self, y: Tensor) -> Tensor:
+        return (y.sigmoid() - self.margin) / (1 - 2 * self.margin)
+
+
 class ActNorm(nn.Module):
     """y = (x + shift) * exp(log_scale), for each channel."""
 

@@ -59,10 +59,10 @@ def test_an_examples_density_does_not_depend_on_its_batch(flow):
 
 def test_density_integrates_to_one(at_random, perturb):
     flow = perturb(Glow((1, 2, 2), levels=1, depth=2, width=4, choose=at_random), 0.1)
-    axis = torch.linspace(-6, 6, 21)
-    grid = torch.cartesian_prod(axis, axis, axis, axis).view(-1, 1, 2, 2)
+    nodes, weights = (torch.tensor(a).float() for a in np.polynomial.legendre.leggauss(20))
+    grid = torch.cartesian_prod(*[(nodes + 1) / 2] * 4).view(-1, 1, 2, 2)
     with torch.no_grad():
-        mass = flow(grid).exp().sum() * (axis[1] - axis[0]) ** 4
+        mass = flow(grid).exp() @ torch.cartesian_prod(*[weights / 2] * 4).prod(1)
     assert mass.item() == pytest.approx(1, abs=0.01)
 
 
