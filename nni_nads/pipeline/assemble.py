@@ -1,6 +1,5 @@
 """The last stage: join the members into a calibrated detector, and measure it."""
 
-import logging
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,15 +22,13 @@ from ..detection.storage import read_tensors
 from ..evaluation.metrics import evaluate
 from ..files import read_json
 from ..flow.quantisation import bits_per_dimension
+from ..progress import Progress, Watcher
 from ..report.board import Board
 from ..waic import nats_per, waic
 from .cache import cached_views
 from .plan import Plan, space_sizes
-from .progress import Progress, Watcher
 from .run import ASSEMBLE, SEARCH, Run
 from .search import learned_distribution
-
-log = logging.getLogger(__name__)
 
 
 def assemble(run: Run, plan: Plan, source: Source, watch: Watcher) -> CalibratedEnsemble:
@@ -74,17 +71,7 @@ def measure(run: Run, plan: Plan, detector: CalibratedEnsemble, watch: Watcher) 
     }
 
     def scores_of(name: str) -> dict[str, np.ndarray]:
-        source, done = open_data(name), 0
-
-        def advance(count: int) -> None:
-            nonlocal done
-            done += count
-            watch(Progress(f"score {Path(name).name}", done, len(source)))
-
-        scored = detector.score(source, advance)
-        for index, cause in scored.errors.items():
-            log.warning(f"Left out {source.names[index]}: {cause}")
-        return scored.readable()
+        return detector.score(open_data(name), watch, f"score {Path(name).name}").readable()
 
     with Board(run.tensorboard / ASSEMBLE) as board:
         board.histograms(

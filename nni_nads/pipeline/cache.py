@@ -16,8 +16,8 @@ from ..data.source import Shape, Source
 from ..detection.observer import Observer
 from ..detection.spec import View
 from ..errors import NadsError
+from ..progress import Progress, Watcher
 from .plan import Plan
-from .progress import Progress, Watcher
 from .run import Run
 
 _TYPES = {"pixels": "uint8", "vector": "float32", "map": "float16"}

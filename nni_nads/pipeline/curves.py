@@ -5,11 +5,11 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from ..detection.spec import View
+from ..progress import Progress, Watcher
 from ..report.board import Board
 from ..waic import nats_per
 from .callbacks import Round
 from .plan import Plan
-from .progress import Progress, Watcher
 from .run import Run
 
 

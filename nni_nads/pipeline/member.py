@@ -7,11 +7,11 @@ import torch
 from ..detection.spec import View
 from ..detection.storage import read_tensors, serialised
 from ..files import write_bytes
+from ..progress import Watcher
 from .batches import Batches
 from .callbacks import KeepBest
 from .curves import Curves
 from .plan import Plan, build_space
-from .progress import Watcher
 from .run import SEARCH, Run
 from .search import examples_of, learned_distribution
 from .training import round_length, train

@@ -18,8 +18,8 @@ from ..detection.spaces import find_space
 from ..detection.spec import BackboneSpec, InputSpec, View
 from ..errors import NadsError
 from ..files import read_versioned
+from ..progress import Progress, Watcher
 from ..settings import Settings
-from .progress import Progress, Watcher
 from .run import FORMAT, Run
 from .splits import held_out_sizes, split
 
@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 
 MAX_VECTOR_LENGTH = 8192  # each member holds a square matrix of this side
 _MAX_NAMED = 10
+_PIXELS_A_POSITION = 8
 
 
 class Plan(BaseModel):
@@ -115,7 +116,13 @@ def _input_spec(settings: Settings, native: Shape) -> InputSpec:
     backbone = load_backbone(features.removesuffix("+pixels"), settings.precision)
     shape = (3, *(settings.size or (presets.BACKBONE_SIDE, presets.BACKBONE_SIDE)))
     vector, feature_map = backbone(torch.zeros(1, *shape, dtype=torch.uint8))
-    views: dict[View, Shape] = {"vector": vector.shape[1:], "map": feature_map.shape[1:]}
+    grid = feature_map.shape[2:]
+    if settings.size is None:  # enlarging small images gives the map no finer detail
+        grid = [
+            min(n, max(4, side // _PIXELS_A_POSITION))
+            for n, side in zip(grid, native[1:], strict=True)
+        ]
+    views: dict[View, Shape] = {"vector": vector.shape[1:], "map": (feature_map.shape[1], *grid)}
     if features.endswith("+pixels"):
         shape = (native[0], *shape[1:])
         views["pixels"] = (native[0], *small)

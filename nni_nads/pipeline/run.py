@@ -81,12 +81,12 @@ class Run:
     def claimed(self) -> Iterator[None]:
         """Hold the folder for one command, having checked that it is this run's."""
         record = self.folder / "run.json"
-        if not record.exists() and self.folder.is_dir():
-            if foreign := [p.name for p in self.folder.iterdir() if not p.name.startswith(".")]:
-                raise NadsError(
-                    f"{self.folder} is not a run folder and not empty (it holds {foreign[0]}). "
-                    "Choose another `out`."
-                )
+        foreign = [] if record.exists() else list(self.folder.glob("[!.]*"))
+        if foreign:
+            raise NadsError(
+                f"{self.folder} is not a run folder and not empty (it holds {foreign[0].name}). "
+                "Choose another `out`."
+            )
         with self.locked("run"):
             if self.plan_file.exists():
                 self._check_unchanged(Run.open(self.folder).settings)

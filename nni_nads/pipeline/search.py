@@ -9,6 +9,7 @@ from ..detection.spec import View
 from ..detection.storage import serialised
 from ..errors import NadsError
 from ..files import read_json, write_bytes, write_json
+from ..progress import Watcher
 from ..search.distribution import ArchitectureDistribution
 from ..search.mixed import candidate_values
 from .batches import Batches, Examples
@@ -16,7 +17,6 @@ from .cache import cached_views, fill_cache
 from .curves import Curves
 from .forecast import forecast
 from .plan import Plan, build_space, make_plan
-from .progress import Watcher
 from .run import SEARCH, Run
 from .strategies import SEARCHES, OrderLogits, search_steps
 from .training import round_length, train

@@ -11,19 +11,18 @@ from ..data.source import Source
 from ..detection.calibrated import CalibratedEnsemble
 from ..detection.spec import View
 from ..detection.storage import SPEC_FILE
-from ..errors import NadsError
 from ..files import read_json, write_json
+from ..progress import Watcher, unwatched
 from .assemble import assemble, headline, measure
 from .member import train_member_view
 from .plan import Plan
-from .progress import Watcher, unwatched
 from .run import ASSEMBLE, SEARCH, Run
 from .search import prepare, search_view
 
 
 def fit(run: Run, source: Source | None = None, watch: Watcher = unwatched) -> dict[str, Any]:
     """Run, in turn, whatever stages are not done. Returns the run's metrics."""
-    source = open_sources(run) if source is None else source
+    source = open_sources(run, source)
     with run.claimed():
         with torch.random.fork_rng(devices=[]):
             plan = prepare(run, source, watch)
@@ -40,12 +39,10 @@ def run_stage(run: Run, stage: str, watch: Watcher = unwatched) -> dict[str, flo
     return _run_planned(run, plan, stage, source, watch)
 
 
-def open_sources(run: Run) -> Source:
+def open_sources(run: Run, source: Source | None = None) -> Source:
     """The normal data. The sets to evaluate on are opened too, so that a bad one fails early."""
     settings = run.settings
-    if settings.data is None:
-        raise NadsError("Name the normal images with the setting `data`.")
-    source = open_data(settings.data)
+    source = open_data(settings.data) if source is None else source
     for name in filter(None, [settings.inliers, *settings.outliers]):
         open_data(name).read([0], source.shape)
     return source

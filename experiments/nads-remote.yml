@@ -1,0 +1,21 @@
+# Members on several machines. Each has nni-nads installed, and they and this machine all
+# mount /shared at that same path: the stages meet in the run folder.
+experimentName: NADS on several machines
+searchSpace: {}
+trialCommand: python -m nni_nads.experiment.trial
+trialCodeDirectory: .
+trialConcurrency: 4
+trialGpuNumber: 1
+nniManagerIp: 192.0.2.10 # this machine, as the others reach it
+tuner:
+  className: nni_nads.NadsTuner
+  codeDirectory: . # NNI insists on one
+  classArgs:
+    data: /shared/images/normal
+    preset: standard
+    out: /shared/runs/nads
+trainingService:
+  platform: remote
+  machineList:
+    - { host: 192.0.2.11, user: nads, sshKeyFile: ~/.ssh/id_rsa, pythonPath: /opt/nads/bin }
+    - { host: 192.0.2.12, user: nads, sshKeyFile: ~/.ssh/id_rsa, pythonPath: /opt/nads/bin }

@@ -1,0 +1,17 @@
+# NADS on scikit-learn's digits: 0 to 4 are normal, and 5 to 9 are the outliers.
+experimentName: NADS
+searchSpace: {} # architectures are searched inside the first trial
+trialCommand: python -m nni_nads.experiment.trial
+trialCodeDirectory: . # relative paths below start here
+trialConcurrency: 2 # members that train side by side
+tuner:
+  className: nni_nads.NadsTuner
+  codeDirectory: . # NNI insists on one
+  classArgs: # see docs/settings.md
+    data: digits:train@0-4
+    inliers: digits:test@0-4
+    outliers: [digits:test@5-9]
+    bits: 4 # the digits have only 17 grey levels
+    out: ../runs/nads
+trainingService:
+  platform: local

@@ -1,0 +1,25 @@
+"""The YAML that runs given settings under `nnictl`."""
+
+import shlex
+import sys
+
+import yaml
+
+from ..settings import Settings
+
+
+def experiment_yaml(settings: Settings) -> str:
+    config = {
+        "experimentName": "NADS",
+        "searchSpace": {},
+        "trialCommand": f"{shlex.quote(sys.executable)} -m nni_nads.experiment.trial",
+        "trialCodeDirectory": ".",
+        "trialConcurrency": 2,
+        "tuner": {
+            "className": "nni_nads.NadsTuner",
+            "codeDirectory": ".",
+            "classArgs": settings.given(),
+        },
+        "trainingService": {"platform": "local"},
+    }
+    return yaml.safe_dump(config, sort_keys=False, allow_unicode=True)

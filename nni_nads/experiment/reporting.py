@@ -1,0 +1,52 @@
+"""A trial's side of NNI: its share of the cores, its results, its TensorBoard, its failure."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import nni
+import torch
+
+from ..errors import NadsError
+from ..files import write_text
+from ..progress import Progress
+
+
+def share_cores(peers: int) -> None:
+    torch.set_num_threads(max(1, torch.get_num_threads() // peers))
+
+
+def report_progress(progress: Progress) -> None:
+    if progress.figures:
+        nni.report_intermediate_result(dict(progress.figures))
+
+
+def link_tensorboard(events: Path) -> None:
+    """Make the web UI's button show `events`.
+
+    The local training service does not read the documented $NNI_OUTPUT_DIR/tensorboard, but
+    <experiment>/trials/<id>/output/tensorboard.
+    """
+    output = Path(os.environ["NNI_OUTPUT_DIR"])
+    places = [output]
+    if output.parent.parent.name == "local-env":
+        places.append(output.parents[3] / "trials" / output.name / "output")
+    events.mkdir(parents=True, exist_ok=True)
+    for place in places:
+        place.mkdir(parents=True, exist_ok=True)
+        (place / "tensorboard").unlink(missing_ok=True)
+        (place / "tensorboard").symlink_to(events, target_is_directory=True)
+
+
+@contextmanager
+def leaving_cause(path: Path) -> Iterator[None]:
+    """NNI tells the tuner only that a trial failed, so the cause travels through `path`."""
+    logging.getLogger("nni_nads").setLevel(logging.INFO)
+    path.unlink(missing_ok=True)
+    try:
+        yield
+    except Exception as error:
+        write_text(path, str(error) if isinstance(error, NadsError) else repr(error))
+        raise

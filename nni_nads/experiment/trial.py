@@ -1,0 +1,27 @@
+"""`python -m nni_nads.experiment.trial`: run the stage that `NadsTuner` names."""
+
+import logging
+import sys
+
+import nni
+
+from ..pipeline.run import Run
+from .reporting import leaving_cause, link_tensorboard, report_progress, share_cores
+
+
+def main() -> None:
+    parameters = nni.get_next_parameter()
+    if not parameters:
+        sys.exit("This is the trial command of NadsTuner. Without nnictl, use `nads fit`.")
+    logging.basicConfig(format="%(message)s")
+    run, stage = Run.open(parameters["run"]), parameters["task"]
+    with leaving_cause(run.failure(stage)):
+        from ..pipeline.stages import run_stage
+
+        share_cores(parameters["peers"])
+        link_tensorboard(run.tensorboard)
+        nni.report_final_result(run_stage(run, stage, report_progress))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,167 @@
+"""Stages a run as NNI trials. It imports no torch, since a tuner has ten seconds to connect."""
+
+import itertools
+import logging
+import os
+import threading
+from collections import Counter
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import nni
+from nni.runtime.msg_dispatcher_base import MsgDispatcherBase
+from nni.runtime.tuner_command_channel import CommandType
+
+from ..errors import NadsError
+from ..pipeline.run import ASSEMBLE, SEARCH, Run
+from ..settings import Settings
+from .manager import Manager
+
+log = logging.getLogger("nni.nads")  # NNI sends its own loggers to dispatcher.log
+
+ATTEMPTS = 2
+_NO_LIMIT = 1_000_000
+
+
+class StagingTuner(MsgDispatcherBase):
+    """Runs named tasks as trials, each once the tasks before it are done, and then ends.
+
+    It speaks NNI's protocol directly, as NNI's own Hyperband does. A plain `Tuner` cannot end an
+    experiment with a cause, and never hears of the end of a trial that was resumed.
+    """
+
+    def __init__(self, **arguments: Any) -> None:
+        # NNI would show an error raised here only as "did not connect", so checking waits.
+        super().__init__()
+        self.arguments = arguments
+        self.held = ExitStack()  # until the process ends
+        self._lock = threading.Lock()  # the ends of trials arrive on a second thread
+        self._ids = itertools.count()
+        self._running: dict[int, str] = {}
+        self._succeeded: set[str] = set()
+        self._failures: Counter[str] = Counter()
+        self._ended = False
+
+    def start(self, base: Path) -> None:
+        """Check the arguments, with relative paths taken from `base`."""
+        raise NotImplementedError
+
+    def ready(self, succeeded: set[str]) -> list[str]:
+        """The tasks that may run now. None at all means that the work is done."""
+        raise NotImplementedError
+
+    def parameters(self, task: str) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def failure(self, task: str) -> Path:
+        """Where the task's trial leaves the cause of its failure."""
+        raise NotImplementedError
+
+    def farewell(self) -> str:
+        raise NotImplementedError
+
+    def process_command(self, command: CommandType, data: Any) -> None:
+        with self._lock:
+            try:
+                if not self._ended:
+                    super().process_command(command, data)
+            except Exception as error:  # left to NNI, it would hang the experiment
+                self._ended = True
+                log.error(error, exc_info=not isinstance(error, NadsError))
+                self.report_error(str(error))  # nnictl prints it
+
+    def handle_initialize(self, data: Any) -> None:
+        self.manager = Manager(os.environ["NNI_TUNER_COMMAND_CHANNEL"])
+        self.start(self.manager.code_directory)
+        self.manager.limit_trials(_NO_LIMIT)  # users should not have to count stages and retries
+        self.send(CommandType.Initialized, "")
+
+    def handle_add_customized_trial(self, data: list[dict[str, Any]]) -> None:
+        """After `nnictl resume`, the manager itself restarts the trials that were under way."""
+        for trial in data:
+            if isinstance(trial["parameter_id"], int):
+                self._running[trial["parameter_id"]] = trial["parameters"]["task"]
+        self._ids = itertools.count(1 + max([*self._running, self.manager.trial_count()]))
+
+    def handle_request_trial_jobs(self, data: int) -> None:
+        self._advance()
+
+    def handle_trial_end(self, data: dict[str, Any]) -> None:
+        task = self._running.pop(nni.load(data["hyper_params"])["parameter_id"], None)
+        if task is None:
+            return
+        if data["event"] == "SUCCEEDED":
+            self._succeeded.add(task)
+        else:
+            self._failures[task] += 1
+            log.warning(f"{task} failed: {self._cause(task, data['event'])}")
+            if self._failures[task] >= ATTEMPTS:
+                raise NadsError(f"{task} failed twice: {self._cause(task, data['event'])}")
+        self._advance()
+
+    def handle_report_metric_data(self, data: Any) -> None:
+        """Results travel through files; the metrics are for the web UI."""
+
+    def handle_update_search_space(self, data: Any) -> None:
+        """The architectures are searched inside a trial."""
+
+    def handle_import_data(self, data: Any) -> None:
+        """The state is on disk."""
+
+    def _advance(self) -> None:
+        ready = self.ready(self._succeeded)
+        # The manager queues them, and runs `trialConcurrency` at a time.
+        for task in ready:
+            if task not in self._running.values():
+                self._running[number := next(self._ids)] = task
+                trial = {
+                    "parameter_id": number,
+                    "parameter_source": "algorithm",
+                    "parameter_index": 0,
+                    "parameters": {"task": task, **self.parameters(task)},
+                }
+                self.send(CommandType.NewTrialJob, nni.dump(trial))
+        if not ready and not self._running:
+            self._ended = True
+            log.info(self.farewell())
+            print(self.farewell(), flush=True)
+            self.held.close()
+            self.manager.limit_trials(self.manager.trial_count())
+
+    def _cause(self, task: str, event: str) -> str:
+        if self.failure(task).exists():
+            return self.failure(task).read_text(encoding="utf-8")
+        return f"its trial ended as {event} and left no cause. See the trial's stderr."
+
+
+class NadsTuner(StagingTuner):
+    """The search, then the members side by side, then the assembly. `classArgs` are the settings.
+
+    The trial's command is `python -m nni_nads.experiment.trial`.
+    """
+
+    def start(self, base: Path) -> None:
+        settings = Settings.parse({"out": "runs/nads"} | self.arguments).anchored(base)
+        if settings.data is None:
+            raise NadsError("Name the normal images with the setting `data`.")
+        self.nads = Run(settings)
+        self.held.enter_context(self.nads.claimed())
+        log.info(f"The run folder is {self.nads.folder}.")
+
+    def ready(self, succeeded: set[str]) -> list[str]:
+        members = [stage for stage in self.nads.members if not self.nads.is_done(stage)]
+        # With members left, even a finished search has its trial: that checks the data.
+        if members or not self.nads.is_done(SEARCH):
+            return members if SEARCH in succeeded else [SEARCH]
+        return [] if ASSEMBLE in succeeded else [ASSEMBLE]
+
+    def parameters(self, task: str) -> dict[str, Any]:
+        peers = min(self.manager.trials_sharing_cores, len(self.nads.members))
+        return {"run": str(self.nads.folder), "peers": peers if task in self.nads.members else 1}
+
+    def failure(self, task: str) -> Path:
+        return self.nads.failure(task)
+
+    def farewell(self) -> str:
+        return f"The detector is in {self.nads.detector}, its metrics in {self.nads.metrics_file}."

@@ -1,0 +1,98 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import requests
+import yaml
+from nni.experiment import ExperimentConfig
+
+from nni_nads import Detector
+from nni_nads.data.reader import open_data
+from nni_nads.settings import Settings
+
+EXPERIMENTS = Path(__file__).parents[2] / "experiments"
+
+
+def test_the_main_job(nnictl, tiny, tmp_path):
+    np.save(
+        tmp_path / "normal.npy", open_data("digits:train@0-4").read(range(200), (1, 8, 8)).values
+    )
+    nnictl.create("nads.yml", **tiny, data="../normal.npy")
+    assert nnictl.wait() == "DONE"
+
+    search, *members, assembly = trials = nnictl.trials()
+    assert [search["task"], assembly["task"]] == ["search", "assemble"]
+    assert {trial["status"] for trial in trials} == {"SUCCEEDED"}
+    assert members[1]["startTime"] < members[0]["endTime"]  # side by side
+    assert [trial["peers"] for trial in trials] == [1, 2, 2, 1]
+    reports = nnictl.api(f"metric-data/{search['trialJobId']}")
+    assert [report["type"] for report in reports] == ["PERIODICAL", "PERIODICAL", "FINAL"]
+
+    run = tmp_path / "runs/nads"
+    final = json.loads(json.loads(assembly["finalMetricData"][0]["data"]))
+    stored = json.loads((run / "metrics.json").read_text())
+    assert final["default"] == stored["outliers"]["digits:test@5-9"]["default"]["auroc"]
+    assert len(Detector.load(run).predict("digits:test")) == 360
+    assert f"The detector is in {run / 'detector'}" in (tmp_path / "nnictl.log").read_text()
+
+    board = nnictl.api("tensorboard", "POST", json={"trials": search["trialJobId"]})  # the button
+
+    def shows_the_search():
+        try:
+            return (
+                "search/pixels" in requests.get(f"http://127.0.0.1:{board['port']}/data/runs").text
+            )
+        except requests.ConnectionError:
+            return False
+
+    nnictl.until(shows_the_search)
+    nnictl.api("tensorboard-tasks", "DELETE")
+
+
+def test_darts_is_stopped_and_resumed(nnictl, tiny, tmp_path):
+    nnictl.create("darts.yml", **tiny | {"members": 1, "member_steps": 400})
+    run = tmp_path / "runs/darts"
+    nnictl.until((run / "member-0/pixels.ckpt").exists)
+    nnictl.stop()
+    assert not (run / "detector").exists()
+    searched = (run / "search/pixels.json").stat().st_mtime_ns
+    nnictl.resume()
+    assert nnictl.wait() == "DONE"
+    assert (run / "search/pixels.json").stat().st_mtime_ns == searched
+    assert Detector.load(run).get_params()["strategy"] == "darts"
+
+
+def test_a_failed_stage_is_tried_twice_and_ends_the_experiment(nnictl, tiny):
+    nnictl.create("nads.yml", **tiny, learning_rate=1e4)
+    assert nnictl.wait() == "ERROR"
+    assert [(t["task"], t["status"]) for t in nnictl.trials()] == [("search", "FAILED")] * 2
+    assert "search failed twice: The loss turned" in nnictl.log()
+
+
+@pytest.mark.parametrize(
+    ("class_args", "message"),
+    [({"memebers": 2}, "Did you mean 'members'?"), ({"data": "nowhere"}, "data set 'nowhere'")],
+)
+def test_bad_settings_end_the_experiment_at_once(nnictl, class_args, message):
+    nnictl.create("nads.yml", **class_args)
+    assert nnictl.wait() == "ERROR"
+    assert message in nnictl.log()
+
+
+def test_the_tuner_imports_no_torch():
+    code = "import sys; from nni_nads import NadsTuner; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize("name", ["nads", "darts", "nads-paper", "nads-remote"])
+def test_shipped_experiments_are_valid(name, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / ".ssh").mkdir()
+    (tmp_path / ".ssh/id_rsa").touch()
+    config = ExperimentConfig.load(EXPERIMENTS / f"{name}.yml")
+    config.validate()
+    arguments = yaml.safe_load((EXPERIMENTS / f"{name}.yml").read_text())["tuner"]["classArgs"]
+    assert Settings.parse(arguments).data

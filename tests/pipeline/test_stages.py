@@ -1,0 +1,233 @@
+"""Nothing is lost, and nothing is silently mixed up."""
+
+import errno
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from nni_nads import Detector, NadsError
+from nni_nads.errors import DivergedError
+from nni_nads.pipeline import training
+from nni_nads.pipeline.run import Run
+from nni_nads.pipeline.search import learned_distribution
+from nni_nads.pipeline.stages import fit, run_stage
+from nni_nads.settings import Settings
+
+DATA = "digits:train@0"
+
+
+@pytest.fixture
+def new_run(tiny, tmp_path):
+    def make(name="run", **settings):
+        return Run(Settings.parse(tiny | {"data": DATA, "out": tmp_path / name} | settings))
+
+    return make
+
+
+def weights(run):
+    return (run.detector / "weights.safetensors").read_bytes()
+
+
+class Interrupted(Exception):
+    pass
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"estimator": "hard", "warm_start": True},
+        {"strategy": "darts"},
+        {"strategy": "gumbel-darts"},
+    ],
+    ids=str,
+)
+def test_a_run_interrupted_in_every_stage_ends_as_an_undisturbed_one(new_run, settings):
+    settings = settings | {"search_steps": 15, "member_steps": 15, "members": 1}
+    fit(calm := new_run("calm", **settings))
+    seen = []
+
+    def interrupt_once(progress):
+        seen.append((progress.task, progress.done))
+        if progress.figures and progress.done == 10 and seen.count(seen[-1]) == 1:
+            raise Interrupted
+
+    troubled = new_run("troubled", **settings)
+    for _ in range(2):
+        with pytest.raises(Interrupted):
+            fit(troubled, watch=interrupt_once)
+    fit(troubled, watch=interrupt_once)
+    assert weights(troubled) == weights(calm)
+    assert (
+        troubled.weights("search", "pixels").read_bytes()
+        == calm.weights("search", "pixels").read_bytes()
+    )
+    assert seen.count(("search pixels", 5)) == seen.count(("member-0 pixels", 5)) == 1
+
+
+def test_kill_9_then_the_same_command(new_run, tiny, nads):
+    fit(calm := new_run("calm", member_steps=100))
+    killed = new_run("killed")
+    flags = [f"--{key}={value}" for key, value in (tiny | {"member_steps": 100}).items()]
+    words = ["fit", DATA, "--out", str(killed.folder), *flags]
+    process = subprocess.Popen(
+        [sys.executable, "-c", "from nni_nads.cli import main; main()", *words]
+    )
+    while not killed.checkpoint("member-0", "pixels").exists():
+        assert process.poll() is None
+        time.sleep(0.01)
+    process.send_signal(signal.SIGSTOP)
+    assert "Another process is working" in nads(*words)[2]
+    process.kill()
+    process.wait()
+    assert not killed.detector.exists()
+    assert nads(*words)[0] == 0
+    assert weights(killed) == weights(calm)
+
+
+def test_a_full_disk_is_named_and_the_run_resumes_after_it(new_run, monkeypatch):
+    fit(calm := new_run("calm", members=1, member_steps=10))
+    run, fsync = new_run(members=1, member_steps=10), os.fsync
+    for failing in (2, 1, 3, 3):  # the plan, the cache, and files of the stages
+        calls = iter(range(1000))
+
+        def full(descriptor, calls=calls, failing=failing):
+            if next(calls) == failing:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            fsync(descriptor)
+
+        with monkeypatch.context() as patch, pytest.raises(NadsError, match="No space left"):
+            patch.setattr(os, "fsync", full)
+            fit(run)
+    with (run.cache / "pixels.bin").open("r+b") as cache:
+        cache.truncate(1000)  # in the middle of a row
+    fit(run)
+    assert weights(run) == weights(calm)
+
+
+def test_a_finished_run_repeats_nothing_and_refuses_other_data_or_settings(digits_run, tmp_path):
+    run = Run.open(shutil.copytree(digits_run, tmp_path / "moved"))
+    progress = []
+    fit(run, watch=progress.append)
+    assert progress == []
+
+    def changed(**settings):
+        return Run(Settings.parse(run.settings.given() | settings))
+
+    assert list(fit(changed(outliers="digits:test@7"))["outliers"]) == ["digits:test@7"]
+    with pytest.raises(NadsError, match="started with members=2, not 3"):
+        fit(changed(members=3))
+    with pytest.raises(NadsError, match="data has changed"):
+        fit(changed(data="digits:train@2-3"))
+    assert weights(run) == weights(Run.open(digits_run))
+
+
+def test_a_folder_of_other_files_is_not_taken_over(new_run, tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(NadsError, match="not empty"):
+        fit(new_run("."))
+
+
+def test_a_nan_loss_is_named_and_finished_stages_stay(new_run):
+    run = new_run(strategy="uniform", learning_rate=1e4)
+    with pytest.raises(DivergedError, match="lower learning_rate"):
+        fit(run)
+    assert run.is_done("search")
+
+
+def test_darts_gives_seeds_of_one_architecture_and_nads_gives_several(new_run, digits_run):
+    fit(darts := new_run(strategy="darts", member_steps=5))
+    first, second = Detector.load(darts.folder).ensemble_.spec.ensembles["pixels"].architectures
+    assert first == second
+    assert len({darts.weights(stage, "pixels").read_bytes() for stage in darts.members}) == 2
+    first, second = Detector.load(digits_run).ensemble_.spec.ensembles["pixels"].architectures
+    assert first != second
+
+
+def test_the_papers_weights_are_normalised_probabilities(new_run):
+    metrics = fit(run := new_run(weighting="probability", members=3, member_steps=5))
+    spec = Detector.load(run.folder).ensemble_.spec.ensembles["pixels"]
+    table = learned_distribution(run, "pixels").probabilities
+    p = np.array([np.prod([table[k][v] for k, v in a.items()]) for a in spec.architectures])
+    assert spec.weights == pytest.approx(p / p.sum())
+    assert metrics["views"]["pixels"]["effective_size"] == pytest.approx(p.sum() ** 2 / (p @ p))
+
+
+def test_tensorboard_has_every_picture_and_curve(digits_run):
+    def tags(stage):
+        found = EventAccumulator(str(digits_run / "tensorboard" / stage)).Reload().Tags()
+        return {
+            tag for kind in ("scalars", "images", "histograms", "tensors") for tag in found[kind]
+        }
+
+    curves = {"waic", "mean", "variance", "bits_per_dim", "temperature", "entropy"}
+    assert tags("search/pixels") >= curves | {"operation_probabilities", "likeliest_cells"}
+    assert "held_out_bits_per_dim" in tags("member-1/pixels")
+    assert tags("assemble") >= {"samples", "waic/inliers", "waic_pr/outliers 0 digits:test@2-9"}
+    assert (
+        EventAccumulator(str(digits_run / "tensorboard/assemble"))
+        .Reload()
+        .PluginTagToContent("hparams")
+    )
+
+
+def test_recomputing_starts_by_itself_when_memory_is_short(new_run, monkeypatch):
+    chosen = []
+    monkeypatch.setattr(
+        "nni_nads.flow.chain._Replay.__del__", lambda _: chosen.append(1), raising=False
+    )
+    for name, memory in (("roomy", 2**34), ("tight", 2**16)):
+        monkeypatch.setattr(training.hardware, "memory", lambda memory=memory: memory)
+        with (run := new_run(name)).claimed():
+            run_stage(run, "search")
+        assert bool(chosen) == (name == "tight")
+
+
+DDP = """
+import sys, torch
+from nni_nads import Detector
+from nni_nads.pipeline import search
+
+class SaveLogits(search.OrderLogits):
+    def on_train_end(self, trainer, module):
+        torch.save(module.sampler.logits.data.cpu(), f"logits{trainer.global_rank}.pt")
+
+if __name__ == "__main__":
+    search.OrderLogits = SaveLogits
+    Detector(out="run", devices=2, **SETTINGS).fit("digits:train@0")
+"""
+
+
+def test_ddp_on_two_processes_keeps_the_logits_equal(tiny, tmp_path):
+    (tmp_path / "ddp.py").write_text(f"SETTINGS = {tiny | {'members': 1, 'recompute': True}}{DDP}")
+    on_loopback = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+    subprocess.run([sys.executable, "ddp.py"], cwd=tmp_path, env=on_loopback, check=True)
+    first, second = (torch.load(tmp_path / f"logits{rank}.pt") for rank in range(2))
+    assert torch.equal(first, second)
+    assert first.abs().max() > 0.01
+    stored = learned_distribution(Run.open(tmp_path / "run"), "pixels").probabilities
+    np.testing.assert_allclose([list(p.values()) for p in stored.values()], first.softmax(1), 1e-4)
+    member = json.loads((tmp_path / "run/member-0/done.json").read_text())
+    final = json.loads((tmp_path / "run/metrics.json").read_text())["views"]["pixels"]
+    assert final["bits_per_dim"] == pytest.approx(member["held_out_bits_per_dim"], abs=0.1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_a_detector_trained_on_a_gpu_scores_alike_on_a_cpu(new_run, precision, monkeypatch):
+    torch.cuda.reset_peak_memory_stats()
+    fit(run := new_run(precision=precision))
+    assert torch.cuda.max_memory_allocated() > 0
+    on_gpu = Detector.load(run.folder).score_samples("digits:test", "likelihood")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    on_cpu = Detector.load(run.folder).score_samples("digits:test", "likelihood")
+    assert np.corrcoef(on_gpu, on_cpu)[0, 1] > 0.999
