@@ -2,10 +2,11 @@ from pathlib import Path
 
 from setuptools import find_packages, setup
 
-FEATURES = ["timm>=1.0", "transformers>=4.48"]
+FEATURES = ["timm>=1.0.20", "transformers>=4.48", "huggingface_hub"]
 PROBO = ["gpytorch>=1.13", "pyro-ppl>=1.9"]
 BASELINES = ["pytorch-ood>=0.2"]
-CHECKS = ["pytest", "hypothesis", "ruff", "mypy", "import-linter", "numpyro", "types-PyYAML"]
+CHECKS = ["pytest", "hypothesis", "ruff", "mypy", "import-linter", "types-PyYAML", "types-requests"]
+TESTED_WITH = ["numpyro", "lmdb", "pandas"]
 PEERS = ["normflows", "optuna", "botorch", "scikit-image"]
 
 setup(
@@ -37,12 +38,13 @@ setup(
         "jinja2>=3.1",
         "filelock",
         "requests",
+        "psutil",
     ],
     extras_require={
         "features": FEATURES,
         "probo": PROBO,
         "baselines": BASELINES,
-        "dev": FEATURES + PROBO + BASELINES + CHECKS + PEERS,
+        "dev": FEATURES + PROBO + BASELINES + CHECKS + TESTED_WITH + PEERS,
     },
     entry_points={
         "console_scripts": ["nads = nni_nads.cli:main"],

@@ -33,3 +33,37 @@ def at_random():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
+
+
+TINY = {"levels": 1, "depth": 2, "width": 16, "members": 2, "search_steps": 10, "member_steps": 30}
+
+
+@pytest.fixture(scope="session")
+def tiny():
+    """Settings for a run of a second or two."""
+    return dict(TINY)
+
+
+@pytest.fixture(scope="session")
+def digits_run(tmp_path_factory):
+    """A finished run on the digits 0 and 1. Tests that change it work on a copy."""
+    from nni_nads import Detector
+
+    out = tmp_path_factory.mktemp("digits") / "run"
+    sets = {"inliers": "digits:test@0-1", "outliers": "digits:test@2-9"}
+    Detector(out=out, **TINY | {"member_steps": 100, "bits": 4}, **sets).fit("digits:train@0-1")
+    return out
+
+
+@pytest.fixture
+def nads(capsys):
+    """Run the command line in this process. Gives its exit code, output and messages."""
+    from nni_nads.cli import main
+
+    def run(*words):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stopped:
+            main([str(word) for word in words])
+        return stopped.value.code, *capsys.readouterr()
+
+    return run

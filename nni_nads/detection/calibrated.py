@@ -1,6 +1,7 @@
 """A fitted detector: what `Detector`, the command line and the reports all run."""
 
-from collections.abc import Callable, Iterator
+import logging
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from ..data.source import Source
 from ..errors import NadsError
 from ..flow import Flow
 from ..flow.quantisation import quantise
+from ..progress import Progress, Watcher, unwatched
 from . import conformal, storage
 from .ensemble import Ensemble, Evidence
 from .gallery import Gallery, embed
@@ -23,7 +25,7 @@ from .scorer import Scorer
 from .spaces import build_flow
 from .spec import DetectorSpec, View
 
-Advance = Callable[[int], object]  # told how many more items are done
+log = logging.getLogger(__name__)
 
 
 class Scored(NamedTuple):
@@ -63,15 +65,17 @@ class CalibratedEnsemble:
         gallery = {f"gallery.{name}": tensor for name, tensor in self.gallery._asdict().items()}
         storage.save(folder, self.spec, self.scorer.state_dict() | gallery)
 
-    def score(self, source: Source, advance: Advance = lambda count: None) -> Scored:
+    def score(self, source: Source, watch: Watcher = unwatched, task: str = "score") -> Scored:
         """Every score of every item, in memory that grows only with the results."""
         scores = {name: np.empty(len(source)) for name in self.spec.calibration}
         errors = {}
         for indices, views, failed in self.observe(source):
             for name, values in self.scorer.scores(self.evidence(views)).items():
                 scores[name][indices.start : indices.stop] = values.cpu()
+            for index, cause in failed.items():
+                log.warning(f"Cannot read {source.names[index]}: {cause}")
             errors |= failed
-            advance(len(indices))
+            watch(Progress(task, indices.stop, len(source)))
         for values in scores.values():
             values[list(errors)] = np.inf
         return Scored(scores, errors)

@@ -1,0 +1,264 @@
+"""`nads`: parses, calls, prints. Each command imports only what it needs, to start quickly."""
+
+import json
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from .errors import NadsError
+from .files import atomic, write_bytes, write_text
+from .settings import Settings
+from .terminal import console, progress_bars, show_messages
+
+if TYPE_CHECKING:
+    from .detection.calibrated import CalibratedEnsemble
+
+app = typer.Typer(
+    help="Learn what normal images are like, and say which new ones do not belong.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+
+RunFolder = Annotated[Path, Argument(metavar="RUN", help="A run folder or a saved detector.")]
+Data = Annotated[str, Argument(help="A folder, an array or IDX file, or a set such as mnist:test.")]
+Inliers = Annotated[str | None, Option(help="Normal data to evaluate on.")]
+Outliers = Annotated[list[str] | None, Option(help="Outlier data to evaluate on; one or several.")]
+Rate = Annotated[float | None, Option(help="The share of normal items to flag, such as 0.01.")]
+Score = Annotated[str, Option(help="default, likelihood, waic, disagreement, typicality or local.")]
+Preset = Annotated[str | None, Option(help="quick (the default), standard or paper.")]
+Features = Annotated[
+    str | None, Option(help="A backbone such as dinov2-small, or none for pixels.")
+]
+Size = Annotated[str | None, Option(help="The working resolution, such as 224 or 192x256.")]
+_ANY_SETTING: dict[str, Any] = {
+    "context_settings": {"allow_extra_args": True, "ignore_unknown_options": True},
+    "epilog": "Every other setting is a flag too, such as --seed 1, --members 8, "
+    "--strategy darts or --keep-folders. See docs/settings.md.",
+}
+
+
+@app.command(**_ANY_SETTING)
+def init(
+    context: typer.Context,
+    data: Data,
+    config: Annotated[Path, Option(help="The YAML file to write.")] = Path("nads.yml"),
+    out: Annotated[str, Option(help="The run folder.")] = "runs/nads",
+    preset: Preset = None,
+    features: Features = None,
+    outliers: Outliers = None,
+) -> None:
+    """Write a YAML file that runs NADS on DATA under nnictl."""
+    from .experiment.config import experiment_yaml
+
+    if config.exists():
+        raise NadsError(f"{config} exists already. Remove it, or name another with --config.")
+    settings = _settings(
+        context, data=data, out=out, preset=preset, features=features, outliers=outliers
+    )
+    write_text(config, experiment_yaml(settings))
+    console.print(f"Now run: nnictl create --config {config} --foreground")
+
+
+@app.command(**_ANY_SETTING)
+def fit(
+    context: typer.Context,
+    data: Data,
+    out: Annotated[str, Option(help="The run folder. The same command resumes it.")],
+    preset: Preset = None,
+    features: Features = None,
+    size: Size = None,
+    false_alarm_rate: Rate = None,
+    inliers: Inliers = None,
+    outliers: Outliers = None,
+) -> None:
+    """Search, train and calibrate a detector on the normal items in DATA."""
+    settings = _settings(
+        context, data=data, out=out, preset=preset, features=features, size=size,
+        false_alarm_rate=false_alarm_rate, inliers=inliers, outliers=outliers,
+    )  # fmt: skip
+    from .data.reader import open_data
+    from .pipeline.run import Run
+
+    run, source = Run(settings), open_data(data)  # bad data is refused before NNI's slow import
+    from .pipeline import stages
+
+    with progress_bars() as watch:
+        metrics = stages.fit(run, source, watch)
+    _print_metrics(metrics["outliers"])
+    print(f"The detector is in {run.detector}, its metrics in {run.metrics_file}.")
+
+
+@app.command()
+def score(
+    run: RunFolder,
+    data: Data,
+    score: Score = "default",
+    out: Annotated[Path | None, Option(help="The CSV file; else standard output.")] = None,
+    false_alarm_rate: Rate = None,
+    false_discovery_rate: Annotated[
+        float | None, Option(help="Instead, the share of false alarms among the flagged items.")
+    ] = None,
+) -> None:
+    """Write a CSV with a row for each item: item, score, p_value, outlier."""
+    from .data.reader import open_data
+    from .detection.conformal import discoveries
+    from .report.table import write_csv
+
+    if false_alarm_rate is not None and false_discovery_rate is not None:
+        raise NadsError("Give --false-alarm-rate or --false-discovery-rate, not both.")
+    source, detector = open_data(data), _load(run)
+    threshold = detector.threshold(score, false_alarm_rate)
+    with progress_bars() as watch:
+        scored = detector.score(source, watch)
+    scores, p = scored.scores[score], detector.p_values(scored, score)
+    flags = (
+        scores > threshold if false_discovery_rate is None else discoveries(p, false_discovery_rate)
+    )
+    if out is None:
+        write_csv(sys.stdout, source.names, scores, p, flags)
+    else:
+        with atomic(out) as draft, draft.open("w", encoding="utf-8", newline="") as file:
+            write_csv(file, source.names, scores, p, flags)
+    console.print(f"Flagged {flags.sum()} of {len(flags)}, {len(scored.errors)} as unreadable.")
+
+
+@app.command()
+def evaluate(
+    run: RunFolder,
+    inliers: Annotated[str, Option(help="Normal data that training never saw.")],
+    outliers: Annotated[list[str], Option(help="Outlier data; one or several.")],
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Measure how well each score tells outliers from inliers."""
+    from .data.reader import open_data
+    from .evaluation import metrics
+
+    sources, detector = {name: open_data(name) for name in (inliers, *outliers)}, _load(run)
+    with progress_bars() as watch:
+        scores = {
+            name: detector.score(source, watch, f"score {Path(name).name}").readable()
+            for name, source in sources.items()
+        }
+    results = metrics.evaluate(scores[inliers], {name: scores[name] for name in outliers})
+    if as_json:
+        print(json.dumps(results))
+    else:
+        _print_metrics(results)
+
+
+@app.command()
+def calibrate(run: RunFolder, data: Data, false_alarm_rate: Rate = None) -> None:
+    """Take the p-values from new normal items, without retraining."""
+    from .data.reader import open_data
+    from .detection.storage import locate
+
+    source, detector = open_data(data), _load(run)
+    with progress_bars() as watch:
+        detector.recalibrate(detector.score(source, watch), false_alarm_rate)
+    detector.save(locate(run))
+    print(f"Calibrated on {len(detector.calibration())} items.")
+
+
+@app.command()
+def report(
+    run: RunFolder,
+    data: Annotated[str | None, Argument(help="New data to give a verdict on.")] = None,
+    inliers: Inliers = None,
+    outliers: Outliers = None,
+    out: Annotated[Path | None, Option(help="The HTML file; else RUN/report.html.")] = None,
+) -> None:
+    """Write one HTML file: the verdict, the most unusual items and why, and the evidence."""
+    from .data.reader import open_data
+    from .report.page import render
+
+    new, normal = ((name, open_data(name)) if name else None for name in (data, inliers))
+    known = {name: open_data(name) for name in outliers or ()}
+    with progress_bars() as watch:
+        page = render(_load(run), new, normal, known, watch)
+    write_text(out := out or run / "report.html", page)
+    print(f"The report is in {out}.")
+
+
+@app.command()
+def sample(
+    run: RunFolder,
+    out: Annotated[Path, Option(help="The PNG file to write.")],
+    count: Annotated[int, Option(min=1, max=1024)] = 64,
+    temperature: Annotated[float, Option(min=0)] = 0.7,
+    seed: int = 0,
+) -> None:
+    """Draw images from the ensemble."""
+    from torchvision.utils import make_grid
+
+    from .report.pictures import as_image, png
+
+    write_bytes(out, png(as_image(make_grid(_load(run).sample(count, temperature, seed)))))
+
+
+@app.command()
+def export(
+    run: RunFolder,
+    out: Annotated[Path, Option(help="The .pt2 file to write.")],
+    score: Score = "default",
+) -> None:
+    """Write a torch.export program, which serves the detector with torch alone."""
+    from .detection import export
+
+    detector = _load(run)
+    export.export(detector, out, score)
+    print(
+        f"{out} maps a batch of shape (n, {str(detector.spec.input.shape)[1:]} to scores and p-values."
+    )
+
+
+def _load(run: Path) -> "CalibratedEnsemble":
+    from .detection.calibrated import CalibratedEnsemble
+
+    return CalibratedEnsemble.load(run)
+
+
+def _settings(context: typer.Context, **named: Any) -> Settings:
+    """The named options, and each further `--key value`, `--key=value` or `--switch`."""
+    values, key = dict(named), None
+    for word in context.args:
+        if word.startswith("--"):
+            key, equals, text = word[2:].partition("=")
+            values[key] = text if equals else True
+        elif key is not None and values[key] is True:
+            values[key] = word
+        else:
+            raise NadsError(f"Unexpected argument {word!r}.")
+    return Settings.parse(values).anchored(Path.cwd())
+
+
+def _print_metrics(results: dict[str, dict[str, dict[str, float]]]) -> None:
+    for name, scores in results.items():
+        print(f"{name}\n  {'score':<14}{'AUROC':>8}{'AUPR':>8}{'FPR95':>8}")
+        for score, row in scores.items():
+            print(f"  {score:<14}" + "".join(f"{value:8.4f}" for value in row.values()))
+
+
+def _repeat_outliers_flag(words: list[str]) -> list[str]:
+    """`--outliers A B` as `--outliers A --outliers B`: Click has no option of many values."""
+    result: list[str] = []
+    for word in words:
+        if result[-2:-1] == ["--outliers"] and not word.startswith("-"):
+            result.append("--outliers")
+        result.append(word)
+    return result
+
+
+def main(arguments: list[str] | None = None) -> None:
+    show_messages()
+    try:
+        app(
+            _repeat_outliers_flag(sys.argv[1:] if arguments is None else arguments),
+            prog_name="nads",
+        )
+    except NadsError as error:
+        console.print(f"Error: {error}", style="red")
+        sys.exit(1)

@@ -1,0 +1,152 @@
+"""`Detector`: the product as a scikit-learn estimator."""
+
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from sklearn.base import BaseEstimator, OutlierMixin
+from sklearn.utils.validation import check_is_fitted
+
+from .data.reader import open_data
+from .detection import conformal
+from .detection.calibrated import CalibratedEnsemble, Explanation, Scored
+from .settings import Settings
+
+
+class Detector(OutlierMixin, BaseEstimator):
+    """Learns what normal images (or rows of numbers) are like, and says which new ones are not.
+
+    Data is a folder, a file or a set's name; an array or a tensor; a list of paths, arrays or PIL
+    images; or a torch `Dataset`. As in scikit-learn, -1 is an outlier and a lower score is more
+    unusual. An unreadable item is warned of, and is an outlier.
+
+    >>> detector = Detector(false_alarm_rate=0.05).fit("digits:train@0-4")  # doctest: +SKIP
+    >>> detector.predict("digits:test")  # doctest: +SKIP
+
+    Args:
+        preset: "quick", "standard" or "paper".
+        features: A backbone's name, "none" for pixels, or "auto".
+        false_alarm_rate: The share of fresh normal items that `predict` flags.
+        seed: Decides the splits, the search and the training.
+        out: The run folder. With one, an interrupted `fit` resumes; without, nothing is kept.
+        **settings: Any other setting, such as `members` or `size`.
+
+    Attributes:
+        offset_: `decision_function` is `score_samples` less this.
+        metrics_: After `fit`, what the run's metrics.json holds.
+    """
+
+    def __init__(
+        self,
+        preset: str = "quick",
+        *,
+        features: str = "auto",
+        false_alarm_rate: float = 0.05,
+        seed: int = 0,
+        out: str | Path | None = None,
+        **settings: Any,
+    ) -> None:
+        self.preset = preset
+        self.features = features
+        self.false_alarm_rate = false_alarm_rate
+        self.seed = seed
+        self.out = out
+        self._settings = settings
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        return super().get_params(deep) | self._settings
+
+    def set_params(self, **params: Any) -> "Detector":
+        Settings.parse(self.get_params() | params)
+        named = {key: params.pop(key) for key in self._get_param_names() if key in params}
+        self._settings = self._settings | params
+        return super().set_params(**named)
+
+    def fit(self, X: Any, y: None = None) -> "Detector":
+        """Search, train and calibrate on the normal items `X`."""
+        with ExitStack() as stack:
+            values = self.get_params()
+            values["out"] = self.out or stack.enter_context(tempfile.TemporaryDirectory())
+            values["data"] = X if isinstance(X, str | Path) else None
+            settings = Settings.parse(values).anchored(Path.cwd())
+            source = open_data(X)
+
+            from .pipeline.run import Run
+            from .pipeline.stages import fit  # brings NNI and Lightning, which scoring does without
+
+            run = Run(settings)
+            self.metrics_ = fit(run, source)
+            self.ensemble_ = CalibratedEnsemble.load(run.detector)
+        return self
+
+    @classmethod
+    def load(cls, path: str | Path) -> "Detector":
+        """From a run folder, or from a folder that `save` wrote."""
+        ensemble = CalibratedEnsemble.load(path)
+        settings = {
+            k: v
+            for k, v in ensemble.spec.settings.items()
+            if k not in ("data", "inliers", "outliers")
+        }
+        detector = cls(**settings | {"false_alarm_rate": ensemble.spec.false_alarm_rate})
+        detector.ensemble_ = ensemble
+        return detector
+
+    def save(self, folder: str | Path) -> None:
+        self._fitted.spec.false_alarm_rate = self.false_alarm_rate
+        self._fitted.save(Path(folder))
+
+    def export(self, path: str | Path, score: str = "default") -> None:
+        """Write a `torch.export` program that maps a batch to outlier scores and p-values."""
+        from .detection.export import export
+
+        export(self._fitted, Path(path), score)
+
+    def score_samples(self, X: Any, score: str = "default") -> np.ndarray:
+        """The negative of the named outlier score: lower is more unusual."""
+        self._fitted.calibration(score)  # refuses an unknown name before the work
+        return -self._scored(X).scores[score]
+
+    @property
+    def offset_(self) -> float:
+        return -self._fitted.threshold(rate=self.false_alarm_rate)
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        """Negative for outliers."""
+        return -self.offset_ + self.score_samples(X)
+
+    def predict(self, X: Any, *, false_discovery_rate: float | None = None) -> np.ndarray:
+        """-1 for outliers and 1 for the rest.
+
+        With `false_discovery_rate`, that is the expected share of false alarms among the items of
+        `X` that are flagged.
+        """
+        if false_discovery_rate is not None:
+            return np.where(conformal.discoveries(self.p_values(X), false_discovery_rate), -1, 1)
+        return np.where(self.decision_function(X) < 0, -1, 1)
+
+    def p_values(self, X: Any, score: str = "default") -> np.ndarray:
+        """The chance that a normal item is at least as unusual."""
+        return conformal.p_values(-self.score_samples(X, score), self._fitted.calibration(score))
+
+    def explain(self, X: Any, neighbours: int = 3) -> Explanation:
+        """Each item's `heat` map, and the names of its `nearest` normal items."""
+        return self._fitted.explain(open_data(X), neighbours)
+
+    def calibrate(self, X: Any) -> "Detector":
+        """Take p-values from the normal items `X`, which training must not have seen."""
+        self._fitted.recalibrate(self._scored(X), self.false_alarm_rate)
+        return self
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "ensemble_")
+
+    @property
+    def _fitted(self) -> CalibratedEnsemble:
+        check_is_fitted(self)
+        return self.ensemble_
+
+    def _scored(self, X: Any) -> Scored:
+        return self._fitted.score(open_data(X))

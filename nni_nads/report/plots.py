@@ -1,0 +1,79 @@
+"""Plots of scores."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import scipy.stats
+from matplotlib.figure import Figure
+from sklearn.metrics import precision_recall_curve, roc_curve
+
+from ..evaluation.metrics import labelled, separation
+
+
+def literal(text: str) -> str:
+    """A user's text as a label: matplotlib reads $...$ as maths and hides a leading underscore."""
+    return " " + text.encode(errors="backslashreplace").decode().replace("$", r"\$")
+
+
+def histograms(
+    sets: Mapping[str, np.ndarray], threshold: float | None = None, score: str = "score"
+) -> Figure:
+    """The first set is the normal one. Scores far beyond it gather in the outermost bins."""
+    figure = Figure(figsize=(7, 3), layout="constrained")
+    axes = figure.subplots()
+    low, high = np.quantile(next(iter(sets.values())), [0.005, 0.995])
+    reach = np.quantile(np.concatenate(list(sets.values())), [0.005, 0.995])
+    span = max(high - low, 1e-9)
+    bins = np.linspace(
+        max(reach[0], low - 4 * span), max(low + span, min(reach[1], high + 4 * span)), 50
+    )
+    for name, values in sets.items():
+        shares = np.full(len(values), 1 / len(values))
+        axes.hist(
+            np.clip(values, bins[0], bins[-1]),
+            bins.tolist(),
+            weights=shares,
+            alpha=0.55,
+            label=literal(name),
+        )
+    if threshold is not None:
+        axes.axvline(threshold, color="k", linestyle="--", label="threshold")
+    axes.set(xlabel=f"{score} (higher is more unusual)", ylabel="share of items")
+    axes.legend(frameon=False)
+    return figure
+
+
+def roc_and_pr(inliers: np.ndarray, outliers: Mapping[str, np.ndarray]) -> Figure:
+    figure = Figure(figsize=(7, 3.4), layout="constrained")
+    roc, pr = figure.subplots(1, 2)
+    for name, values in outliers.items():
+        metrics = separation(inliers, values)
+        false, true, _ = roc_curve(*labelled(inliers, values))
+        roc.plot(false, true, label=f"{literal(name)} ({metrics['auroc']:.3f})")
+        precision, recall, _ = precision_recall_curve(*labelled(inliers, values))
+        pr.plot(recall, precision, label=f"{literal(name)} ({metrics['aupr']:.3f})")
+    roc.set(title="ROC", xlabel="normal items flagged", ylabel="outliers flagged")
+    pr.set(title="Precision and recall", xlabel="recall", ylabel="precision", ylim=(0, 1.02))
+    for axes in (roc, pr):
+        axes.legend(frameon=False, fontsize=8)
+    return figure
+
+
+def calibration(p_values: np.ndarray | None, calibration_items: int) -> Figure:
+    """The share flagged at each rate, in the band that 95% of sets of normal items keep to."""
+    figure = Figure(figsize=(4.2, 3.6), layout="constrained")
+    axes = figure.subplots()
+    ranks = np.unique(np.linspace(1, calibration_items, 100).astype(int))
+    rates = ranks / (calibration_items + 1)
+    shape = (ranks, calibration_items + 1 - ranks)
+    if p_values is None:
+        band = np.array(scipy.stats.beta.interval(0.95, *shape))
+    else:
+        band = np.array(scipy.stats.betabinom.interval(0.95, len(p_values), *shape)) / len(p_values)
+        axes.plot(rates, (p_values[:, None] <= rates).mean(0), color="C1", label="observed")
+    axes.fill_between(rates, *band, color="0.85", label="expected of normal items")
+    axes.set(
+        xlabel="false-alarm rate asked for", ylabel="share flagged", xlim=(0, 1), ylim=(0, 1.01)
+    )
+    axes.legend(frameon=False, fontsize=8, loc="lower right")
+    return figure

@@ -1,0 +1,74 @@
+"""A detector on a backbone's features, joined with one on pixels."""
+
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from sklearn.metrics import roc_auc_score
+
+from nni_nads import Detector, NadsError
+
+
+def textures(count, seed):
+    return np.random.default_rng(seed).normal(128, 12, (count, 32, 48, 3)).astype(np.uint8)
+
+
+def with_defect(images):
+    images = images.copy()
+    images[:, 8:16, 32:40] = [255, 0, 129]
+    return images
+
+
+@pytest.fixture(scope="module")
+def backbone(tmp_path_factory):
+    torch.manual_seed(0)
+    folder = tmp_path_factory.mktemp("backbone")
+    config = transformers.Dinov2Config(
+        hidden_size=16, num_hidden_layers=1, num_attention_heads=2, image_size=32, patch_size=4
+    )
+    transformers.Dinov2Model(config).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def run(backbone, tiny, tmp_path_factory):
+    out = tmp_path_factory.mktemp("features") / "run"
+    Detector(features=f"{backbone}+pixels", size="32x48", out=out, **tiny).fit(textures(120, 0))
+    return out
+
+
+def test_the_heat_map_peaks_on_the_defect(run):
+    detector, good = Detector.load(run), textures(20, 1)
+    assert set(detector.ensemble_.spec.ensembles) == {"vector", "map", "pixels"}
+    for heat in detector.explain(with_defect(good)).heat:
+        row, column = np.unravel_index(heat.argmax(), (32, 48))
+        assert 8 <= row < 16
+        assert 32 <= column < 40
+    for score in ("local", "default"):
+        scores = detector.score_samples(np.concatenate([good, with_defect(good)]), score)
+        assert roc_auc_score(np.repeat([1, 0], 20), scores) > 0.99
+
+
+def test_the_joined_score_is_calibrated(run):
+    assert 0.3 < Detector.load(run).p_values(textures(300, 2)).mean() < 0.7
+
+
+def test_the_export_holds_the_backbone(run, tmp_path):
+    detector, images = Detector.load(run), textures(3, 3)
+    detector.export(tmp_path / "detector.pt2")
+    served = torch.export.load(tmp_path / "detector.pt2").module()
+    scores, _ = served(torch.from_numpy(images).permute(0, 3, 1, 2).contiguous())
+    np.testing.assert_allclose(scores, -detector.score_samples(images), 1e-2, 1e-2)
+
+
+def test_other_weights_under_the_same_name_are_refused(run, backbone, tmp_path):
+    changed = shutil.copytree(backbone, tmp_path / "changed")
+    weights = {k: v + 1 for k, v in load_file(changed / "model.safetensors").items()}
+    save_file(weights, changed / "model.safetensors", {"format": "pt"})
+    spec = shutil.copytree(run / "detector", tmp_path / "detector") / "detector.json"
+    spec.write_text(spec.read_text().replace(str(backbone), str(changed)))
+    with pytest.raises(NadsError, match="not the ones this detector was fitted with"):
+        Detector.load(tmp_path)
