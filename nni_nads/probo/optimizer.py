@@ -75,7 +75,7 @@ class Optimizer:
         acquisition: str = "ei",
         optimize_mode: str = "minimize",
         initial: int | None = None,
-        fidelities: Sequence[int] | int = (32, 128, 1024),
+        fidelities: Sequence[int] | int = (32, 1024),
         feasible: Callable[[Parameters], bool] | None = None,
         log_dir: str | Path | None = None,
         seed: int | None = None,

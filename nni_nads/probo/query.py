@@ -9,7 +9,7 @@ from .acquisitions import Acquisition
 from .protocol import Latents, Posterior, map_latents, split_seed
 from .space import Points
 
-_RESAMPLES = 20  # the least of 20 resamples is a lower bound at about 95%
+_RESAMPLES = 12  # the least of 12 resamples is a lower bound at about 92%
 
 
 def draw(posterior: Posterior, x: Points, z: Latents, draws: int, seed: int) -> np.ndarray:
@@ -82,9 +82,12 @@ class Query:
             y = self._batch_best(x.take(alive), draws)
             rough = scores[alive] = self.statistic(y, self.incumbent)
             leader = rough.argmin()
-            self._settle(x, alive[[leader]], scores)  # sets the bar for the rest
-            hopeful = np.minimum(rough, self._lower_bound(y)) <= self.best
-            hopeful[leader] = False
+            sets_the_bar = rough[leader] < self.best
+            if sets_the_bar:
+                self._settle(x, alive[[leader]], scores)
+            hopeful = rough <= self.best
+            hopeful[~hopeful] = self._lower_bound(y[:, ~hopeful]) <= self.best
+            hopeful[leader] &= not sets_the_bar
             alive = alive[hopeful]
         if len(alive):
             self._settle(x, alive, scores)
@@ -96,14 +99,10 @@ class Query:
 
     def _lower_bound(self, y: np.ndarray) -> np.ndarray:
         """A smoothed bootstrap: the plain one sees no tail, and would drop every long shot."""
-        resamples = self._bootstrap.integers(len(y), size=(_RESAMPLES, len(y)))
-        jitters = self._bootstrap.standard_normal((_RESAMPLES, len(y), 1))
+        resamples = self._bootstrap.integers(len(y), size=(len(y), _RESAMPLES))
+        jitter = self._bootstrap.standard_normal((*resamples.shape, 1))
         bandwidth = len(y) ** -0.2 * y.std(axis=0)  # Scott's rule
-        scores = [
-            self.statistic(y[rows] + bandwidth * jitter, self.incumbent)
-            for rows, jitter in zip(resamples, jitters, strict=True)
-        ]
-        return np.min(scores, axis=0)
+        return self.statistic(y[resamples] + bandwidth * jitter, self.incumbent).min(axis=0)
 
     def _batch_best(self, x: Points, draws: int) -> np.ndarray:
         """The best of x and the pending points, draw by draw, so a near copy gains nothing."""

@@ -2,6 +2,8 @@ from itertools import product
 
 import numpy as np
 import pytest
+import torch
+from pyro import poutine
 from pyro.distributions import Normal
 from scipy import special, stats
 
@@ -16,6 +18,7 @@ from nni_nads.probo import (
     Switching,
     Warp,
 )
+from nni_nads.probo.models import basin, smc
 from nni_nads.probo.models.denoising import gibbs_sweep
 from nni_nads.probo.space import Space
 
@@ -94,13 +97,36 @@ def test_gibbs_sampling_agrees_with_enumeration():
     np.testing.assert_allclose(np.mean(chain, axis=0), truth, atol=0.04)
 
 
-def test_basin_finds_the_bottom_and_both_slopes(observed, on_line, draws):
+@pytest.mark.parametrize("inference", ["smc", "svi"])
+def test_basin_finds_the_bottom_and_both_slopes(inference, observed, on_line, draws):
     y = 50 + 40 * np.maximum(0.7 - X, 0) + 15 * np.maximum(X - 0.7, 0)
-    posterior = Basin(inference="svi").inf(observed(X, y), 0)
+    posterior = Basin(inference=inference).inf(observed(X, y), 0)
     grid = np.linspace(0, 1, 51)
     mean = draws(posterior, on_line(grid), 256).mean(axis=0)
     assert grid[mean.argmin()] == pytest.approx(0.7, abs=0.07)
     np.testing.assert_allclose(mean[[0, 20, 50]], [78, 62, 54.5], atol=1.5)
+
+
+def test_the_basins_fast_likelihood_is_that_of_its_pyro_program():
+    rng = np.random.default_rng(0)
+    u, y, z = rng.random((6, 2)), rng.normal(size=6), rng.normal(size=(4, 8))
+    truth = []
+    for one in torch.tensor(z):
+        program = poutine.trace(poutine.condition(basin.program, {"z": one}))
+        site = program.get_trace(torch.tensor(u), torch.tensor(y)).nodes["y"]
+        truth.append(site["fn"].log_prob(site["value"]).item())
+    np.testing.assert_allclose(np.diff(basin.fast_log_likelihood(u, y, z)), np.diff(truth))
+
+
+def test_smc_agrees_with_quadrature_on_two_unequal_peaks():
+    def log_likelihood(z):
+        return -(((z[..., 0] - 0.3) ** 2 - 1) ** 2) / 0.02 - (z[..., 1] - z[..., 0]) ** 2 / 0.1
+
+    grid = np.stack(np.meshgrid(*[np.linspace(-3, 3, 400)] * 2), axis=-1).reshape(-1, 2)
+    weights = special.softmax(log_likelihood(grid) - (grid**2).sum(axis=1) / 2)
+    z = np.concatenate([smc.sample(log_likelihood, 2, seed) for seed in range(8)])
+    np.testing.assert_allclose(z.mean(axis=0), weights @ grid, atol=0.06)
+    np.testing.assert_allclose(np.cov(z.T), np.cov(grid.T, aweights=weights), atol=0.08)
 
 
 def test_parametric_extrapolates_its_shape(observed, on_line, draws):
@@ -151,7 +177,7 @@ def test_an_ensemble_ignores_an_expert_that_is_sure_and_wrong(observed, on_line,
         (lambda: Denoising(contamination=1), "between 0 and 1"),
         (lambda: Ensemble(["gp"]), "two models or more"),
         (lambda: Basin(inference="hmc"), '"nuts" or "svi"'),
-        (lambda: Basin(samples=0), "positive"),
+        (lambda: Parametric(max, {}, samples=0), "positive"),
         (lambda: Parametric(max, {"a": 1.0}), "prior of 'a'"),
         (lambda: Switching("gq"), "Unknown model 'gq'"),
     ],

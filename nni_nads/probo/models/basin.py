@@ -1,20 +1,26 @@
 """A model for a loss that falls and then rises with the size of a network."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from functools import partial
+from types import ModuleType
 from typing import Any
 
+import numpy as np
 import pyro
 import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from ..protocol import Data, Posterior
+from ...errors import NadsError
+from ..protocol import Data, Latents, Posterior
 from ..space import Points
+from . import smc
 from .pyro_model import PyroModel, as_tensor
+from .sampled import Sampled
 from .units import Units
 
-_ROUNDING = 0.05  # how far the tip of the V is rounded, as a share of the range
+_ROUNDING = 0.02  # of the tip of the V, as a share of the range: a kink would stall NUTS
+_TAILS = 4.0  # degrees of freedom of the noise
 
 
 class Basin:
@@ -27,33 +33,56 @@ class Basin:
     Args:
         sizes: The parameters that have a basin, by default all. The rest count as noise, so give
             them to a Gaussian process in an `Ensemble`.
-        options: `inference`, `samples` and `steps`, as for `PyroModel`.
+        inference: "smc", the fast path, or Pyro's "nuts" or "svi". This posterior is far from
+            normal, so "svi" optimises worse.
     """
 
-    def __init__(self, sizes: str | Sequence[str] = (), **options: Any) -> None:
+    def __init__(self, sizes: str | Sequence[str] = (), inference: str = "smc") -> None:
+        if inference not in ("smc", "nuts", "svi"):
+            raise NadsError(f'inference must be "smc", "nuts" or "svi", not {inference!r}.')
         self.reads = [sizes] if isinstance(sizes, str) else list(sizes)
-        self._pyro = PyroModel(_program, **options)
+        self.inference = inference
 
     def __repr__(self) -> str:
-        return f"Basin({self.reads!r}, inference={self._pyro.inference!r})"
+        return f"Basin({self.reads!r}, inference={self.inference!r})"
 
     def inf(self, data: Data, seed: int) -> Posterior:
         axes = [data.x.names.index(name) for name in self.reads or data.x.names]
         units = Units.of(data.y_or_worst)
+        y = units.standardize(data.y_or_worst)
 
-        def positions(x: Points) -> Tensor:
-            return as_tensor(x.positions[:, axes])
+        def predict(x: Points, z: Latents) -> np.ndarray:
+            return units.restore(_mean_and_noise(np, z["z"], x.positions[:, axes])[0])
 
-        fitted = self._pyro.condition(positions, data.x, units.standardize(data.y_or_worst), seed)
-        return replace(fitted, predict=lambda x, z: units.restore(fitted.predict(x, z)))
+        u = data.x.positions[:, axes]
+        if self.inference == "smc":
+            samples = {"z": smc.sample(partial(fast_log_likelihood, u, y), 3 * len(axes) + 2, seed)}
+        else:
+            model = PyroModel(program, inference=self.inference)
+            samples = model._sample(as_tensor(u), as_tensor(y), seed)
+        return Sampled(samples, predict)
 
 
-def _program(u: Tensor, y: Tensor) -> None:
-    ones = torch.ones(u.shape[1])
-    bottom = pyro.sample("bottom", dist.Beta(1.5 * ones, 1.5).to_event(1))
-    falling, rising = pyro.sample("slopes", dist.LogNormal(ones.expand(2, -1), 1.0).to_event(2))
-    floor = pyro.sample("floor", dist.Normal(-1.0, 1.5))
-    noise = pyro.sample("noise", dist.LogNormal(-1.5, 1.0))
-    distance = torch.sqrt((u - bottom) ** 2 + _ROUNDING**2)  # a kink would stall the samplers
-    walls = (falling * (distance - (u - bottom)) + rising * (distance + (u - bottom))) / 2
-    pyro.sample("y", dist.StudentT(4.0, floor + walls.sum(dim=1), noise).to_event(1), obs=y)
+def program(u: Tensor, y: Tensor) -> None:
+    z = pyro.sample("z", dist.Normal(torch.zeros(3 * u.shape[1] + 2), 1.0).to_event(1))
+    mean, noise = _mean_and_noise(torch, z, u)
+    pyro.sample("y", dist.StudentT(_TAILS, mean, noise).to_event(1), obs=y)
+
+
+def fast_log_likelihood(u: np.ndarray, y: np.ndarray, z: np.ndarray) -> np.ndarray:
+    """That of `program` up to a constant, for a batch of z."""
+    mean, noise = _mean_and_noise(np, z, u)
+    surprise = (_TAILS + 1) / 2 * np.log1p(((y - mean) / noise) ** 2 / _TAILS)
+    return -(surprise + np.log(noise)).sum(axis=-1)
+
+
+def _mean_and_noise(xp: ModuleType, z: Any, u: Any) -> tuple[Any, Any]:
+    """(..., points) from a standard normal z, which sets the priors. `xp` is NumPy or torch."""
+    mean, noise = 1.5 * z[..., 0, None] - 1, xp.exp(z[..., 1, None] - 1.5)
+    for axis in range(u.shape[1]):
+        bottom, falling, rising = (z[..., 2 + 3 * axis + k, None] for k in range(3))
+        above = u[:, axis] - 1 / (1 + xp.exp(-1.3 * bottom))
+        distance = xp.sqrt(above**2 + _ROUNDING**2)
+        left, right = (distance - above) / 2, (distance + above) / 2
+        mean = mean + xp.exp(1 + falling) * left + xp.exp(1 + rising) * right
+    return mean, noise

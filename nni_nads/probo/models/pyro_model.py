@@ -44,30 +44,26 @@ class PyroModel:
         check_inference(self.inference, self.samples, self.steps)
 
     def inf(self, data: Data, seed: int) -> Posterior:
-        return self.condition(named_tensors, data.x, data.y_or_worst, seed)
+        samples = self._sample(_named_tensors(data.x), as_tensor(data.y_or_worst), seed)
+        return Sampled(samples, self._predict)
 
-    def condition(
-        self, view: Callable[[Points], Any], x: Points, y: np.ndarray, seed: int
-    ) -> Sampled:
-        """`inf` for a program that sees `view(x)` in place of the named parameters."""
-        sampler = self._nuts if self.inference == "nuts" else self._svi
+    def _predict(self, x: Points, z: Latents) -> np.ndarray:
+        inputs = _named_tensors(x)
+
+        def mean_given(latents: dict[str, Tensor]) -> Tensor:
+            # With y given, the program has nothing left to sample, which vmap requires.
+            program = poutine.trace(poutine.condition(self.program, latents))
+            trace = program.get_trace(inputs, torch.zeros(len(x)))
+            return find_site(trace.nodes, self.site)["fn"].mean.expand(len(x))
+
+        with torch.no_grad(), pyro.validation_enabled(False):
+            latents = {name: torch.from_numpy(values) for name, values in z.items()}
+            return torch.vmap(mean_given)(latents).double().numpy()
+
+    def _sample(self, x: Any, y: Tensor, seed: int) -> dict[str, np.ndarray]:
         with _isolated(seed):
-            samples = sampler(view(x), as_tensor(y))
-
-        def predict(at: Points, z: Latents) -> np.ndarray:
-            inputs = view(at)
-
-            def mean_given(latents: dict[str, Tensor]) -> Tensor:
-                # With y given, the program has nothing left to sample, which vmap requires.
-                program = poutine.trace(poutine.condition(self.program, latents))
-                trace = program.get_trace(inputs, torch.zeros(len(at)))
-                return find_site(trace.nodes, self.site)["fn"].mean.expand(len(at))
-
-            with torch.no_grad(), pyro.validation_enabled(False):
-                latents = {name: torch.from_numpy(values) for name, values in z.items()}
-                return torch.vmap(mean_given)(latents).double().numpy()
-
-        return Sampled({name: s.detach().numpy() for name, s in samples.items()}, predict)
+            samples = self._nuts(x, y) if self.inference == "nuts" else self._svi(x, y)
+        return {name: values.detach().numpy() for name, values in samples.items()}
 
     def _nuts(self, x: Any, y: Tensor) -> dict[str, Tensor]:
         kernel = NUTS(self.program, max_tree_depth=6, full_mass=True, init_strategy=init_to_median)
@@ -93,7 +89,7 @@ def as_tensor(values: np.ndarray) -> Tensor:
     return tensor.to(torch.get_default_dtype()) if tensor.is_floating_point() else tensor
 
 
-def named_tensors(x: Points) -> dict[str, Tensor]:
+def _named_tensors(x: Points) -> dict[str, Tensor]:
     return {name: as_tensor(x[name]) for name in x.names}
 
 
