@@ -6,15 +6,17 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .errors import NadsError
     from .estimator import Detector
+    from .experiment.compare_tuner import CompareTuner
     from .experiment.tuner import NadsTuner
     from .search.evaluator import DensityEstimation
     from .search.strategy import NADS
 
-__all__ = ["NADS", "DensityEstimation", "Detector", "NadsError", "NadsTuner"]
+__all__ = ["NADS", "CompareTuner", "DensityEstimation", "Detector", "NadsError", "NadsTuner"]
 
 # Imported on first use: scoring must not load NNI, and a tuner has ten seconds to connect.
 _HOMES = {
     "NADS": ".search.strategy",
+    "CompareTuner": ".experiment.compare_tuner",
     "DensityEstimation": ".search.evaluator",
     "Detector": ".estimator",
     "NadsError": ".errors",

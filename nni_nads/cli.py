@@ -199,6 +199,57 @@ def sample(
     write_bytes(out, png(as_image(make_grid(_load(run).sample(count, temperature, seed)))))
 
 
+@app.command(**_ANY_SETTING)
+def compare(
+    context: typer.Context,
+    data: Annotated[str, Argument(help="The normal images, or else finished run folders.")],
+    out: Annotated[Path, Option(help="The folder for the table. The same command resumes it.")],
+    inliers: Inliers = None,
+    outliers: Outliers = None,
+    methods: Annotated[str | None, Option(help="Such as nads,darts,uniform,odin.")] = None,
+    seeds: Annotated[int | None, Option(help="How many for each method; 3 by default.")] = None,
+    auxiliary: Annotated[
+        str | None, Option(help="Outliers for the baselines to learn from.")
+    ] = None,
+    preset: Preset = None,
+) -> None:
+    """Run methods by seeds on the same data and budget, and write one table."""
+    if (Path(data) / "run.json").is_file():
+        from .comparison.table import write_table
+
+        if any([inliers, outliers, methods, seeds, auxiliary, preset]):
+            raise NadsError("Finished runs are compared as they are, so only --out applies.")
+        print(write_table([Path(word) for word in (data, *context.args)], out))
+        return
+    from .comparison.grid import Comparison
+
+    settings = _settings(
+        context, data=data, out=out, preset=preset, inliers=inliers, outliers=outliers
+    )
+    own = {"methods": methods, "seeds": seeds, "auxiliary": auxiliary}
+    comparison = Comparison.parse(settings.given() | own, Path.cwd())
+    from .comparison import entries
+
+    with progress_bars() as watch:
+        table = entries.compare(comparison, watch)
+    print(table)
+
+
+@app.command()
+def figures(
+    run: RunFolder,
+    inliers: Inliers = None,
+    outliers: Outliers = None,
+    out: Annotated[Path | None, Option(help="The folder to write; else RUN/figures.")] = None,
+) -> None:
+    """Draw the paper's figures: cells, operations by depth, ensemble size, curves and samples."""
+    from .comparison.figures import write_figures
+
+    with progress_bars() as watch:
+        written = write_figures(run, out or run / "figures", inliers, outliers or (), watch)
+    print(*written, sep="\n")
+
+
 @app.command()
 def export(
     run: RunFolder,

@@ -1,0 +1,22 @@
+# The paper's Table 1 with SVHN as normal, at the paper's sizes. It wants GPUs.
+experimentName: Table 1, SVHN
+searchSpace: {}
+trialCommand: python -m nni_nads.experiment.compare_trial
+trialCodeDirectory: .
+trialConcurrency: 4
+trialGpuNumber: 1
+tuner:
+  className: nni_nads.CompareTuner
+  codeDirectory: . # NNI insists on one
+  classArgs:
+    methods: [nads, max-softmax, odin, outlier-exposure]
+    seeds: 3
+    preset: paper
+    data: svhn:train
+    inliers: svhn:test
+    outliers: [dtd:test, places365:val, lsun:test, cifar10:test]
+    auxiliary: cifar100:train # for Outlier Exposure to train on, and ODIN to be tuned on
+    out: ../../runs/table1/svhn
+trainingService:
+  platform: local
+  useActiveGpu: false

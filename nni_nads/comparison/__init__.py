@@ -1,0 +1,1 @@
+"""The paper's evaluation: methods by seeds on the same data, one table, and the figures."""

@@ -1,0 +1,119 @@
+"""A classifier baseline as a run: the flows' splits and resolution, and the same metrics."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import hardware
+from ..data.reader import open_data
+from ..data.source import Shape, Source
+from ..errors import NadsError
+from ..evaluation import densenet
+from ..evaluation.made_outliers import made_outliers
+from ..evaluation.metrics import evaluate
+from ..files import write_json
+from ..pipeline.cache import cached_views
+from ..pipeline.plan import Plan
+from ..pipeline.run import Run
+from ..pipeline.search import prepare
+from ..pipeline.stages import open_sources
+from ..progress import Progress, Watcher
+from ..report.board import Board
+
+CLASSIFIER = "classifier"
+
+_BATCH = 256
+_MAX_AUXILIARY = 50_000
+_TUNING_ITEMS = 256  # of each kind, on which ODIN's settings are chosen
+
+
+def check_labels(source: Source) -> np.ndarray:
+    """Each item's class, numbered from 0."""
+    if len(source.shape) != 3 or source.labels is None or len(np.unique(source.labels)) < 2:
+        raise NadsError("The classifier baselines need normal images of at least two classes.")
+    return np.unique(source.labels, return_inverse=True)[1]
+
+
+def fit_classifier(run: Run, method: str, auxiliary: str | None, watch: Watcher) -> dict[str, Any]:
+    from ..evaluation import baselines  # needs the extra
+
+    source, settings = open_sources(run), run.settings
+    labels = torch.from_numpy(check_labels(source))
+    with run.claimed(), torch.random.fork_rng(devices=[]):
+        plan = prepare(run, source, watch)
+        shape, cache = plan.input.shape, cached_views(run, plan)["pixels"]
+        training, validation = (cache[plan.rows(part)] for part in ("training", "validation"))
+        given = settings.given()
+        sizes = densenet.SIZES[settings.preset]
+        sizes = sizes._replace(**{key: given[key] for key in sizes._fields if key in given})
+
+        torch.manual_seed(run.seed(CLASSIFIER))
+        model = densenet.build(shape[0], int(labels.max()) + 1, sizes.depth).to(hardware.device())
+        exposure = None
+        if method == "outlier-exposure":
+            exposure = _auxiliary(run, plan, auxiliary, training[:_MAX_AUXILIARY])
+        checkpoint = run.checkpoint(CLASSIFIER, "pixels")
+        with Board(run.tensorboard / CLASSIFIER) as board:
+            for step, loss in baselines.train(
+                model, training, labels[plan.training], exposure, sizes, checkpoint
+            ):
+                board.scalars({"loss": loss}, step)
+                watch(Progress(CLASSIFIER, step, sizes.member_steps))
+
+        figures = {
+            "parameters": sum(parameter.numel() for parameter in model.parameters()),
+            "accuracy": baselines.accuracy(model, validation, labels[plan.validation]),
+        }
+        detector = baselines.MaxSoftmax(model)
+        if method == "odin":
+            normal = validation[:_TUNING_ITEMS]
+            detector = baselines.tuned_odin(model, normal, _auxiliary(run, plan, auxiliary, normal))
+            figures |= {"temperature": detector.temperature, "epsilon": detector.eps}
+
+        def scores_of(name: str) -> dict[str, np.ndarray]:
+            batches = _readable(open_data(name), shape)
+            return {"default": np.concatenate([baselines.scores(detector, x) for x in batches])}
+
+        assert settings.inliers is not None
+        outliers = {name: scores_of(name) for name in settings.outliers}
+        metrics = {
+            CLASSIFIER: figures,
+            "inliers": settings.inliers,
+            "outliers": evaluate(scores_of(settings.inliers), outliers),
+        }
+        write_json(run.metrics_file, metrics)
+    return metrics
+
+
+def _auxiliary(run: Run, plan: Plan, name: str | None, normal: Tensor) -> Tensor:
+    """Outliers to learn from, at most as many as `normal`. No test outlier is among them."""
+    seed, shape = run.seed(CLASSIFIER, "auxiliary"), plan.input.shape
+    if name is None:
+        return made_outliers(normal, torch.Generator().manual_seed(seed))
+    source = open_data(name)
+    chosen = np.sort(np.random.default_rng(seed).permutation(len(source))[: len(normal)])
+    images = torch.cat(list(_readable(source.subset(chosen), shape)))
+    tested = {
+        digest
+        for outliers in run.settings.outliers
+        for batch in _readable(open_data(outliers), shape)
+        for digest in _digests(batch)
+    }
+    images = images[[digest not in tested for digest in _digests(images)]]
+    if not len(images):
+        raise NadsError(f"Every image of the auxiliary set {name} is unreadable or a test outlier.")
+    return images
+
+
+def _readable(source: Source, shape: Shape) -> Iterator[Tensor]:
+    for start in range(0, len(source), _BATCH):
+        values, errors = source.read(range(start, min(start + _BATCH, len(source))), shape)
+        yield values[[i not in errors for i in range(len(values))]]
+
+
+def _digests(images: Tensor) -> Sequence[bytes]:
+    return [hashlib.sha256(image.tobytes()).digest() for image in images.numpy()]

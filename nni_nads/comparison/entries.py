@@ -1,0 +1,57 @@
+"""Running a comparison's entries: what `nads compare` and its NNI trials share."""
+
+import logging
+import shutil
+from pathlib import Path
+from typing import Any
+
+from ..data.reader import open_data
+from ..errors import NadsError
+from ..pipeline import stages
+from ..pipeline.run import SEARCH, Run, member_stage
+from ..progress import Watcher, unwatched
+from .classifier import CLASSIFIER, check_labels, fit_classifier
+from .grid import Comparison, Entry
+from .table import tabulate
+
+log = logging.getLogger(__name__)
+
+
+def compare(comparison: Comparison, watch: Watcher = unwatched) -> str:
+    """Run, in turn, whatever entries are not done. Returns the table as Markdown."""
+    if any(comparison.method(name).is_classifier for name in comparison.methods):
+        check_labels(open_data(comparison.settings["data"]))  # before hours of searches
+    with comparison.claimed():
+        for number, entry in enumerate(comparison.entries, 1):
+            if not comparison.is_done(entry):
+                log.info(f"{entry} ({number} of {len(comparison.entries)})")
+                run_entry(comparison, entry, watch)
+                tabulate(comparison)
+        return tabulate(comparison)
+
+
+def run_entry(comparison: Comparison, entry: Entry, watch: Watcher = unwatched) -> dict[str, Any]:
+    """Returns the entry's metrics."""
+    run = comparison.run(entry)
+    if parent := comparison.parent(entry):
+        _inherit(run, comparison.run(parent))
+    if comparison.method(entry.method).is_classifier:
+        return fit_classifier(run, entry.method, comparison.auxiliary, watch)
+    return stages.fit(run, watch=watch)
+
+
+def _inherit(run: Run, parent: Run) -> None:
+    """A stage's seed depends on its name alone, so these are what `run` would itself train."""
+    with run.claimed():
+        for stage in (SEARCH, member_stage(0), CLASSIFIER):
+            if (parent.folder / stage).exists() and not (run.folder / stage).exists():
+                _copy(parent.folder / stage, run.folder / stage)
+
+
+def _copy(source: Path, target: Path) -> None:
+    draft = target.with_name(f".draft-{target.name}")
+    try:
+        shutil.copytree(source, draft, dirs_exist_ok=True)
+        draft.rename(target)
+    except OSError as error:
+        raise NadsError(f"Cannot write {target}: {error}.") from error

@@ -1,0 +1,146 @@
+"""The paper's figures, from any run or saved detector."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+from PIL import Image
+from torch import Tensor
+from torchvision.utils import make_grid
+
+from ..data.reader import open_data
+from ..data.source import Source
+from ..detection.calibrated import CalibratedEnsemble
+from ..detection.ensemble import Ensemble
+from ..detection.spaces import find_space
+from ..detection.spec import View
+from ..detection.storage import read_tensors
+from ..errors import NadsError
+from ..files import write_bytes
+from ..flow.quantisation import quantise
+from ..pipeline.run import SEARCH, Run
+from ..progress import Progress, Watcher, unwatched
+from ..report.architecture import likeliest_cells
+from ..report.depth import operations_by_depth
+from ..report.ensemble_size import auroc_by_size, growing_histograms
+from ..report.pictures import as_image, png
+from ..report.plots import roc_and_pr
+from ..search.distribution import ArchitectureDistribution
+from ..waic import nats_per, waic
+
+_ROWS, _COLUMNS, _TEMPERATURE = 8, 8, 0.7  # of the samples
+_MAX_ORDERS = 10
+
+Pictures = Iterator[tuple[str, Figure | Image.Image]]
+
+
+def write_figures(
+    folder: Path,
+    out: Path,
+    inliers: str | None = None,
+    outliers: Sequence[str] = (),
+    watch: Watcher = unwatched,
+) -> list[Path]:
+    """Write each figure that the run allows. The sets are by default those it was measured on."""
+    detector = CalibratedEnsemble.load(folder)
+    run = Run.open(folder) if (folder / "run.json").exists() else None
+    if run is not None:
+        inliers, outliers = inliers or run.settings.inliers, outliers or run.settings.outliers
+    if bool(inliers) != bool(outliers):
+        raise NadsError("Give both inliers and outliers to evaluate on, or neither.")
+    sources = {name: open_data(name) for name in (inliers, *outliers)} if inliers else {}
+
+    written = []
+    for pictures in (
+        _of_architectures(detector),
+        _of_samples(detector, run),
+        _of_scores(detector, sources, watch),
+    ):
+        for name, picture in pictures:
+            write_bytes(path := out / f"{name}.png", png(picture))
+            written.append(path)
+    return written
+
+
+def growing_waic(log_likelihoods: Tensor, ensemble: Ensemble) -> np.ndarray:
+    """From (members, items), the WAIC of the first 1, 2, ... members of several rotations of them.
+
+    The result has shape (orders, sizes, items).
+    """
+    spec, count = ensemble.spec, len(log_likelihoods)
+    values = log_likelihoods / nats_per(spec.score_unit, math.prod(ensemble.shape))
+    weights = ensemble.weights.cpu().clamp_min(1e-300)  # equation 5's can underflow
+
+    def of(members: Tensor) -> Tensor:
+        return waic(values[members], spec.score_lambda, weights[members] / weights[members].sum())
+
+    orders = [torch.arange(count).roll(-shift) for shift in range(min(count, _MAX_ORDERS))]
+    return np.array([[of(order[: size + 1]).numpy() for size in range(count)] for order in orders])
+
+
+def _of_architectures(detector: CalibratedEnsemble) -> Pictures:
+    for view, spec in detector.spec.ensembles.items():
+        probabilities = ArchitectureDistribution.from_json(spec.distribution).probabilities
+        if probabilities:
+            yield f"{view}-operations-by-depth", operations_by_depth(probabilities)
+        if cells := likeliest_cells(probabilities):
+            yield f"{view}-likeliest-cells", cells
+
+
+def _of_samples(detector: CalibratedEnsemble, run: Run | None) -> Pictures:
+    if (spec := detector.spec.ensembles.get("pixels")) is None:
+        return
+    yield "samples", as_image(make_grid(detector.sample(_ROWS * _COLUMNS, _TEMPERATURE), _COLUMNS))
+    if run is not None and (shared := run.weights(SEARCH, "pixels")).exists():
+        space = find_space(spec.space)(detector.spec.input.views["pixels"], **spec.sizes)
+        space.load_state_dict(read_tensors(shared))
+        distribution = ArchitectureDistribution.from_json(spec.distribution)
+        generator = torch.Generator().manual_seed(0)
+        flows = (space.freeze(distribution.sample(generator)) for _ in range(_ROWS))
+        images = torch.cat([flow.sample(_COLUMNS, _TEMPERATURE, generator) for flow in flows])
+        yield "samples-without-retraining", as_image(make_grid(quantise(images), _COLUMNS))
+
+
+def _of_scores(
+    detector: CalibratedEnsemble, sources: Mapping[str, Source], watch: Watcher
+) -> Pictures:
+    if not sources:
+        return
+    short = [Path(name).name for name in sources]
+    names = short if len(set(short)) == len(short) else list(sources)
+    seen = {n: _seen(detector, n, s, watch) for n, s in zip(names, sources.values(), strict=True)}
+    normal, *others = names
+
+    for score in ("waic", "default"):
+        values = {name: scores[score] for name, (scores, _) in seen.items()}
+        yield f"roc-and-pr-{score}", roc_and_pr(values[normal], {n: values[n] for n in others})
+    for view, ensemble in detector.scorer.ensembles.items():
+        grown = {name: growing_waic(own[view], ensemble) for name, (_, own) in seen.items()}
+        yield f"{view}-waic-by-size", growing_histograms({n: v[0] for n, v in grown.items()})
+        yield f"{view}-auroc-by-size", auroc_by_size(grown[normal], {n: grown[n] for n in others})
+
+
+def _seen(
+    detector: CalibratedEnsemble, name: str, source: Source, watch: Watcher
+) -> tuple[dict[str, np.ndarray], dict[View, Tensor]]:
+    """The readable items' scores, and their log-likelihoods under each view's members."""
+    scores, log_likelihoods, unreadable = [], [], set()
+    for indices, views, errors in detector.observe(source):
+        evidence = detector.evidence(views)
+        scores.append(detector.scorer.scores(evidence))
+        log_likelihoods.append({view: own.log_likelihoods for view, own in evidence.items()})
+        unreadable.update(errors)
+        watch(Progress(f"score {name}", indices.stop, len(source)))
+    if not (readable := [i for i in range(len(source)) if i not in unreadable]):
+        raise NadsError(f"Nothing in {name} can be read.")
+
+    def joined(batches: Sequence[Mapping], key: str) -> Tensor:
+        return torch.cat([batch[key] for batch in batches]).cpu()[readable]
+
+    return (
+        {score: joined(scores, score).numpy() for score in scores[0]},
+        {view: joined(log_likelihoods, view).T for view in log_likelihoods[0]},
+    )

@@ -1,0 +1,173 @@
+"""A comparison: a run folder for each method and seed. No torch, since the tuner imports it."""
+
+import importlib.util
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+from filelock import FileLock, Timeout
+from pydantic import BaseModel, Field, ValidationError, field_validator
+
+from ..data.names import parse, resolve
+from ..errors import NadsError
+from ..files import read_json, read_versioned, write_json
+from ..pipeline.run import Run
+from ..settings import Settings
+from .methods import METHODS, Method
+
+FORMAT = 1
+_RECORD = "comparison.json"
+_COMMON = {"data", "inliers", "outliers", "out", "seed"}  # or the rows would not compare
+
+FolderName = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9-]*$")]
+
+
+class Entry(NamedTuple):
+    method: str
+    seed: int
+
+    def __str__(self) -> str:
+        return f"{self.method}/seed-{self.seed}"
+
+
+class Comparison(BaseModel):
+    """`settings` hold for every method, and `variants` change some for one, or define a new one."""
+
+    settings: dict[str, Any]
+    methods: list[str] = []
+    seeds: Annotated[int, Field(ge=1, le=100)] = 3
+    variants: dict[FolderName, dict[str, Any]] = {}
+    auxiliary: str | None = None
+
+    @field_validator("methods", mode="before")
+    @classmethod
+    def _split_at_commas(cls, value: Any) -> Any:
+        return value.replace(",", " ").split() if isinstance(value, str) else value
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any], base: Path) -> "Comparison":
+        """Validate a user's keys, with relative paths taken from `base`."""
+        own_keys = cls.model_fields.keys() - {"settings"}
+        own = {k: v for k, v in values.items() if k in own_keys and v is not None}
+        settings = Settings.parse({k: v for k, v in values.items() if k not in own_keys})
+        try:
+            self = cls(settings={"features": "none"} | settings.anchored(base).given(), **own)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            key = str(problem["loc"][0])
+            raise NadsError(f"Bad setting {key}={own[key]!r}: {problem['msg']}.") from None
+        searches = [name for name, method in METHODS.items() if not method.is_classifier]
+        self.methods = list(dict.fromkeys(self.methods or [*searches, *self.variants]))
+        self.variants = {
+            name: Settings.parse(changes).anchored(base).given()
+            for name, changes in self.variants.items()
+        }
+        self.auxiliary = self.auxiliary and resolve(self.auxiliary, base)
+        self._check_methods()
+        self._check_data()
+        return self
+
+    @classmethod
+    def open(cls, folder: Path) -> "Comparison":
+        return cls.model_validate(read_versioned(folder / _RECORD, FORMAT))
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.settings["out"])
+
+    @property
+    def entries(self) -> list[Entry]:
+        """Seed by seed, so that a comparison cut short is still one. Parents come first."""
+        first = self.settings.get("seed", 0)
+        methods = sorted(self.methods, key=lambda name: self.method(name).parent is not None)
+        return [Entry(m, seed) for seed in range(first, first + self.seeds) for m in methods]
+
+    def method(self, name: str) -> Method:
+        return METHODS.get(name, Method({}))
+
+    def parent(self, entry: Entry) -> Entry | None:
+        """The entry whose training this one takes over, if it is part of the comparison."""
+        name = self.method(entry.method).parent
+        return Entry(name, entry.seed) if name is not None and name in self.methods else None
+
+    def run(self, entry: Entry) -> Run:
+        place = {"seed": entry.seed, "out": self.folder / str(entry)}
+        return Run(Settings.parse(self._settings_of(entry.method) | place))
+
+    def is_done(self, entry: Entry) -> bool:
+        """Whether it has been measured, and on the sets that are asked for now."""
+        run = self.run(entry)
+        if not run.metrics_file.exists():
+            return False
+        metrics, settings = read_json(run.metrics_file), run.settings
+        return (metrics["inliers"], *metrics["outliers"]) == (settings.inliers, *settings.outliers)
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Hold the folder for one command, having checked that what it holds still fits."""
+        record = self.folder / _RECORD
+        if not record.exists():
+            if any(self.folder.glob("[!.]*")):
+                raise NadsError(f"{self.folder} is not a comparison's and not empty.")
+            write_json(record, {"format": FORMAT, **self.model_dump()})
+        lock = FileLock(self.folder / ".comparison.lock", timeout=0)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise NadsError(f"Another process is working in {self.folder}.") from None
+        try:
+            self._check_unchanged(Comparison.open(self.folder))
+            write_json(record, {"format": FORMAT, **self.model_dump()})
+            yield
+        finally:
+            lock.release()
+
+    def _settings_of(self, name: str) -> dict[str, Any]:
+        method = self.method(name)
+        inherited = self._settings_of(method.parent) if method.parent else self.settings
+        return {**inherited, **method.settings, **self.variants.get(name, {})}
+
+    def _check_methods(self) -> None:
+        if "strategy" in self.settings:
+            raise NadsError("A comparison takes `methods`, not `strategy`.")
+        known = METHODS | self.variants
+        for name in self.methods:
+            if name not in known:
+                raise NadsError(f"Unknown method {name!r}. There are: {', '.join(known)}.")
+        for name, changes in self.variants.items():
+            if parent := self.method(name).parent:
+                raise NadsError(f"{name} takes its settings from {parent}. Change those instead.")
+            if common := sorted(changes.keys() & _COMMON):
+                raise NadsError(f"The variant {name} sets {common[0]}, which all methods share.")
+        classifiers = [name for name in self.methods if self.method(name).is_classifier]
+        if classifiers and importlib.util.find_spec("pytorch_ood") is None:
+            raise NadsError(f'{classifiers[0]} needs: pip install "nni-nads[baselines]"')
+
+    def _check_data(self) -> None:
+        for key in ("data", "out", "outliers"):
+            if not self.settings.get(key):
+                raise NadsError(f"A comparison needs the setting `{key}`.")
+        if self.auxiliary and _origin(self.auxiliary) in map(_origin, self.settings["outliers"]):
+            raise NadsError(
+                f"The auxiliary set {self.auxiliary} comes from the same data as the test "
+                "outliers, which would flatter the baselines. Name another."
+            )
+
+    def _check_unchanged(self, before: "Comparison") -> None:
+        users = [name for name in ("odin", "outlier-exposure") if (self.folder / name).exists()]
+        if users and before.auxiliary != self.auxiliary:
+            raise NadsError(
+                f"{users[0]} in {self.folder} was started with auxiliary={before.auxiliary}. "
+                "Repeat that, or choose another `out`."
+            )
+        for run in map(self.run, self.entries):
+            if run.plan_file.exists():
+                with run.claimed():  # refuses changed settings
+                    pass
+
+
+def _origin(text: str) -> Path | str:
+    """A set's name or a path, whatever the split and the classes."""
+    place = parse(text, Path.cwd()).place
+    return place.resolve() if isinstance(place, Path) else place.name

@@ -1,0 +1,29 @@
+"""The methods that can be compared. A search is a few settings of an ordinary run."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+
+class Method(NamedTuple):
+    settings: Mapping[str, Any]
+    parent: str | None = None  # has trained all that this one needs
+    is_classifier: bool = False
+
+
+_ONE = {"members": 1}
+_PIXELS = {"features": "none"}
+
+METHODS = {
+    "nads": Method({"strategy": "nads"}),
+    "nads-no-variance": Method({"strategy": "nads", "search_lambda": 0.0}),
+    "uniform": Method({"strategy": "uniform"}),
+    "darts": Method({"strategy": "darts"}),
+    "darts-single": Method(_ONE, parent="darts"),
+    "gumbel-darts": Method({"strategy": "gumbel-darts"}),
+    "gumbel-darts-single": Method(_ONE, parent="gumbel-darts"),
+    "glow": Method({"space": "plain-glow", **_PIXELS}),
+    "glow-single": Method(_ONE, parent="glow"),
+    "max-softmax": Method(_PIXELS, is_classifier=True),
+    "odin": Method({}, parent="max-softmax", is_classifier=True),
+    "outlier-exposure": Method(_PIXELS, is_classifier=True),
+}

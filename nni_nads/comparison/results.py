@@ -1,0 +1,104 @@
+"""Finished runs, summed up over their seeds."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.stats
+
+from ..errors import NadsError
+from ..files import read_json, read_versioned
+from ..pipeline.run import FORMAT, Run
+
+_OF_A_VIEW = ("bits_per_dim", "held_out_waic", "held_out_waic_nats", "parameters", "search_seconds")
+_NOT_THE_METHOD = {"data", "inliers", "outliers", "out", "seed"}
+
+
+class Measure(NamedTuple):
+    name: str
+    outliers: str = ""
+    score: str = ""
+
+
+class Estimate(NamedTuple):
+    mean: float
+    margin: float | None  # half of Student's 95% interval; one seed has none
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> "Estimate":
+        if len(values) == 1:
+            return cls(values[0], None)
+        margin = scipy.stats.t.ppf(0.975, len(values) - 1) * scipy.stats.sem(values)
+        return cls(float(np.mean(values)), float(margin))
+
+
+class Result(NamedTuple):
+    method: str
+    measure: Measure
+    values: dict[int, float]  # by seed
+    difference: Estimate | None  # from the first method, seed by seed: a seed fixes the splits
+
+    @property
+    def estimate(self) -> Estimate:
+        return Estimate.of(list(self.values.values()))
+
+
+def summarise(runs: Sequence[Run]) -> list[Result]:
+    _check_comparable(runs)
+    values: dict[str, dict[Measure, dict[int, float]]] = defaultdict(lambda: defaultdict(dict))
+    for method, run in zip(_method_names(runs), runs, strict=True):
+        for measure, value in _measured(read_json(run.metrics_file)).items():
+            if run.settings.seed in values[method][measure]:
+                raise NadsError(f"{run.folder} repeats seed {run.settings.seed} of {method}.")
+            values[method][measure][run.settings.seed] = value
+
+    first = next(iter(values.values()))
+    results = []
+    for method, measures in values.items():
+        for measure, own in measures.items():
+            reference = {} if measures is first else first.get(measure, {})
+            paired = [value - reference[seed] for seed, value in own.items() if seed in reference]
+            results.append(Result(method, measure, own, Estimate.of(paired) if paired else None))
+    return results
+
+
+def _measured(metrics: dict[str, Any]) -> dict[Measure, float]:
+    figures = dict(metrics.get("classifier", {}))
+    if views := metrics.get("views"):
+        figures = {name: sum(view[name] for view in views.values()) for name in _OF_A_VIEW}
+    return {Measure(name): value for name, value in figures.items()} | {
+        Measure(name, outliers, score): value
+        for outliers, scores in metrics["outliers"].items()
+        for score, row in scores.items()
+        for name, value in row.items()
+    }
+
+
+def _method_names(runs: Sequence[Run]) -> list[str]:
+    """A comparison's runs are in METHOD/seed-N. Others go by the settings in which they differ."""
+    settings = [run.settings.model_dump(exclude=_NOT_THE_METHOD) for run in runs]
+    differing = [key for key in settings[0] if any(s[key] != settings[0][key] for s in settings)]
+    return [
+        run.folder.resolve().parent.name
+        if re.fullmatch(r"seed-\d+", run.folder.resolve().name)
+        else " ".join(f"{key}={own[key]}" for key in differing) or own["strategy"]
+        for run, own in zip(runs, settings, strict=True)
+    ]
+
+
+def _check_comparable(runs: Sequence[Run]) -> None:
+    def data_of(run: Run) -> tuple[str, str]:
+        if not run.metrics_file.exists():
+            raise NadsError(f"The run in {run.folder} has not finished.")
+        fingerprint = read_versioned(run.plan_file, FORMAT)["fingerprint"]
+        return fingerprint, read_json(run.metrics_file)["inliers"]
+
+    first = data_of(runs[0])
+    for run in runs[1:]:
+        if data_of(run) != first:
+            raise NadsError(
+                f"{runs[0].folder} and {run.folder} differ in their normal data or their inliers, "
+                "so their figures do not compare."
+            )

@@ -1,0 +1,38 @@
+"""`python -m nni_nads.experiment.compare_trial`: run the task that `CompareTuner` names."""
+
+import logging
+import sys
+from pathlib import Path
+from statistics import mean
+
+import nni
+
+from ..comparison.grid import Comparison
+from .compare_tuner import TABLE, failure_file
+from .reporting import leaving_cause, link_tensorboard, report_progress, share_cores
+
+
+def main() -> None:
+    parameters = nni.get_next_parameter()
+    if not parameters:
+        sys.exit("This is the trial command of CompareTuner. Without nnictl, use `nads compare`.")
+    logging.basicConfig(format="%(message)s")
+    folder, task = Path(parameters["folder"]), parameters["task"]
+    with leaving_cause(failure_file(folder, task)):
+        comparison = Comparison.open(folder)
+        link_tensorboard(folder)  # every run, so that their curves overlay
+        if task == TABLE:
+            from ..comparison.table import tabulate
+
+            print(tabulate(comparison))
+            return
+        from ..comparison.entries import run_entry
+
+        share_cores(parameters["peers"])
+        entry = next(entry for entry in comparison.entries if str(entry) == task)
+        sets = run_entry(comparison, entry, report_progress)["outliers"].values()
+        nni.report_final_result(mean(scores["default"]["auroc"] for scores in sets))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,23 @@
+import json
+import subprocess
+import sys
+
+
+def test_a_comparison_runs_as_trials(nnictl, tiny, tmp_path):
+    nnictl.create("compare.yml", **tiny, methods=["glow-single", "glow"], seeds=1)
+    assert nnictl.wait() == "DONE"
+
+    ensemble, single, _ = trials = nnictl.trials()
+    assert [trial["task"] for trial in trials] == ["glow/seed-0", "glow-single/seed-0", "table"]
+    assert {trial["status"] for trial in trials} == {"SUCCEEDED"}
+    assert ensemble["endTime"] <= single["startTime"]  # it takes over the ensemble's first member
+
+    results = json.loads((tmp_path / "runs/compare/results.json").read_text())["results"]
+    key = ("glow", "auroc", "default")
+    (row,) = (r for r in results if (r["method"], r["measure"], r["score"]) == key)
+    assert json.loads(json.loads(ensemble["finalMetricData"][0]["data"])) == row["mean"]
+
+
+def test_the_tuner_imports_no_torch():
+    code = "import sys; from nni_nads import CompareTuner; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
