@@ -18,7 +18,7 @@ __all__ = ["Backbone"]
 class Backbone(nn.Module):
     """Features of whole images: one vector for each, and one map.
 
-    A vision transformer gives its class token and its patch tokens, both after the final norm.
+    A vision transformer gives its last class token and the patch tokens of a middle block.
     A network of stages gives its pooled last stage and its stage of stride 16.
 
     Arguments:

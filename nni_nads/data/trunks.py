@@ -18,6 +18,7 @@ from .hub import is_timm
 __all__ = ["Trunk", "load_trunk"]
 
 MAP_STRIDE = 16
+MAP_DEPTH = 5 / 12  # of a transformer's blocks: later ones know the object, but not its surface
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 TIMM_TOKEN_FAMILIES = ("vision_transformer", "deit", "eva")  # those that take any image size
 
@@ -36,13 +37,13 @@ class Trunk(nn.Module):
         patch = self.patch
         return max(1, round(height / patch)) * patch, max(1, round(width / patch)) * patch
 
-    def from_tokens(self, tokens: Tensor, images: Tensor) -> tuple[Tensor, Tensor]:
-        """The class token (the mean token where there is none), and the patches as a grid."""
+    def from_tokens(self, tokens: Tensor, middle: Tensor, images: Tensor) -> tuple[Tensor, Tensor]:
+        """The last class token (the mean token where there is none), and the middle's patches."""
         h, w = images.shape[2] // self.patch, images.shape[3] // self.patch
         if tokens.shape[1] < h * w:
             raise NadsError(f"{type(self.model).__name__} does not give a token for each patch.")
         vector = tokens[:, 0] if tokens.shape[1] > h * w else tokens.mean(1)
-        return vector, tokens[:, -h * w :].transpose(1, 2).unflatten(2, (h, w))
+        return vector, middle[:, -h * w :].transpose(1, 2).unflatten(2, (h, w))
 
     def from_stages(self, stages: Sequence[Tensor], images: Tensor) -> tuple[Tensor, Tensor]:
         """The pooled last stage, and the deepest stage whose stride is nearest to 16."""
@@ -55,7 +56,11 @@ class Trunk(nn.Module):
 
 class TimmTokens(Trunk):
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        return self.from_tokens(self.model.forward_features(images), images)
+        block = math.ceil(MAP_DEPTH * len(self.model.blocks)) - 1
+        tokens, (middle,) = self.model.forward_intermediates(
+            images, indices=[block], norm=True, output_fmt="NLC"
+        )
+        return self.from_tokens(tokens, middle, images)
 
 
 class TimmStages(Trunk):
@@ -74,7 +79,10 @@ class TransformersTokens(Trunk):
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         asks = "interpolate_pos_encoding" in inspect.signature(self.model.forward).parameters
         options = {"interpolate_pos_encoding": True} if asks else {}
-        return self.from_tokens(self.model(images, **options).last_hidden_state, images)
+        output = self.model(images, output_hidden_states=True, **options)
+        middle = output.hidden_states[math.ceil(MAP_DEPTH * (len(output.hidden_states) - 1))]
+        final_norm = getattr(self.model, "layernorm", nn.Identity())
+        return self.from_tokens(output.last_hidden_state, final_norm(middle), images)
 
 
 class TransformersStages(Trunk):

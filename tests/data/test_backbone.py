@@ -1,3 +1,4 @@
+import copy
 import json
 import shutil
 import sys
@@ -13,11 +14,11 @@ from nni_nads.data.backbone import Backbone
 from nni_nads.errors import NadsError
 
 MEAN, STD = [0.1, 0.5, 0.7], [0.2, 0.3, 0.4]
-VIT = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32}
+VIT = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 32}
 TIMM = {
     "timm-vit": (
         "vit_tiny_patch16_224",
-        {"embed_dim": 12, "depth": 1, "img_size": 32, "reg_tokens": 2},
+        {"embed_dim": 12, "depth": 2, "img_size": 32, "reg_tokens": 2},
     ),
     "timm-cnn": ("test_resnet", {"channels": (8, 8, 12, 16)}),
 }
@@ -69,7 +70,14 @@ def by_hand(kind, model, x):
         output = model.resnet(x, output_hidden_states=True)
         return output.pooler_output.flatten(1), output.hidden_states[3]
     tokens = model.forward_features(x) if kind == "timm-vit" else model.base_model(x)[0]
-    return tokens[:, 0], tokens[:, -4:].reshape(len(x), 2, 2, -1).permute(0, 3, 1, 2)
+    shallow = copy.deepcopy(model)  # of two blocks, the map comes from the first
+    if kind == "timm-vit":
+        del shallow.blocks[1]
+        middle = shallow.forward_features(x)
+    else:
+        del next(m for m in shallow.modules() if isinstance(m, torch.nn.ModuleList))[1]
+        middle = shallow.base_model(x)[0]
+    return tokens[:, 0], middle[:, -4:].reshape(len(x), 2, 2, -1).permute(0, 3, 1, 2)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -89,7 +97,7 @@ def test_grey_images_of_any_size_are_seen_whole(kind, saved):
     vector, feature_map = backbone(grey)
     assert feature_map.shape[2:] == (3, 5)
     assert torch.equal(backbone(grey.repeat(1, 3, 1, 1))[0], vector)
-    grey[:, :, -2:, -2:] += 128
+    grey[:, :, -3:, -3:] += 128
     assert not torch.equal(backbone(grey)[1][..., -1, -1], feature_map[..., -1, -1])
 
 
