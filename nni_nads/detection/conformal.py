@@ -31,10 +31,11 @@ def threshold(calibration: ArrayLike, rate: float) -> float:
     """A score above this has a p-value of at most `rate`."""
     normal = np.sort(calibration)
     if len(normal) < items_needed(rate):
+        lowest = math.ceil(1000 / (len(normal) + 1)) / 1000
         raise NadsError(
             f"A false-alarm rate of {rate:g} needs at least {items_needed(rate)} calibration "
-            f"items, and there are {len(normal)}. Ask for {math.ceil(1000 / (len(normal) + 1)) / 1000:g} or "
-            "more, or calibrate on more normal items with `nads calibrate`."
+            f"items, and there are {len(normal)}. Ask for {lowest:g} or more, or calibrate on "
+            "more normal items with `nads calibrate`."
         )
     return float(normal[-math.floor(rate * (len(normal) + 1) + _ROUNDING)])
 

@@ -21,7 +21,7 @@ class Evidence(NamedTuple):
     """What the members saw in a batch. All scores are functions of it."""
 
     log_likelihoods: Tensor  # (batch, members)
-    statistics: Tensor  # (batch, members, statistics)
+    statistics: Tensor  # (batch, members, 2, levels): log-determinants, and log latent norms
     surprise: Tensor  # (batch, height, width): the negative log-density of each position
 
     @classmethod
@@ -44,7 +44,9 @@ class Ensemble(nn.Module):
         self.register_buffer("noise", noise)
         self.register_buffer("weights", torch.tensor(spec.weights, dtype=torch.float64))
         self.register_buffer("usual_surprise", torch.tensor([0.0, 1.0]))
-        self.typicality = Typicality()
+        # The log-determinants tell apart images that are too simple. Among the other statistics,
+        # whose tails are heavy, they would be drowned, so they are also judged alone.
+        self.volume_typicality, self.joint_typicality = Typicality(), Typicality()
         for member in members:
             member.accelerate()
 
@@ -63,7 +65,9 @@ class Ensemble(nn.Module):
 
     def fit(self, validation: Evidence) -> None:
         """Learn what is usual, from normal items that training never saw."""
-        self.typicality.fit(self._summary(validation))
+        volumes, joint = _summaries(validation)
+        self.volume_typicality.fit(volumes)
+        self.joint_typicality.fit(joint)
         std, mean = torch.std_mean(validation.surprise)
         self.usual_surprise.copy_(torch.stack([mean, std.clamp_min(1e-6)]))
 
@@ -76,11 +80,12 @@ class Ensemble(nn.Module):
         unit = nats_per(self.spec.score_unit, self.noise.numel())
         log_likelihoods = evidence.log_likelihoods.T / unit
         mean, variance = moments(log_likelihoods, self.weights)
+        volumes, joint = _summaries(evidence)
         scores = {
             "likelihood": -mean,
             "waic": -waic(log_likelihoods, self.spec.score_lambda, self.weights),
             "disagreement": variance,
-            "typicality": self.typicality(self._summary(evidence)),
+            "typicality": self.volume_typicality(volumes).maximum(self.joint_typicality(joint)),
         }
         if len(self.shape) == 3:
             heat = self.heat(evidence).flatten(1)
@@ -88,20 +93,22 @@ class Ensemble(nn.Module):
             scores["local"] = heat.topk(count).values.mean(1).double()
         return scores
 
-    def _summary(self, evidence: Evidence) -> Tensor:
-        return evidence.statistics.flatten(1)
+
+def _summaries(evidence: Evidence) -> tuple[Tensor, Tensor]:
+    """The members' mean log-determinants; and those with the latent norms and the disagreement."""
+    means = evidence.statistics.mean(1)
+    disagreement = moments(evidence.log_likelihoods.T)[1].add(1e-6).log()
+    return means[:, 0], torch.cat([means.flatten(1), disagreement[:, None]], dim=1)
 
 
 def _evidence(latents: Sequence[Latent]) -> tuple[Tensor, Tensor, Tensor]:
     densities = [latent.log_density() for latent in latents]
     log_likelihood = torch.stack([d.sum((1, 2), dtype=torch.float64) for d in densities]).sum(0)
-    statistics = [
-        total.sum((1, 2), dtype=torch.float64)
-        for latent in latents
-        for total in (latent.log_det, latent.z.square().sum(1))
-    ]
+    log_dets = torch.stack([latent.log_det.sum((1, 2)) for latent in latents], dim=1)
+    norms = torch.stack([latent.z.square().sum((1, 2, 3)) for latent in latents], dim=1)
+    statistics = torch.stack([log_dets, norms.log()], dim=1).double()
     grids = [d for d, latent in zip(densities, latents, strict=True) if latent.covers_image]
-    return log_likelihood, torch.stack(statistics, dim=1), -_on_finest_grid(grids or densities)
+    return log_likelihood, statistics, -_on_finest_grid(grids or densities)
 
 
 def _on_finest_grid(grids: Sequence[Tensor]) -> Tensor:

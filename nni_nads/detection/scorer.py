@@ -7,12 +7,14 @@ from torch import Tensor, nn
 
 from .ensemble import Ensemble, Evidence
 from .spec import Term, View
+from .typicality import centre_and_spread
 
 SCORES = ("default", "likelihood", "waic", "disagreement", "typicality", "local")
 
-# Chosen on the development pairs; docs/results.md has the figures.
+# Chosen on the development pairs; docs/detection.md has the figures.
 _DEFAULT_TERMS = [
     Term(view="pixels", score="typicality"),
+    Term(view="pixels", score="likelihood"),
     Term(view="vector", score="likelihood"),
     Term(view="map", score="local", handicap=1.0),
 ]
@@ -32,7 +34,8 @@ class Scorer(nn.Module):
         self.ensembles = dict(ensembles)
         self.views = nn.ModuleDict(self.ensembles)  # type: ignore[arg-type]
         self.default = default
-        self.register_buffer("scales", torch.ones(len(ensembles), len(SCORES), 2).double())
+        unscaled = torch.tensor([0.0, 1.0], dtype=torch.float64)
+        self.register_buffer("scales", unscaled.repeat(len(ensembles), len(SCORES), 1))
 
     def evidence(self, views: Mapping[View, Tensor]) -> dict[View, Evidence]:
         return {view: ensemble(views[view]) for view, ensemble in self.ensembles.items()}
@@ -41,10 +44,8 @@ class Scorer(nn.Module):
         for view, ensemble in self.ensembles.items():
             ensemble.fit(validation[view])
             for name, values in ensemble.scores(validation[view]).items():
-                # The spread is a standard deviation that hidden outliers cannot inflate.
-                low, median, high = values.quantile(values.new_tensor([0.16, 0.5, 0.84]))
-                spread = ((high - low) / 2).clamp_min(1e-6 * (1 + median.abs()))
-                self._scale(view, name).copy_(torch.stack([median, spread]))
+                if name != "typicality":  # it is on that scale already
+                    self._scale(view, name).copy_(centre_and_spread(values))
 
     def scores(self, evidence: Mapping[View, Evidence]) -> dict[str, Tensor]:
         own = {view: ensemble.scores(evidence[view]) for view, ensemble in self.ensembles.items()}

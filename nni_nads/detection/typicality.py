@@ -8,8 +8,14 @@ from torch import Tensor, nn
 _NEIGHBOURS = 5
 
 
+def centre_and_spread(values: Tensor) -> Tensor:
+    """The median, and a standard deviation that a few hidden outliers cannot inflate."""
+    low, median, high = values.quantile(values.new_tensor([0.16, 0.5, 0.84]))
+    return torch.stack([median, ((high - low) / 2).clamp_min(1e-6 * (1 + median.abs()))])
+
+
 class Typicality(nn.Module):
-    """The mean distance to the nearest normal items, after whitening.
+    """The log distance to the nearest normal items, in deviations above the usual one.
 
     Neighbours, because the statistics of a mixed normal set are far from Gaussian.
     """
@@ -17,10 +23,11 @@ class Typicality(nn.Module):
     mean: Tensor
     whitening: Tensor
     normal: Tensor
+    usual: Tensor
 
     def __init__(self) -> None:
         super().__init__()
-        for name in ("mean", "whitening", "normal"):
+        for name in ("mean", "whitening", "normal", "usual"):
             self.register_buffer(name, torch.zeros(0, dtype=torch.float64))
 
     def fit(self, statistics: Tensor) -> None:
@@ -33,10 +40,15 @@ class Typicality(nn.Module):
         variances, axes = torch.linalg.eigh(correlation + ridge)
         self.whitening = scale[:, None] * axes * variances.rsqrt()
         self.normal = (statistics - self.mean) @ self.whitening
+        self.usual = centre_and_spread(self._log_distance(statistics, skip=1))  # past itself
 
     def forward(self, statistics: Tensor) -> Tensor:
+        return (self._log_distance(statistics) - self.usual[0]) / self.usual[1]
+
+    def _log_distance(self, statistics: Tensor, skip: int = 0) -> Tensor:
         distances = torch.cdist((statistics - self.mean) @ self.whitening, self.normal)
-        return distances.topk(min(_NEIGHBOURS, len(self.normal)), largest=False).values.mean(1)
+        nearest = distances.topk(skip + _NEIGHBOURS, largest=False).values[:, skip:]
+        return nearest.mean(1).clamp_min(1e-9).log()
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
         for name, _ in self.named_buffers():  # their shapes come from the data
