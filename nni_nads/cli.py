@@ -261,9 +261,8 @@ def export(
 
     detector = _load(run)
     export.export(detector, out, score)
-    print(
-        f"{out} maps a batch of shape (n, {str(detector.spec.input.shape)[1:]} to scores and p-values."
-    )
+    shape = ", ".join(map(str, detector.spec.input.shape))
+    print(f"{out} maps a batch of shape (n, {shape}) to scores and p-values.")
 
 
 def _load(run: Path) -> "CalibratedEnsemble":

@@ -11,13 +11,26 @@ _MAP = {"space": "feature-map", "levels": 1, "depth": 2, "learning_rate": 2e-3}
 _PRESETS: dict[str, dict[str, dict[str, Any]]] = {
     "quick": {
         "pixels": {},
-        "vector": _VECTOR | {"search_steps": 100, "search_batch_size": 64, "member_steps": 600, "batch_size": 128},
-        "map": _MAP | {"search_steps": 40, "search_batch_size": 2, "member_steps": 150, "batch_size": 4},
+        "vector": _VECTOR | {
+            "search_steps": 100, "search_batch_size": 64, "member_steps": 600, "batch_size": 128,
+        },
+        "map": _MAP | {
+            "search_steps": 40, "search_batch_size": 2, "member_steps": 150, "batch_size": 4,
+        },
     },
     "standard": {
-        "pixels": {"levels": 3, "depth": 8, "width": 48, "search_steps": 1500, "member_steps": 2500, "learning_rate": 3e-3},
-        "vector": _VECTOR | {"depth": 6, "width": 64, "search_steps": 1000, "search_batch_size": 64, "member_steps": 5000, "batch_size": 128},
-        "map": _MAP | {"depth": 4, "width": 64, "search_steps": 400, "search_batch_size": 2, "member_steps": 1500, "batch_size": 8},
+        "pixels": {
+            "levels": 3, "depth": 6, "width": 48, "learning_rate": 4e-3,
+            "search_steps": 1500, "member_steps": 3500, "batch_size": 32,
+        },
+        "vector": _VECTOR | {
+            "depth": 6, "width": 64,
+            "search_steps": 1000, "search_batch_size": 64, "member_steps": 5000, "batch_size": 128,
+        },
+        "map": _MAP | {
+            "depth": 4, "width": 64,
+            "search_steps": 400, "search_batch_size": 2, "member_steps": 1500, "batch_size": 8,
+        },
     },
 }  # fmt: skip
 

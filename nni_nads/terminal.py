@@ -1,4 +1,4 @@
-"""Progress bars and messages. They go to standard error, which leaves standard output to results."""
+"""Progress bars and messages, on standard error: standard output is for results."""
 
 import logging
 from collections.abc import Iterator

@@ -1,7 +1,6 @@
 """Training batches that are a pure function of the seed and the step, so a resume is exact."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
@@ -40,18 +39,15 @@ class Examples:
         )
 
 
-@dataclass
 class Batches:
-    """The steps of one round of training. A checkpoint follows each round."""
+    """The `steps` of one round of training. A checkpoint follows each round."""
 
-    examples: Examples
-    rows: range
-    batch_size: int
-    steps: int
-    seed: int
-    first_step: int = 0
-    rank: int = 0
-    ranks: int = 1
+    def __init__(
+        self, examples: Examples, rows: range, batch_size: int, steps: int, seed: int
+    ) -> None:
+        self.examples, self.rows = examples, rows
+        self.batch_size, self.steps, self.seed = batch_size, steps, seed
+        self.first_step, self.rank, self.ranks = 0, 0, 1  # `Rounds` moves these
 
     def __len__(self) -> int:
         return self.steps

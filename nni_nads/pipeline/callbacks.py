@@ -51,9 +51,10 @@ class Rounds(Callback):
     ) -> None:
         for name, value in (outputs if isinstance(outputs, dict) else {"loss": outputs}).items():
             self.figures[name].append(value.detach())
+        self.round_seconds = time.perf_counter() - self.started
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
-        self.seconds += time.perf_counter() - self.started
+        self.seconds += self.round_seconds
         if trainer.is_global_zero:
             figures = {name: torch.stack(v).mean().item() for name, v in self.figures.items()}
             if "held_out" in trainer.callback_metrics:

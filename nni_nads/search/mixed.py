@@ -35,7 +35,7 @@ def candidate_values(choice: Mutable) -> list[Any]:
 
 
 class MixedChoice(BaseSuperNetModule):
-    """Runs the `draws` that the strategy lends it for one step, and otherwise its likeliest value."""
+    """Runs the `draws` that the strategy lends it for a step, or else its likeliest value."""
 
     label: str
     draws: Draws | None = None

@@ -19,7 +19,7 @@ class NADS(OneShotStrategy):
         WAIC(x) = mean_m log p(x | a_m) - variance_weight * var_m log p(x | a_m).
 
     It searches any model space of `LayerChoice` and `InputChoice`. The evaluator is NNI's
-    `Classification`, or a Lightning module with `log_likelihood(batch)` such as `DensityEstimation`.
+    `Classification`, or a module with `log_likelihood(batch)` such as `DensityEstimation`.
 
     >>> strategy = NADS(samples=4)
     >>> NasExperiment(space, evaluator, strategy).run()  # doctest: +SKIP
@@ -34,7 +34,7 @@ class NADS(OneShotStrategy):
             `dimensions(batch)`, or one if it has no such method.
         arc_learning_rate: Adam's rate for the logits.
         warmup: The share of the search in which only the weights learn.
-        entropy_floor: The mean entropy of a choice, in nats, below which the logits are pushed back.
+        entropy_floor: A choice's mean entropy, in nats, below which the logits are pushed back.
         estimator: "relaxed" is the paper's. "hard" runs only the drawn candidates, and moves the
             logits by a score-function gradient.
         prune_below: Candidates whose probability falls below this stop being run.
