@@ -4,8 +4,8 @@ from setuptools import find_packages, setup
 
 FEATURES = ["timm>=1.0.20", "transformers>=4.48", "huggingface_hub"]
 PROBO = ["gpytorch>=1.13", "pyro-ppl>=1.9"]
-BASELINES = ["pytorch-ood>=0.2"]
-CHECKS = ["pytest", "hypothesis", "ruff", "mypy", "import-linter", "types-PyYAML", "types-requests"]
+BASELINES = ["pytorch-ood>=0.4"]
+CHECKS = ["pytest", "pytest-xdist", "hypothesis", "ruff", "mypy", "import-linter", "types-PyYAML", "types-requests"]
 TESTED_WITH = ["numpyro", "lmdb", "pandas"]
 PEERS = ["normflows", "optuna", "botorch", "scikit-image"]
 
