@@ -1,5 +1,6 @@
 """Pictures of an optimisation, for TensorBoard."""
 
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ class Board:
 
     def __init__(self, folder: Path, space: Space, sign: float) -> None:
         self._writer = SummaryWriter(str(folder))
+        weakref.finalize(self, self._writer.close)
         self._space, self._sign = space, sign
 
     def add_results(self, observations: list[Observation]) -> None:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import pairwise
 from numbers import Integral
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 
 import numpy as np
 from scipy.stats import qmc
+from threadpoolctl import ThreadpoolController
 
 from ..errors import NadsError
 from .acquisitions import ACQUISITIONS
@@ -96,6 +98,9 @@ class Optimizer:
         for name in getattr(self._model, "reads", ()):  # a misspelt name should cost no trials
             self._space.index(name)
 
+        # The matrices are small, and NumPy's idle threads would fight torch's for the cores.
+        self._one_blas_thread = partial(ThreadpoolController().limit, limits=1, user_api="blas")
+
         self._board = None
         if log_dir is not None:
             from .board import Board  # TensorBoard and matplotlib take seconds to import
@@ -118,7 +123,8 @@ class Optimizer:
         ranked: Any = ()
         if len(data.y) >= self._initial and not np.isnan(data.y).all():
             try:
-                ranked = self._rank(data, pending, pin)
+                with self._one_blas_thread():
+                    ranked = self._rank(data, pending, pin)
             except Exception:  # a model may fail in any way, and trials cost more than it does
                 _logger.warning("The model failed, so this point is a random one.", exc_info=True)
 
@@ -154,7 +160,8 @@ class Optimizer:
             raise NadsError("There is no result yet: no evaluation has given a value.")
         try:
             seed = self._step_seed()
-            mean, variance = _belief(self._model.inf(data, seed), data.x, seed)
+            with self._one_blas_thread():
+                mean, variance = _belief(self._model.inf(data, seed), data.x, seed)
         except Exception:
             _logger.warning("The model failed, so the result is the best seen.", exc_info=True)
             mean, variance = data.y, np.zeros_like(data.y)

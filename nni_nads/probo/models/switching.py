@@ -67,12 +67,11 @@ class _Switch:
         return {name: part.post(draws, seeds.pop()) for name, part in parts.items()}
 
     def gen(self, x: Points, z: Latents, seed: int) -> np.ndarray:
-        state_seed, value_seed = split_seed(seed, 2)
         odds = [part.gen(x, z[f"odds {k}"], seed) for k, part in enumerate(self.log_odds)]
-        logits = np.stack([np.zeros_like(odds[0]), *odds], axis=-1)
-        gumbel = np.random.default_rng(state_seed).gumbel(size=(len(logits), 1, len(odds) + 1))
-        state = (logits + gumbel).argmax(axis=-1)
+        # The likeliest state, not a draw: the odds never reach zero, and the unexplored values
+        # behind the cliff would keep luring runs over it.
+        state = np.argmax([np.zeros_like(odds[0]), *odds], axis=0)
         y = np.full(state.shape, np.nan)
         for k, branch in self.branches.items():
-            y = np.where(state == k, branch.gen(x, z[f"value {k}"], value_seed), y)
+            y = np.where(state == k, branch.gen(x, z[f"value {k}"], seed), y)
         return y
