@@ -5,8 +5,10 @@ from typing import Any
 
 from .settings import Settings
 
-_VECTOR = {"space": "vector", "levels": 1, "depth": 2, "learning_rate": 1e-3, "warm_start": False}
-_MAP = {"space": "feature-map", "levels": 1, "depth": 2, "learning_rate": 2e-3}
+# A flow over features starts from its Gaussian, so it needs no shared weights to start from.
+_FEATURES = {"levels": 1, "depth": 2, "estimator": "relaxed", "warm_start": False}
+_VECTOR = _FEATURES | {"space": "vector", "learning_rate": 1e-3}
+_MAP = _FEATURES | {"space": "feature-map", "learning_rate": 2e-3}
 
 _PRESETS: dict[str, dict[str, dict[str, Any]]] = {
     "quick": {
@@ -21,7 +23,7 @@ _PRESETS: dict[str, dict[str, dict[str, Any]]] = {
     "standard": {
         "pixels": {
             "levels": 3, "depth": 6, "width": 48, "learning_rate": 4e-3,
-            "search_steps": 1500, "member_steps": 3500, "batch_size": 32,
+            "search_steps": 4000, "member_steps": 3500, "batch_size": 32,
         },
         "vector": _VECTOR | {
             "depth": 6, "width": 64,

@@ -44,7 +44,7 @@ class Settings(BaseModel):
 
     # The search
     strategy: Literal["nads", "darts", "gumbel-darts", "uniform"] = "nads"
-    search_steps: Count = 400
+    search_steps: Count = 1200
     search_batch_size: Count = 8
     samples: Count = 4
     temperature: Positive = 1.5
@@ -54,7 +54,7 @@ class Settings(BaseModel):
     arc_learning_rate: NonNegative = 0.03
     warmup: Annotated[float, Field(ge=0, le=1)] = 0.0
     entropy_floor: NonNegative = 0.0
-    estimator: Literal["relaxed", "hard"] = "relaxed"
+    estimator: Literal["relaxed", "hard"] = "hard"
     prune_below: Annotated[float, Field(ge=0, lt=1)] = 0.0
 
     # The members
@@ -63,7 +63,7 @@ class Settings(BaseModel):
     batch_size: Count = 16
     learning_rate: Positive = 1e-2
     decay: bool = True
-    warm_start: bool = False
+    warm_start: bool = True
 
     # The detector
     weighting: Literal["uniform", "probability"] = "uniform"

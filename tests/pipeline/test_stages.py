@@ -45,7 +45,7 @@ class Interrupted(Exception):
     "settings",
     [
         {},
-        {"estimator": "hard", "warm_start": True},
+        {"estimator": "relaxed", "warm_start": False},
         {"strategy": "darts"},
         {"strategy": "gumbel-darts"},
     ],
