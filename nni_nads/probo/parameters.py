@@ -122,7 +122,8 @@ def _range(kind: str, values: list[Any]) -> Range:
     values = [float(v) if isinstance(v, str) else v for v in values]  # YAML 1.1 reads 1e-3 as text
     if len(values) != count or not all(map(is_number, values)):
         raise ValueError(f"_value must be {count} finite numbers")
-    a, b, step = (*values, None)[:3]
+    a, b = values[:2]
+    step = values[2] if count == 3 else None
     if step is not None and step <= 0:
         raise ValueError("the step must be positive")
 

@@ -1,7 +1,8 @@
 """What the adapters for probabilistic languages share: a posterior held as samples."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -31,7 +32,7 @@ def check_inference(inference: str, samples: int, steps: int) -> None:
         raise NadsError(f"samples and steps must be positive, not {samples!r} and {steps!r}.")
 
 
-def find_site(trace: dict[str, dict], name: str) -> dict:
+def find_site(trace: Mapping[str, Any], name: str) -> Any:
     if name not in trace:
         raise NadsError(f"The model has no site {name!r}, only {list(trace)}: name one with site=.")
     return trace[name]
