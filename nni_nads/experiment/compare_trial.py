@@ -9,11 +9,11 @@ import nni
 
 from ..comparison.grid import Comparison
 from .compare_tuner import TABLE, failure_file
-from .reporting import leaving_cause, link_tensorboard, report_progress, share_cores
+from .reporting import leaving_cause, link_tensorboard, own_parameters, report_progress, share_cores
 
 
 def main() -> None:
-    parameters = nni.get_next_parameter()
+    parameters = own_parameters()
     if not parameters:
         sys.exit("This is the trial command of CompareTuner. Without nnictl, use `nads compare`.")
     logging.basicConfig(format="%(message)s")

@@ -1,5 +1,7 @@
-"""The little that a tuner must ask of NNI's manager over its REST interface."""
+"""The little that a tuner and its trials must ask of NNI's manager over its REST interface."""
 
+import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -7,11 +9,26 @@ import requests
 
 
 class Manager:
-    def __init__(self, channel_url: str) -> None:
-        self.api = channel_url.replace("ws://", "http://").removesuffix("/tuner") + "/api/v1/nni"
+    def __init__(self, url: str) -> None:
+        self.url = url
         self.session = requests.Session()
-        self.session.trust_env = False  # no proxy stands between us and localhost
+        self.session.trust_env = False  # no proxy stands between us and the manager
         self.config = self._request("GET", "experiment").json()["params"]
+
+    @classmethod
+    def of_this_tuner(cls) -> "Manager":
+        channel = os.environ["NNI_TUNER_COMMAND_CHANNEL"]
+        return cls(channel.replace("ws://", "http://").removesuffix("/tuner"))
+
+    @property
+    def is_local(self) -> bool:
+        return self.config["trainingService"]["platform"] == "local"
+
+    @property
+    def url_for_trials(self) -> str:
+        if self.is_local:
+            return self.url
+        return self.url.replace("localhost", self.config["nniManagerIp"], 1)
 
     @property
     def code_directory(self) -> Path:
@@ -20,8 +37,11 @@ class Manager:
 
     @property
     def trials_sharing_cores(self) -> int:
-        is_local = self.config["trainingService"]["platform"] == "local"
-        return self.config["trialConcurrency"] if is_local else 1
+        return self.config["trialConcurrency"] if self.is_local else 1
+
+    def parameters_of(self, trial_id: str) -> dict[str, Any]:
+        trial = self._request("GET", f"trial-jobs/{trial_id}").json()
+        return json.loads(trial["hyperParameters"][0])["parameters"]
 
     def trial_count(self) -> int:
         return len(self._request("GET", "trial-jobs").json())
@@ -36,6 +56,7 @@ class Manager:
         )
 
     def _request(self, method: str, path: str, **arguments: Any) -> requests.Response:
-        response = self.session.request(method, f"{self.api}/{path}", timeout=30, **arguments)
+        url = f"{self.url}/api/v1/nni/{path}"
+        response = self.session.request(method, url, timeout=30, **arguments)
         response.raise_for_status()
         return response

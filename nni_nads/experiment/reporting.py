@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import nni
 import torch
@@ -12,6 +13,17 @@ import torch
 from ..errors import NadsError
 from ..files import write_text
 from ..progress import Progress
+from .manager import Manager
+
+
+def own_parameters() -> dict[str, Any]:
+    """The parameters that this trial is filed under. Empty outside an experiment.
+
+    NNI hands parameters out in the order in which trials ask, so two that start together may get
+    each other's, and the tuner would then take the end of one task for the end of the other.
+    """
+    handed = nni.get_next_parameter()
+    return Manager(handed["manager"]).parameters_of(nni.get_trial_id()) if handed else {}
 
 
 def share_cores(peers: int) -> None:

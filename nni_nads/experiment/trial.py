@@ -6,11 +6,11 @@ import sys
 import nni
 
 from ..pipeline.run import Run
-from .reporting import leaving_cause, link_tensorboard, report_progress, share_cores
+from .reporting import leaving_cause, link_tensorboard, own_parameters, report_progress, share_cores
 
 
 def main() -> None:
-    parameters = nni.get_next_parameter()
+    parameters = own_parameters()
     if not parameters:
         sys.exit("This is the trial command of NadsTuner. Without nnictl, use `nads fit`.")
     logging.basicConfig(format="%(message)s")

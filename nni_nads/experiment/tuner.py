@@ -2,10 +2,9 @@
 
 import itertools
 import logging
-import os
 import threading
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +34,7 @@ class StagingTuner(MsgDispatcherBase):
         # NNI would show an error raised here only as "did not connect", so checking waits.
         super().__init__()
         self.arguments = arguments
-        self.held = ExitStack()  # until the process ends
+        self.held = ExitStack()  # until the experiment ends
         self._lock = threading.Lock()  # the ends of trials arrive on a second thread
         self._ids = itertools.count()
         self._running: dict[int, str] = {}
@@ -68,11 +67,12 @@ class StagingTuner(MsgDispatcherBase):
                     super().process_command(command, data)
             except Exception as error:  # left to NNI, it would hang the experiment
                 self._ended = True
+                self.held.close()
                 log.error(error, exc_info=not isinstance(error, NadsError))
                 self.report_error(str(error))  # nnictl prints it
 
     def handle_initialize(self, data: Any) -> None:
-        self.manager = Manager(os.environ["NNI_TUNER_COMMAND_CHANNEL"])
+        self.manager = Manager.of_this_tuner()
         self.start(self.manager.code_directory)
         self.manager.limit_trials(_NO_LIMIT)  # users should not have to count stages and retries
         self.send(CommandType.Initialized, "")
@@ -119,13 +119,18 @@ class StagingTuner(MsgDispatcherBase):
                     "parameter_id": number,
                     "parameter_source": "algorithm",
                     "parameter_index": 0,
-                    "parameters": {"task": task, **self.parameters(task)},
+                    "parameters": {
+                        "task": task,
+                        "manager": self.manager.url_for_trials,
+                        **self.parameters(task),
+                    },
                 }
                 self.send(CommandType.NewTrialJob, nni.dump(trial))
         if not ready and not self._running:
             self._ended = True
             log.info(self.farewell())
-            print(self.farewell(), flush=True)
+            with suppress(OSError):  # the terminal that started nnictl may be gone
+                print(self.farewell(), flush=True)
             self.held.close()
             self.manager.limit_trials(self.manager.trial_count())
 

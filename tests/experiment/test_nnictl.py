@@ -28,6 +28,9 @@ def test_the_main_job(nnictl, tiny, tmp_path):
     assert {trial["status"] for trial in trials} == {"SUCCEEDED"}
     assert members[1]["startTime"] < members[0]["endTime"]  # side by side
     assert [trial["peers"] for trial in trials] == [1, 2, 2, 1]
+    for member in members:  # each ran the task that it is filed under
+        done = json.loads((tmp_path / "runs/nads" / member["task"] / "done.json").read_text())
+        assert json.loads(json.loads(member["finalMetricData"][0]["data"])) == pytest.approx(done)
     reports = nnictl.api(f"metric-data/{search['trialJobId']}")
     assert [report["type"] for report in reports] == ["PERIODICAL", "PERIODICAL", "FINAL"]
 
