@@ -1,7 +1,10 @@
 """`nads`: parses, calls, prints. Each command imports only what it needs, to start quickly."""
 
+import inspect
 import json
 import sys
+from collections.abc import Callable
+from inspect import Parameter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -29,61 +32,53 @@ Inliers = Annotated[str | None, Option(help="Normal data to evaluate on.")]
 Outliers = Annotated[list[str] | None, Option(help="Outlier data to evaluate on; one or several.")]
 Rate = Annotated[float | None, Option(help="The share of normal items to flag, such as 0.01.")]
 Score = Annotated[str, Option(help="default, likelihood, waic, disagreement, typicality or local.")]
-Preset = Annotated[str | None, Option(help="quick (the default), standard or paper.")]
-Features = Annotated[
-    str | None, Option(help="A backbone such as dinov2-small, or none for pixels.")
-]
-Size = Annotated[str | None, Option(help="The working resolution, such as 224 or 192x256.")]
-_ANY_SETTING: dict[str, Any] = {
-    "context_settings": {"allow_extra_args": True, "ignore_unknown_options": True},
-    "epilog": "Every other setting is a flag too, such as --seed 1, --members 8, "
-    "--strategy darts or --keep-folders. See docs/settings.md.",
-}
 
 
-@app.command(**_ANY_SETTING)
+def _with_settings(command: Callable[..., None]) -> Callable[..., None]:
+    """Give `command` a flag for every setting that it does not name itself."""
+    *own, _ = inspect.signature(command).parameters.values()
+    for name, field in Settings.model_fields.items():
+        if name not in command.__annotations__:
+            option = Option(help=field.description, rich_help_panel="Settings (docs/settings.md)")
+            is_switch = field.annotation in (bool, bool | None)
+            kind = Annotated[bool | None, option] if is_switch else Annotated[str | None, option]
+            own.append(Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=kind))
+    command.__signature__ = inspect.Signature(own)  # type: ignore[attr-defined]
+    return command
+
+
+@app.command()
+@_with_settings
 def init(
-    context: typer.Context,
     data: Data,
     config: Annotated[Path, Option(help="The YAML file to write.")] = Path("nads.yml"),
     out: Annotated[str, Option(help="The run folder.")] = "runs/nads",
-    preset: Preset = None,
-    features: Features = None,
     outliers: Outliers = None,
+    **given: Any,
 ) -> None:
     """Write a YAML file that runs NADS on DATA under nnictl."""
     from .experiment.config import experiment_yaml
 
     if config.exists():
         raise NadsError(f"{config} exists already. Remove it, or name another with --config.")
-    settings = _settings(
-        context, data=data, out=out, preset=preset, features=features, outliers=outliers
-    )
-    write_text(config, experiment_yaml(settings))
+    write_text(config, experiment_yaml(_settings(data=data, out=out, outliers=outliers, **given)))
     console.print(f"Now run: nnictl create --config {config} --foreground")
 
 
-@app.command(**_ANY_SETTING)
+@app.command()
+@_with_settings
 def fit(
-    context: typer.Context,
     data: Data,
     out: Annotated[str, Option(help="The run folder. The same command resumes it.")],
-    preset: Preset = None,
-    features: Features = None,
-    size: Size = None,
-    false_alarm_rate: Rate = None,
-    inliers: Inliers = None,
     outliers: Outliers = None,
+    **given: Any,
 ) -> None:
     """Search, train and calibrate a detector on the normal items in DATA."""
-    settings = _settings(
-        context, data=data, out=out, preset=preset, features=features, size=size,
-        false_alarm_rate=false_alarm_rate, inliers=inliers, outliers=outliers,
-    )  # fmt: skip
     from .data.reader import open_data
     from .pipeline.run import Run
 
-    run, source = Run(settings), open_data(data)  # bad data is refused before NNI's slow import
+    run = Run(_settings(data=data, out=out, outliers=outliers, **given))
+    source = open_data(data)  # bad data is refused before NNI's slow import
     from .pipeline import stages
 
     with progress_bars() as watch:
@@ -199,10 +194,10 @@ def sample(
     write_bytes(out, png(as_image(make_grid(_load(run).sample(count, temperature, seed)))))
 
 
-@app.command(**_ANY_SETTING)
+@app.command()
+@_with_settings
 def compare(
-    context: typer.Context,
-    data: Annotated[str, Argument(help="The normal images, or else finished run folders.")],
+    data: Annotated[list[str], Argument(help="The normal images, or else finished run folders.")],
     out: Annotated[Path, Option(help="The folder for the table. The same command resumes it.")],
     inliers: Inliers = None,
     outliers: Outliers = None,
@@ -211,21 +206,19 @@ def compare(
     auxiliary: Annotated[
         str | None, Option(help="Outliers for the baselines to learn from.")
     ] = None,
-    preset: Preset = None,
+    **given: Any,
 ) -> None:
     """Run methods by seeds on the same data and budget, and write one table."""
-    if (Path(data) / "run.json").is_file():
+    if len(data) > 1 or (Path(data[0]) / "run.json").is_file():
         from .comparison.table import write_table
 
-        if any([inliers, outliers, methods, seeds, auxiliary, preset]):
+        if any([inliers, outliers, methods, seeds, auxiliary, *given.values()]):
             raise NadsError("Finished runs are compared as they are, so only --out applies.")
-        print(write_table([Path(word) for word in (data, *context.args)], out))
+        print(write_table([Path(word) for word in data], out))
         return
     from .comparison.grid import Comparison
 
-    settings = _settings(
-        context, data=data, out=out, preset=preset, inliers=inliers, outliers=outliers
-    )
+    settings = _settings(data=data[0], out=out, inliers=inliers, outliers=outliers, **given)
     own = {"methods": methods, "seeds": seeds, "auxiliary": auxiliary}
     comparison = Comparison.parse(settings.given() | own, Path.cwd())
     from .comparison import entries
@@ -271,18 +264,8 @@ def _load(run: Path) -> "CalibratedEnsemble":
     return CalibratedEnsemble.load(run)
 
 
-def _settings(context: typer.Context, **named: Any) -> Settings:
-    """The named options, and each further `--key value`, `--key=value` or `--switch`."""
-    values, key = dict(named), None
-    for word in context.args:
-        if word.startswith("--"):
-            key, equals, text = word[2:].partition("=")
-            values[key] = text if equals else True
-        elif key is not None and values[key] is True:
-            values[key] = word
-        else:
-            raise NadsError(f"Unexpected argument {word!r}.")
-    return Settings.parse(values).anchored(Path.cwd())
+def _settings(**given: Any) -> Settings:
+    return Settings.parse(given).anchored(Path.cwd())
 
 
 def _print_metrics(results: dict[str, dict[str, dict[str, float]]]) -> None:

@@ -14,6 +14,8 @@ Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Side = Annotated[int, Field(ge=2, le=2048)]
+Preset = Literal["quick", "standard", "paper"]
+Rate = Annotated[float, Field(gt=0, lt=1)]
 Unit = Literal["nats", "bits_per_dim"]
 
 
@@ -24,16 +26,20 @@ class Settings(BaseModel):
 
     # Data
     data: str | None = None
-    inliers: str | None = None
+    inliers: str | None = Field(default=None, description="Normal data to evaluate on.")
     outliers: tuple[str, ...] = ()
     out: str | None = None
-    preset: Literal["quick", "standard", "paper"] = "quick"
+    preset: Preset = Field(default="quick", description="quick, standard or paper.")
     seed: Annotated[int, Field(ge=0)] = 0
-    features: str = "auto"
-    size: tuple[Side, Side] | None = None
+    features: str = Field(
+        default="auto", description="A backbone such as dinov2-small; none for pixels."
+    )
+    size: tuple[Side, Side] | None = Field(
+        default=None, description="The resolution: 224, or 192x256."
+    )
     bits: Annotated[int, Field(ge=1, le=8)] = 8
     max_items: Count = 20_000
-    keep_folders: bool = False
+    keep_folders: bool = Field(default=False, description="Keep each subfolder within one split.")
 
     # The flow
     space: str = "glow"
@@ -59,7 +65,7 @@ class Settings(BaseModel):
 
     # The members
     members: Annotated[int, Field(ge=1, le=100)] = 5
-    member_steps: Count = 1600
+    member_steps: Count = 1000
     batch_size: Count = 16
     learning_rate: Positive = 1e-2
     decay: bool = True
@@ -69,7 +75,7 @@ class Settings(BaseModel):
     weighting: Literal["uniform", "probability"] = "uniform"
     score_lambda: NonNegative = 1.0
     score_unit: Unit = "nats"
-    false_alarm_rate: Annotated[float, Field(gt=0, lt=1)] = 0.05
+    false_alarm_rate: Rate = Field(default=0.05, description="The share of normal items to flag.")
 
     # The hardware
     devices: Count = 1

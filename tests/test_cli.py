@@ -70,7 +70,7 @@ def test_calibrate_stores_the_new_calibration(nads, digits_run, tmp_path):
 def test_init_writes_a_config_that_nni_accepts(nads, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("my images").mkdir()
-    assert nads("init", "my images", "--members", 3, "--keep-folders", "--size=64x96")[0] == 0
+    assert nads("init", "--members", 3, "--keep-folders", "my images", "--size=64x96")[0] == 0
     ExperimentConfig.load("nads.yml").validate()
     assert yaml.safe_load(Path("nads.yml").read_text())["tuner"]["classArgs"] == {
         "data": str(tmp_path / "my images"),
@@ -87,7 +87,6 @@ def test_init_writes_a_config_that_nni_accepts(nads, tmp_path, monkeypatch):
     [
         ("fit nowhere --out run", "no file, folder or data set 'nowhere'"),
         ("fit empty --out run", "empty"),
-        ("fit digits --out run --memebers 3", "Did you mean 'members'?"),
         ("fit digits --out run --members 0", "Bad setting members"),
         ("fit digits --out run --false-alarm-rate 5", "Bad setting false_alarm_rate"),
         ("fit digits --out run --space glw", "No space 'glw'"),
@@ -104,3 +103,9 @@ def test_bad_input_is_named(nads, digits_run, tmp_path, monkeypatch, words, mess
     code, out, messages = nads(*(digits_run if word == "RUN" else word for word in words.split()))
     assert (code, out) == (1, "")
     assert message in messages
+
+
+def test_an_unknown_flag_names_the_nearest(nads):
+    code, _, messages = nads("fit", "digits", "--out", "run", "--memebers", 3)
+    assert code == 2
+    assert "--members" in messages
