@@ -15,7 +15,7 @@ setup(
     description="Neural architecture distribution search and ProBO for NNI",
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
-    python_requires=">=3.10",
+    python_requires=">=3.11",
     packages=find_packages(include=["nni_nads*", "search_spaces*"]),
     package_data={"": ["py.typed", "*.cpp", "*.jinja"]},
     install_requires=[
@@ -39,6 +39,7 @@ setup(
         "filelock",
         "requests",
         "psutil",
+        "threadpoolctl",
     ],
     extras_require={
         "features": FEATURES,

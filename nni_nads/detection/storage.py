@@ -39,14 +39,16 @@ def locate(path: Path | str) -> Path:
 def save(folder: Path, spec: DetectorSpec, tensors: Mapping[str, Tensor]) -> None:
     """The JSON comes last, so that it marks a whole detector."""
     content = serialised(tensors)
-    spec = spec.model_copy(update={"weights_sha256": hashlib.sha256(content).hexdigest()})
     if (folder / SPEC_FILE).exists():
         # Two files cannot be replaced as one, so only the JSON may change: a new calibration.
-        if _read_spec(folder).weights_sha256 != spec.weights_sha256:
+        stored_spec, stored = load(folder)
+        if serialised(stored) != content:
             raise NadsError(f"{folder} holds another detector. Remove it or save elsewhere.")
+        digest = stored_spec.weights_sha256
     else:
         write_bytes(folder / WEIGHTS_FILE, content)
-    write_json(folder / SPEC_FILE, spec.model_dump())
+        digest = hashlib.sha256(content).hexdigest()
+    write_json(folder / SPEC_FILE, spec.model_dump() | {"weights_sha256": digest})
 
 
 def load(folder: Path) -> tuple[DetectorSpec, dict[str, Tensor]]:

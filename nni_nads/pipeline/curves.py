@@ -25,6 +25,7 @@ class Curves(AbstractContextManager["Curves"]):
         )
         self.task, self.steps, self.watch = f"{stage} {view}", steps, watch
         self.board = Board(run.tensorboard / stage / view)
+        self.pictured = 0  # a picture costs as much as many steps, so each quarter gets one
         self.last: dict[str, float] = {}
 
     def __call__(self, finished: Round) -> None:
@@ -36,7 +37,9 @@ class Curves(AbstractContextManager["Curves"]):
         if "held_out" in figures:
             figures["held_out_bits_per_dim"] = self.bits + figures.pop("held_out")
         self.board.scalars(figures, finished.step)
-        if finished.probabilities is not None:
+        quarter = 4 * finished.step // self.steps
+        if finished.probabilities is not None and quarter > self.pictured:
+            self.pictured = quarter
             self.board.probabilities(finished.probabilities, finished.step)
         main = figures.get("held_out_bits_per_dim", figures["bits_per_dim"])
         self.last = {"default": main, **figures, "seconds": finished.seconds}

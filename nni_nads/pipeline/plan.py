@@ -26,6 +26,7 @@ from .splits import held_out_sizes, split
 log = logging.getLogger(__name__)
 
 MAX_VECTOR_LENGTH = 8192  # each member holds a square matrix of this side
+_MAX_HASHED = 100_000
 _MAX_NAMED = 10
 _PIXELS_A_POSITION = 8
 
@@ -74,7 +75,7 @@ def make_plan(run: Run, source: Source, watch: Watcher) -> Plan:
     for view, own in views.items():
         build_space(own, spec.views[view], depth=1)  # a bad space or size fails before work is kept
     return Plan(
-        fingerprint=source.fingerprint(),
+        fingerprint=fingerprint(source),
         input=spec,
         views=views,
         training=parts[0],
@@ -82,6 +83,12 @@ def make_plan(run: Run, source: Source, watch: Watcher) -> Plan:
         calibration=parts[2],
         unreadable=unreadable,
     )
+
+
+def fingerprint(source: Source) -> str:
+    """Of every item; of a huge set, of evenly spaced ones, which also shift if its size changes."""
+    indices = np.linspace(0, len(source) - 1, min(len(source), _MAX_HASHED)).round().astype(int)
+    return source.subset(indices).fingerprint()
 
 
 def space_sizes(settings: Settings) -> dict[str, int | bool]:

@@ -16,7 +16,7 @@ from .batches import Batches, Examples
 from .cache import cached_views, fill_cache
 from .curves import Curves
 from .forecast import forecast
-from .plan import Plan, build_space, make_plan
+from .plan import Plan, build_space, fingerprint, make_plan
 from .run import SEARCH, Run
 from .strategies import SEARCHES, OrderLogits, search_steps
 from .training import round_length, train
@@ -26,7 +26,7 @@ def prepare(run: Run, source: Source, watch: Watcher) -> Plan:
     """Make the plan and the cache, or check that the data is still what they were made from."""
     if run.plan_file.exists():
         plan = Plan.read(run.plan_file)
-        if source.fingerprint() != plan.fingerprint:
+        if fingerprint(source) != plan.fingerprint:
             raise NadsError(
                 f"The data has changed since the run in {run.folder} was started. "
                 "Restore it, or choose another `out`."

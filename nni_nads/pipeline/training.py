@@ -90,7 +90,7 @@ def _would_not_fit(flow: Flow, examples: int) -> bool:
 
     def count(tensor: torch.Tensor) -> None:
         nonlocal stored
-        stored += tensor.nbytes if tensor.ndim == 4 and tensor.grad_fn is not None else 0
+        stored += tensor.nbytes if tensor.ndim == 4 and len(tensor) == 1 else 0  # not weights
 
     flow.accelerate(kernel=hardware.device().type == "cpu")
     with torch.autograd.graph.saved_tensors_hooks(count, lambda _: torch.empty(0)):
