@@ -1,0 +1,149 @@
+"""The detector on photos: one-class CIFAR-10, defects on textures, and its false alarms.
+
+    python benchmarks/detection.py cifar WORK --data CIFAR --normal 1000 [--hidden 0.02]
+    python benchmarks/detection.py defects WORK --data DEFECTS
+    python benchmarks/detection.py alarms WORK --data CIFAR
+
+CIFAR holds train/<class>/ and test/<class>/, and DEFECTS comes from defect_data.py. WORK keeps
+the features and the runs, so a second call repeats no training. Each case prints JSON lines.
+"""
+
+import argparse
+import json
+import time
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import scipy.ndimage
+import scipy.stats
+import torch
+from feature_store import StoredBackbone
+from PIL import Image
+from sklearn.covariance import LedoitWolf
+from sklearn.metrics import roc_auc_score
+
+from nni_nads import Detector, hardware
+from nni_nads.data import backbone
+from nni_nads.data.reader import open_data
+from nni_nads.data.source import Source
+from nni_nads.detection import conformal
+
+Row = dict[str, Any]
+TEST_PER_CLASS = 200
+
+
+def fitted(options: argparse.Namespace, name: str, data: Any) -> tuple[Detector, float]:
+    start = time.process_time()
+    detector = Detector(out=options.work / name, **json.loads(options.settings)).fit(data)
+    return detector, round(time.process_time() - start)
+
+
+def first(source: Source, label: int, count: int) -> np.ndarray:
+    return np.flatnonzero(source.labels == label)[:count]
+
+
+def all_scores(
+    detector: Detector, batches: list[dict[str, torch.Tensor]]
+) -> dict[str, torch.Tensor]:
+    ensemble = detector.ensemble_
+    scores = [ensemble.scorer.scores(ensemble.evidence(views)) for views in batches]
+    return {name: torch.cat([batch[name] for batch in scores]).cpu() for name in scores[0]}
+
+
+def observed(detector: Detector, source: Source) -> dict[str, torch.Tensor]:
+    batches = [views for _, views, _ in detector.ensemble_.observe(source)]
+    return {view: torch.cat([batch[view] for batch in batches]) for view in batches[0]}
+
+
+def cifar(options: argparse.Namespace) -> Iterator[Row]:
+    train, test = (open_data(options.data / split) for split in ("train", "test"))
+    test = test.subset(np.concatenate([first(test, c, TEST_PER_CLASS) for c in range(10)]))
+    seen = None
+    for label in options.classes:
+        others = np.concatenate([first(train, c, 200) for c in range(10) if c != label])
+        count = round(options.hidden * options.normal)
+        hidden = np.random.default_rng(label).choice(others, count, replace=False)
+        normal = train.subset([*first(train, label, options.normal - count), *hidden])
+        detector, seconds = fitted(options, f"cifar-{options.normal}-{count}-{label}", normal)
+
+        seen = seen or observed(detector, test)  # the same for every class
+        batches = [{v: x[i : i + 100] for v, x in seen.items()} for i in range(0, len(test), 100)]
+        scores = all_scores(detector, batches)
+        if "vector" in seen:  # the peers get the same features, and all of the normal images
+            known, new = observed(detector, normal)["vector"].cpu(), seen["vector"].cpu()
+            scores["neighbours"] = torch.cdist(new, known).topk(2, largest=False).values.mean(1)
+            scores["gaussian"] = LedoitWolf().fit(known).mahalanobis(new)
+        row = {name: roc_auc_score(test.labels != label, values) for name, values in scores.items()}
+        shown = {train.names[i] for i in hidden} & set(detector.ensemble_.spec.suspects)
+        yield {"class": label, **row, "hidden": count, "shown": len(shown), "cpu_seconds": seconds}
+
+
+def defects(options: argparse.Namespace) -> Iterator[Row]:
+    for texture in options.textures:
+        folder = options.data / texture
+        detector, seconds = fitted(options, f"{options.data.name}-{texture}", folder / "train")
+        good, bad = (open_data(folder / part) for part in ("good", "defect"))
+        scores = [detector.ensemble_.score(source).scores for source in (good, bad)]
+        labels = np.repeat([0, 1], [len(good), len(bad)])
+        row = {n: roc_auc_score(labels, np.concatenate([s[n] for s in scores])) for n in scores[0]}
+        hits = []
+        for name, heat in zip(bad.names, detector.explain(bad).heat, strict=True):
+            mask = np.array(Image.open(folder / "masks" / name)) > 0
+            peak = np.unravel_index(heat.argmax(), heat.shape)
+            y, x = (np.array(peak) + 0.5) * mask.shape // heat.shape
+            hits.append(scipy.ndimage.distance_transform_edt(~mask)[int(y), int(x)] <= 4)
+        yield {"texture": texture, **row, "peak_on_defect": np.mean(hits), "cpu_seconds": seconds}
+
+
+def alarms(options: argparse.Namespace) -> Iterator[Row]:
+    """Twenty splits of 1,000 unseen normal images into 200 to calibrate on and 800 fresh ones."""
+    train, test = (open_data(options.data / split) for split in ("train", "test"))
+    detector, _ = fitted(options, "cifar-200-0-0", train.subset(first(train, 0, 200)))
+    unseen = [train.subset(first(train, 0, 1000)[200:]), test.subset(first(test, 0, 200))]
+    scores = -np.concatenate([detector.score_samples(source) for source in unseen])
+    splits = [np.random.default_rng(seed).permutation(scores) for seed in range(20)]
+    for rate in (0.01, 0.05):
+        counts = np.array([(conformal.p_values(s[200:], s[:200]) <= rate).sum() for s in splits])
+        law = scipy.stats.betabinom(800, int(rate * 201), 201 - int(rate * 201))
+        low, high = law.interval(0.95)
+        yield {
+            "rate": rate,
+            "mean": counts.mean(),
+            "law_mean": law.mean(),
+            "std": counts.std(ddof=1),
+            "law_std": law.std(),
+            "within_95": int(((low <= counts) & (counts <= high)).sum()),
+        }
+
+
+def main() -> None:
+    cases = {"cifar": cifar, "defects": defects, "alarms": alarms}
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("case", choices=cases)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--normal", type=int, default=1000)
+    parser.add_argument("--hidden", type=float, default=0.0)
+    parser.add_argument("--classes", type=int, nargs="+", default=range(10))
+    parser.add_argument("--textures", nargs="+", default=["brick", "grass", "gravel"])
+    parser.add_argument("--settings", default="{}", help="a JSON object")
+    options = parser.parse_args()
+
+    def stored(name: str, **arguments: Any) -> StoredBackbone:
+        # bfloat16 halves the time of the features, where the processor has it.
+        return loaded(name, options.work / "features", bfloat16=hardware.has_bfloat16())
+
+    loaded = cache(StoredBackbone)
+    backbone.Backbone = stored
+    for row in cases[options.case](options):
+        print(
+            json.dumps({k: round(v, 4) if isinstance(v, float) else v for k, v in row.items()}),
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()
