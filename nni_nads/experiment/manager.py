@@ -4,8 +4,21 @@ import json
 import os
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote, unquote
 
 import requests
+
+
+def escaped(parameters: dict[str, Any]) -> dict[str, Any]:
+    """NNI's parser takes // and # in a trial's parameters for comments, and then hangs."""
+    return {
+        key: quote(value, safe="/ ").replace("//", "/%2F") if isinstance(value, str) else value
+        for key, value in parameters.items()
+    }
+
+
+def unescaped(parameters: dict[str, Any]) -> dict[str, Any]:
+    return {key: unquote(v) if isinstance(v, str) else v for key, v in parameters.items()}
 
 
 class Manager:
@@ -41,7 +54,7 @@ class Manager:
 
     def parameters_of(self, trial_id: str) -> dict[str, Any]:
         trial = self._request("GET", f"trial-jobs/{trial_id}").json()
-        return json.loads(trial["hyperParameters"][0])["parameters"]
+        return unescaped(json.loads(trial["hyperParameters"][0])["parameters"])
 
     def trial_count(self) -> int:
         return len(self._request("GET", "trial-jobs").json())

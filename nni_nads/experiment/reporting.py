@@ -13,7 +13,7 @@ import torch
 from ..errors import NadsError
 from ..files import write_text
 from ..progress import Progress
-from .manager import Manager
+from .manager import Manager, unescaped
 
 
 def own_parameters() -> dict[str, Any]:
@@ -22,7 +22,7 @@ def own_parameters() -> dict[str, Any]:
     NNI hands parameters out in the order in which trials ask, so two that start together may get
     each other's, and the tuner would then take the end of one task for the end of the other.
     """
-    handed = nni.get_next_parameter()
+    handed = unescaped(nni.get_next_parameter() or {})
     return Manager(handed["manager"]).parameters_of(nni.get_trial_id()) if handed else {}
 
 

@@ -15,7 +15,7 @@ from nni.runtime.tuner_command_channel import CommandType
 from ..errors import NadsError
 from ..pipeline.run import ASSEMBLE, SEARCH, Run
 from ..settings import Settings
-from .manager import Manager
+from .manager import Manager, escaped, unescaped
 
 log = logging.getLogger("nni.nads")  # NNI sends its own loggers to dispatcher.log
 
@@ -81,7 +81,7 @@ class StagingTuner(MsgDispatcherBase):
         """After `nnictl resume`, the manager itself restarts the trials that were under way."""
         for trial in data:
             if isinstance(trial["parameter_id"], int):
-                self._running[trial["parameter_id"]] = trial["parameters"]["task"]
+                self._running[trial["parameter_id"]] = unescaped(trial["parameters"])["task"]
         self._ids = itertools.count(1 + max([*self._running, self.manager.trial_count()]))
 
     def handle_request_trial_jobs(self, data: int) -> None:
@@ -115,15 +115,12 @@ class StagingTuner(MsgDispatcherBase):
         for task in ready:
             if task not in self._running.values():
                 self._running[number := next(self._ids)] = task
+                common = {"task": task, "manager": self.manager.url_for_trials}
                 trial = {
                     "parameter_id": number,
                     "parameter_source": "algorithm",
                     "parameter_index": 0,
-                    "parameters": {
-                        "task": task,
-                        "manager": self.manager.url_for_trials,
-                        **self.parameters(task),
-                    },
+                    "parameters": escaped(common | self.parameters(task)),
                 }
                 self.send(CommandType.NewTrialJob, nni.dump(trial))
         if not ready and not self._running:

@@ -20,7 +20,7 @@ def test_the_main_job(nnictl, tiny, tmp_path):
     np.save(
         tmp_path / "normal.npy", open_data("digits:train@0-4").read(range(200), (1, 8, 8)).values
     )
-    nnictl.create("nads.yml", **tiny, data="../normal.npy")
+    nnictl.create("nads.yml", **tiny, data="../normal.npy", out="../runs/#1 ü")
     assert nnictl.wait() == "DONE"
 
     search, *members, assembly = trials = nnictl.trials()
@@ -29,12 +29,12 @@ def test_the_main_job(nnictl, tiny, tmp_path):
     assert members[1]["startTime"] < members[0]["endTime"]  # side by side
     assert [trial["peers"] for trial in trials] == [1, 2, 2, 1]
     for member in members:  # each ran the task that it is filed under
-        done = json.loads((tmp_path / "runs/nads" / member["task"] / "done.json").read_text())
+        done = json.loads((tmp_path / "runs/#1 ü" / member["task"] / "done.json").read_text())
         assert json.loads(json.loads(member["finalMetricData"][0]["data"])) == pytest.approx(done)
     reports = nnictl.api(f"metric-data/{search['trialJobId']}")
     assert [report["type"] for report in reports] == ["PERIODICAL", "PERIODICAL", "FINAL"]
 
-    run = tmp_path / "runs/nads"
+    run = tmp_path / "runs/#1 ü"
     final = json.loads(json.loads(assembly["finalMetricData"][0]["data"]))
     stored = json.loads((run / "metrics.json").read_text())
     assert final["default"] == stored["outliers"]["digits:test@5-9"]["default"]["auroc"]
