@@ -1,5 +1,6 @@
 """A comparison: a run folder for each method and seed. No torch, since the tuner imports it."""
 
+import difflib
 import importlib.util
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -49,6 +50,9 @@ class Comparison(BaseModel):
     def parse(cls, values: Mapping[str, Any], base: Path) -> "Comparison":
         """Validate a user's keys, with relative paths taken from `base`."""
         own_keys = cls.model_fields.keys() - {"settings"}
+        for key in values.keys() - own_keys - Settings.model_fields.keys():
+            if nearest := difflib.get_close_matches(str(key), own_keys, n=1, cutoff=0.8):
+                raise NadsError(f"Unknown setting {key!r}. Did you mean {nearest[0]!r}?")
         own = {k: v for k, v in values.items() if k in own_keys and v is not None}
         settings = Settings.parse({k: v for k, v in values.items() if k not in own_keys})
         try:

@@ -3,7 +3,7 @@ import pytest
 from nni_nads.report.board import Board
 
 
-@pytest.fixture(scope="module", autouse=True)
+@pytest.fixture(scope="module")
 def no_tensorboard_pictures():
     """Drawing them takes longer than these runs."""
     with pytest.MonkeyPatch.context() as patch:

@@ -15,6 +15,8 @@ from nni_nads.comparison.table import write_table
 from nni_nads.pipeline.run import Run
 from nni_nads.pipeline.stages import fit
 
+pytestmark = pytest.mark.usefixtures("no_tensorboard_pictures")
+
 METHODS_RUN = ["nads", "darts-single", "darts", "uniform"]
 T_OF_ONE_DEGREE = 12.706  # from a table of Student's distribution
 
@@ -133,6 +135,7 @@ def test_variants_change_a_method_or_add_one(small, tmp_path):
     ("changes", "message"),
     [
         ({"methods": "nads,drats"}, "Unknown method 'drats'"),
+        ({"method": "nads"}, "Did you mean 'methods'"),
         ({"seeds": 0}, "Bad setting seeds=0"),
         ({"strategy": "darts"}, "not `strategy`"),
         ({"inliers": None, "outliers": None}, "needs the setting `outliers`"),

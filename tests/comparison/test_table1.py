@@ -17,6 +17,8 @@ from nni_nads.pipeline.run import Run
 from nni_nads.pipeline.stages import fit
 from nni_nads.settings import Settings
 
+pytestmark = pytest.mark.usefixtures("no_tensorboard_pictures")
+
 ROOT = Path(__file__).parents[2]
 TINY = {"levels": 1, "depth": 1, "width": 16, "size": 8, "search_steps": 2, "member_steps": 2}
 formats = SimpleNamespace(**runpy.run_path(str(ROOT / "tests/data/formats.py")))
