@@ -1,0 +1,76 @@
+"""What each search of search_tuning.py learned, and whether its shared weights rank architectures.
+
+python benchmarks/search_diagnosis.py WORK
+"""
+
+import argparse
+import itertools
+from pathlib import Path
+
+import numpy as np
+import scipy.stats
+import torch
+
+from nni_nads.detection.storage import read_tensors
+from nni_nads.files import read_json
+from nni_nads.pipeline.callbacks import held_out_loss
+from nni_nads.pipeline.plan import Plan, build_space
+from nni_nads.pipeline.run import SEARCH, Run
+from nni_nads.pipeline.search import examples_of, learned_distribution
+
+RANKED = ("nads", "nads hard", "nads hard long", "darts")
+
+
+def describe(run: Run) -> str:
+    distribution = learned_distribution(run, "pixels")
+    choices = distribution.probabilities.values()
+    shares = {op: np.mean([choice[op] for choice in choices]) for op in ("identity", "zero")}
+    generator = torch.Generator().manual_seed(0)
+    ensembles = [[distribution.sample(generator) for _ in range(5)] for _ in range(40)]
+    weights = torch.tensor([[distribution.log_prob(a) for a in e] for e in ensembles]).softmax(1)
+    pairs = [pair for ensemble in ensembles for pair in itertools.combinations(ensemble, 2)]
+    unlike = np.mean([a[label] != b[label] for a, b in pairs for label in a])
+    return (
+        f"entropy {distribution.entropy() / len(choices):.2f}, identity {shares['identity']:.0%}, "
+        f"zero {shares['zero']:.0%}, edges unlike {unlike:.0%}, "
+        f"effective size of 5 {(1 / weights.square().sum(1)).median():.1f}"
+    )
+
+
+def rank_correlation(run: Run, members: list[dict]) -> float:
+    """Between the members' loss under the shared weights of `run`, and their loss as retrained."""
+    plan = Plan.read(run.plan_file)
+    space = build_space(plan.views["pixels"], plan.input.shape)
+    space.load_state_dict(read_tensors(run.weights(SEARCH, "pixels")))
+    examples, rows = examples_of(run, plan, "pixels"), plan.rows("validation")
+    shared = [held_out_loss(space.freeze(m["architecture"]), examples, rows) for m in members]
+    return scipy.stats.spearmanr(shared, [m["held_out_bits_per_dim"] for m in members]).statistic
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("work", type=Path)
+    finished = sorted(parser.parse_args().work.glob("*/seed-0/metrics.json"))
+    runs = {path.parts[-3]: Run.open(path.parent) for path in finished}
+    steps = runs["nads"].settings.member_steps
+    from_scratch = {
+        name: run
+        for name, run in runs.items()
+        if not run.settings.warm_start and run.settings.member_steps == steps
+    }
+    for name, run in from_scratch.items():
+        print(f"{name}: {describe(run)}")
+    # Not those that a ranked search drew itself, which its weights would favour.
+    members = [
+        read_json(run.result(stage, "pixels"))
+        for name, run in from_scratch.items()
+        if name not in RANKED and run.settings.strategy != "darts"
+        for stage in run.members
+    ]
+    for name in RANKED:
+        correlation = rank_correlation(runs[name], members)
+        print(f"{name}: Spearman {correlation:.2f} over {len(members)} architectures")
+
+
+if __name__ == "__main__":
+    main()
