@@ -1,0 +1,50 @@
+"""The code of docs/own-space.md, as it is printed there."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+from nni_nads import Detector
+from nni_nads.evaluation.metrics import separation
+
+ROOT = Path(__file__).parents[1]
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def blocks(language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs/own-space.md").read_text(), re.S)
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))  # for NNI's experiment folder
+    monkeypatch.chdir(tmp_path)
+
+
+def test_the_density_search_finds_the_true_curve(tmp_path):
+    (script := tmp_path / "guide.py").write_text(blocks("python")[0])
+    names = runpy.run_path(str(script))
+    assert names["distribution"].probabilities["shape"]["step"] > 0.8
+    assert names["ensemble"][0](names["points"]).shape == (1024,)
+
+
+def test_a_flow_plugs_in_by_its_entry_point(tmp_path, monkeypatch, tiny):
+    (tmp_path / "my_flows.py").write_text(blocks("python")[1])
+    (installed := tmp_path / "my_flows-1.dist-info").mkdir()
+    (installed / "METADATA").write_text("Name: my-flows\nVersion: 1\n")
+    group, entry = re.search(r'"(.+)"\]\n(.+)', blocks("toml")[0]).groups()
+    (installed / "entry_points.txt").write_text(f"[{group}]\n{entry}".replace('"', ""))
+    monkeypatch.syspath_prepend(tmp_path)
+
+    Detector(space="kernel-glow", out="run", **tiny | {"search_steps": 5}).fit("digits:train@0")
+    loaded = Detector.load("run")
+    scores = [-loaded.score_samples(f"digits:test@{digit}") for digit in (0, 1)]
+    assert separation(*scores)["auroc"] > 0.8
+
+
+def test_the_hub_example_learns():
+    strategy = runpy.run_path(str(ROOT / "examples/hub_classifier.py"))["search"](epochs=1)
+    assert len(strategy.distribution.mode) == 6  # the edges of NAS-Bench-201's cell
+    assert strategy.oneshot_module.trainer.callback_metrics["mean"] > -2.8  # chance is -3.32 bits
