@@ -5,7 +5,16 @@ from setuptools import find_packages, setup
 FEATURES = ["timm>=1.0.20", "transformers>=4.48", "huggingface_hub"]
 PROBO = ["gpytorch>=1.13", "pyro-ppl>=1.9"]
 BASELINES = ["pytorch-ood>=0.4"]
-CHECKS = ["pytest", "pytest-xdist", "hypothesis", "ruff", "mypy", "import-linter", "types-PyYAML", "types-requests"]
+CHECKS = [
+    "pytest",
+    "pytest-xdist",
+    "hypothesis",
+    "ruff",
+    "mypy",
+    "import-linter",
+    "types-PyYAML",
+    "types-requests",
+]
 TESTED_WITH = ["numpyro", "lmdb", "pandas"]
 PEERS = ["normflows", "optuna", "botorch", "scikit-image"]
 

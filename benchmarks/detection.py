@@ -24,6 +24,7 @@ from feature_store import StoredBackbone
 from PIL import Image
 from sklearn.covariance import LedoitWolf
 from sklearn.metrics import roc_auc_score
+from sklearn.neighbors import NearestNeighbors
 
 from nni_nads import Detector, hardware
 from nni_nads.data import backbone
@@ -45,39 +46,55 @@ def first(source: Source, label: int, count: int) -> np.ndarray:
     return np.flatnonzero(source.labels == label)[:count]
 
 
-def all_scores(
-    detector: Detector, batches: list[dict[str, torch.Tensor]]
-) -> dict[str, torch.Tensor]:
-    ensemble = detector.ensemble_
-    scores = [ensemble.scorer.scores(ensemble.evidence(views)) for views in batches]
-    return {name: torch.cat([batch[name] for batch in scores]).cpu() for name in scores[0]}
+def vectors(source: Source) -> np.ndarray:
+    """What `--features dinov2-small` fits its vector flows to.
+
+    On images this small the default score uses nothing else, so fitting these rows gives the same
+    score without the map's flows. `--whole` checks that.
+    """
+    model, rows = backbone.Backbone("dinov2-small"), []
+    for indices in np.array_split(np.arange(len(source)), -(-len(source) // 16)):
+        vector, _ = model(source.read(indices, (3, 224, 224)).values)
+        rows.append(torch.nn.functional.normalize(vector) * vector.shape[1] ** 0.5)
+    return torch.cat(rows).cpu().numpy()
 
 
-def observed(detector: Detector, source: Source) -> dict[str, torch.Tensor]:
-    batches = [views for _, views, _ in detector.ensemble_.observe(source)]
-    return {view: torch.cat([batch[view] for batch in batches]) for view in batches[0]}
+def cifar_vectors(options: argparse.Namespace) -> tuple[np.ndarray, np.ndarray]:
+    """Training and test vectors, each of shape (class, image, feature)."""
+    if not (path := options.work / "cifar.npz").exists():
+        arrays = {}
+        for split, count in (("train", 1000), ("test", TEST_PER_CLASS)):
+            source = open_data(options.data / split)
+            arrays[split] = [vectors(source.subset(first(source, c, count))) for c in range(10)]
+        np.savez(path, **arrays)
+    return np.load(path)["train"], np.load(path)["test"]
 
 
 def cifar(options: argparse.Namespace) -> Iterator[Row]:
-    train, test = (open_data(options.data / split) for split in ("train", "test"))
-    test = test.subset(np.concatenate([first(test, c, TEST_PER_CLASS) for c in range(10)]))
-    seen = None
+    train, test = cifar_vectors(options)
+    test, labels = np.concatenate(test), np.repeat(range(10), TEST_PER_CLASS)
+    count = round(options.hidden * options.normal)
     for label in options.classes:
-        others = np.concatenate([first(train, c, 200) for c in range(10) if c != label])
-        count = round(options.hidden * options.normal)
+        name = f"cifar-{options.normal}-{count}-{label}"
+        others = np.concatenate(np.delete(train, label, axis=0))
         hidden = np.random.default_rng(label).choice(others, count, replace=False)
-        normal = train.subset([*first(train, label, options.normal - count), *hidden])
-        detector, seconds = fitted(options, f"cifar-{options.normal}-{count}-{label}", normal)
+        normal = np.concatenate([hidden, train[label, : options.normal - count]])
+        if options.whole:
+            images, new = (open_data(options.data / split) for split in ("train", "test"))
+            detector, seconds = fitted(
+                options, name, images.subset(first(images, label, options.normal))
+            )
+            new = new.subset(np.concatenate([first(new, c, TEST_PER_CLASS) for c in range(10)]))
+        else:
+            (detector, seconds), new = fitted(options, f"{name}-rows", normal), open_data(test)
 
-        seen = seen or observed(detector, test)  # the same for every class
-        batches = [{v: x[i : i + 100] for v, x in seen.items()} for i in range(0, len(test), 100)]
-        scores = all_scores(detector, batches)
-        if "vector" in seen:  # the peers get the same features, and all of the normal images
-            known, new = observed(detector, normal)["vector"].cpu(), seen["vector"].cpu()
-            scores["neighbours"] = torch.cdist(new, known).topk(2, largest=False).values.mean(1)
-            scores["gaussian"] = LedoitWolf().fit(known).mahalanobis(new)
-        row = {name: roc_auc_score(test.labels != label, values) for name, values in scores.items()}
-        shown = {train.names[i] for i in hidden} & set(detector.ensemble_.spec.suspects)
+        # The peers get the same features, and all of the normal images.
+        scores = detector.ensemble_.score(new).scores | {
+            "neighbours": NearestNeighbors(n_neighbors=2).fit(normal).kneighbors(test)[0].mean(1),
+            "gaussian": LedoitWolf().fit(normal).mahalanobis(test),
+        }
+        row = {name: roc_auc_score(labels != label, values) for name, values in scores.items()}
+        shown = set(map(str, range(count))) & set(detector.ensemble_.spec.suspects)
         yield {"class": label, **row, "hidden": count, "shown": len(shown), "cpu_seconds": seconds}
 
 
@@ -100,10 +117,9 @@ def defects(options: argparse.Namespace) -> Iterator[Row]:
 
 def alarms(options: argparse.Namespace) -> Iterator[Row]:
     """Twenty splits of 1,000 unseen normal images into 200 to calibrate on and 800 fresh ones."""
-    train, test = (open_data(options.data / split) for split in ("train", "test"))
-    detector, _ = fitted(options, "cifar-200-0-0", train.subset(first(train, 0, 200)))
-    unseen = [train.subset(first(train, 0, 1000)[200:]), test.subset(first(test, 0, 200))]
-    scores = -np.concatenate([detector.score_samples(source) for source in unseen])
+    train, test = cifar_vectors(options)
+    detector, _ = fitted(options, "cifar-200-0-0-rows", train[0, :200])
+    scores = -detector.score_samples(np.concatenate([train[0, 200:], test[0]]))
     splits = [np.random.default_rng(seed).permutation(scores) for seed in range(20)]
     for rate in (0.01, 0.05):
         counts = np.array([(conformal.p_values(s[200:], s[:200]) <= rate).sum() for s in splits])
@@ -129,6 +145,7 @@ def main() -> None:
     parser.add_argument("--hidden", type=float, default=0.0)
     parser.add_argument("--classes", type=int, nargs="+", default=range(10))
     parser.add_argument("--textures", nargs="+", default=["brick", "grass", "gravel"])
+    parser.add_argument("--whole", action="store_true", help="fit images, with none hidden")
     parser.add_argument("--settings", default="{}", help="a JSON object")
     options = parser.parse_args()
 

@@ -90,7 +90,8 @@ class Detector(OutlierMixin, BaseEstimator):
             for k, v in ensemble.spec.settings.items()
             if k not in ("data", "inliers", "outliers")
         }
-        detector = cls(**settings | {"false_alarm_rate": ensemble.spec.false_alarm_rate})
+        settings["false_alarm_rate"] = ensemble.spec.false_alarm_rate
+        detector = cls(**settings)
         detector.ensemble_ = ensemble
         return detector
 

@@ -127,7 +127,8 @@ def _seen(
     detector: CalibratedEnsemble, name: str, source: Source, watch: Watcher
 ) -> tuple[dict[str, np.ndarray], dict[View, Tensor]]:
     """The readable items' scores, and their log-likelihoods under each view's members."""
-    scores, log_likelihoods, unreadable = [], [], set()
+    scores, log_likelihoods = [], []
+    unreadable: set[int] = set()
     for indices, views, errors in detector.observe(source):
         evidence = detector.evidence(views)
         scores.append(detector.scorer.scores(evidence))

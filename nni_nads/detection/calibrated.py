@@ -68,7 +68,7 @@ class CalibratedEnsemble:
     def score(self, source: Source, watch: Watcher = unwatched, task: str = "score") -> Scored:
         """Every score of every item, in memory that grows only with the results."""
         scores = {name: np.empty(len(source)) for name in self.spec.calibration}
-        errors = {}
+        errors: dict[int, str] = {}
         for indices, views, failed in self.observe(source):
             for name, values in self.scorer.scores(self.evidence(views)).items():
                 scores[name][indices.start : indices.stop] = values.cpu()
@@ -76,8 +76,8 @@ class CalibratedEnsemble:
                 log.warning(f"Cannot read {source.names[index]}: {cause}")
             errors |= failed
             watch(Progress(task, indices.stop, len(source)))
-        for values in scores.values():
-            values[list(errors)] = np.inf
+        for column in scores.values():
+            column[list(errors)] = np.inf
         return Scored(scores, errors)
 
     def calibration(self, score: str = "default") -> np.ndarray:

@@ -25,9 +25,8 @@ def embed(views: dict[View, Tensor]) -> Tensor:
     if "vector" in views:
         return views["vector"].float()
     pixels = views["pixels"].float()
-    return F.adaptive_avg_pool2d(pixels, [min(_POOLED_SIDE, s) for s in pixels.shape[2:]]).flatten(
-        1
-    )
+    height, width = (min(_POOLED_SIDE, side) for side in pixels.shape[2:])
+    return F.adaptive_avg_pool2d(pixels, (height, width)).flatten(1)
 
 
 def thumbnail_shape(shape: tuple[int, ...]) -> tuple[int, ...]:

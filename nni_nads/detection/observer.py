@@ -38,7 +38,8 @@ class Observer(nn.Module):
         views: dict[View, Tensor] = {}
         if self.backbone is not None:
             vector, feature_map = self.backbone(items)
-            feature_map = F.adaptive_avg_pool2d(feature_map, self.spec.views["map"][1:])
+            _, height, width = self.spec.views["map"]
+            feature_map = F.adaptive_avg_pool2d(feature_map, (height, width))
             views = {"vector": _equal_length(vector), "map": _equal_length(feature_map)}
         elif "vector" in self.spec.views:
             views["vector"] = items

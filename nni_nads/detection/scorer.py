@@ -1,6 +1,7 @@
 """All views' ensembles, joined into one score of each name."""
 
-from collections.abc import Collection, Mapping
+import math
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
@@ -20,8 +21,13 @@ _DEFAULT_TERMS = [
 ]
 
 
-def default_terms(views: Collection[View]) -> list[Term]:
-    return [term for term in _DEFAULT_TERMS if term.view in views]
+_MIN_MAP_POSITIONS = 64  # a coarser map shows no small defects, and only adds noise
+
+
+def default_terms(views: Mapping[View, tuple[int, ...]]) -> list[Term]:
+    """Given each view's shape."""
+    coarse = "map" in views and math.prod(views["map"][1:]) < _MIN_MAP_POSITIONS
+    return [t for t in _DEFAULT_TERMS if t.view in views and not (coarse and t.view == "map")]
 
 
 class Scorer(nn.Module):

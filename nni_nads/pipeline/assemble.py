@@ -36,7 +36,7 @@ def assemble(run: Run, plan: Plan, source: Source, watch: Watcher) -> Calibrated
         settings={k: v for k, v in run.settings.given().items() if k != "out"},
         input=plan.input,
         ensembles={view: _ensemble_spec(run, plan, view) for view in plan.views},
-        default=default_terms(plan.views),
+        default=default_terms(plan.input.views),
         false_alarm_rate=run.settings.false_alarm_rate,
     )
     scorer = build_scorer(spec)

@@ -1,5 +1,6 @@
 """Training batches that are a pure function of the seed and the step, so a resume is exact."""
 
+import math
 from collections.abc import Iterator
 from functools import lru_cache
 
@@ -23,7 +24,7 @@ class Examples:
 
     def sample(self) -> Tensor:
         """As many training items as is cheap. They are stored in random order."""
-        return self.held_out(self.training[: max(16, _MAX_VALUES // np.prod(self.cache.shape))])
+        return self.held_out(self.training[: max(16, _MAX_VALUES // math.prod(self.cache.shape))])
 
     def held_out(self, rows: range) -> Tensor:
         """As scoring sees them: features as they are, pixels with a fixed noise."""

@@ -132,7 +132,7 @@ def _suspects(detector: CalibratedEnsemble) -> list[dict[str, Any]]:
 
 
 def _architectures(detector: CalibratedEnsemble) -> dict[str, list[str]]:
-    pictures = {}
+    pictures: dict[str, list[str]] = {}
     for view, spec in detector.spec.ensembles.items():
         if probabilities := ArchitectureDistribution.from_json(spec.distribution).probabilities:
             figures = (probability_map(probabilities), likeliest_cells(probabilities))

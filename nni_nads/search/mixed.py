@@ -73,7 +73,7 @@ class MixedChoice(BaseSuperNetModule):
         return tensor.unflatten(0, (count, -1))
 
 
-class MixedLayer(LayerChoice, MixedChoice):  # type: ignore[misc]
+class MixedLayer(LayerChoice, MixedChoice):
     merge = True  # False keeps to the plain sum
 
     @classmethod
@@ -106,7 +106,7 @@ def _(edge: MixedLayer) -> Mixture:
     return Mixture([operations[k] for k in edge.draws.candidates], edge.draws.weights)
 
 
-class MixedInput(InputChoice, MixedChoice):  # type: ignore[misc]
+class MixedInput(InputChoice, MixedChoice):
     """Each allowed set of inputs is one candidate, so `n_chosen` above one is exact too."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

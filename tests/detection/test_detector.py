@@ -33,9 +33,8 @@ def images():
 
 
 def test_it_tells_other_digits_apart(detector):
-    normal, other = (detector.predict(f"digits:test@{classes}") for classes in ("0-1", "2-9"))
-    assert (normal == -1).mean() < 0.15
-    assert (other == -1).mean() > 0.5
+    normal, other = (detector.score_samples(f"digits:test@{digits}") for digits in ("0-1", "2-9"))
+    assert (normal[:, None] > other).mean() > 0.9
 
 
 def test_scores_follow_their_formulas(detector, images):
