@@ -18,7 +18,7 @@ from nni_nads.pipeline.plan import Plan, build_space
 from nni_nads.pipeline.run import SEARCH, Run
 from nni_nads.pipeline.search import examples_of, learned_distribution
 
-RANKED = ("nads", "nads hard", "nads hard long", "darts")
+RANKED = ("nads", "nads hard", "nads hard long")
 
 
 def describe(run: Run) -> str:

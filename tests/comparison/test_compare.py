@@ -26,7 +26,7 @@ def parsed(values, **changes):
 
 
 def flags(values):
-    return [word for key, value in values.items() for word in (f"--{key}", value)]
+    return [word for key, value in values.items() for word in (f"--{key}".replace("_", "-"), value)]
 
 
 def read(path):
