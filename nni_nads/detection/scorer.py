@@ -17,7 +17,7 @@ _DEFAULT_TERMS = [
     Term(view="pixels", score="typicality"),
     Term(view="pixels", score="likelihood"),
     Term(view="vector", score="likelihood"),
-    Term(view="map", score="local", handicap=1.0),
+    Term(view="map", score="local"),
 ]
 
 
@@ -56,14 +56,14 @@ class Scorer(nn.Module):
     def scores(self, evidence: Mapping[View, Evidence]) -> dict[str, Tensor]:
         own = {view: ensemble.scores(evidence[view]) for view, ensemble in self.ensembles.items()}
 
-        def joined(terms: list[tuple[View, str, float]]) -> Tensor:
+        def joined(terms: list[tuple[View, str]]) -> Tensor:
             if len(terms) == 1:
                 return own[terms[0][0]][terms[0][1]]  # in its own unit
-            standard = [self._standard(v, n, own[v][n]) - handicap for v, n, handicap in terms]
+            standard = [self._standard(v, n, own[v][n]) for v, n in terms]
             return torch.stack(standard).amax(0)
 
-        terms = {name: [(view, name, 0.0) for view in own if name in own[view]] for name in SCORES}
-        terms["default"] = [(term.view, term.score, term.handicap) for term in self.default]
+        terms = {name: [(view, name) for view in own if name in own[view]] for name in SCORES}
+        terms["default"] = [(term.view, term.score) for term in self.default]
         return {name: joined(parts) for name, parts in terms.items() if parts}
 
     def heat(self, evidence: Mapping[View, Evidence]) -> Tensor | None:

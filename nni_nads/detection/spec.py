@@ -41,7 +41,6 @@ class Term(BaseModel):
 
     view: View
     score: str
-    handicap: float = 0.0  # taken off the standardised score
 
 
 class DetectorSpec(BaseModel):
