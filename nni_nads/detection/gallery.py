@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -12,6 +13,7 @@ MAX_REFERENCES = 2000
 MAX_SUSPECTS = 24
 _THUMBNAIL_SIDE = 48
 _POOLED_SIDE = 16
+_NEIGHBOURS = 5
 
 
 class Gallery(NamedTuple):
@@ -27,6 +29,12 @@ def embed(views: dict[View, Tensor]) -> Tensor:
     pixels = views["pixels"].float()
     height, width = (min(_POOLED_SIDE, side) for side in pixels.shape[2:])
     return F.adaptive_avg_pool2d(pixels, (height, width)).flatten(1)
+
+
+def isolation(views: dict[View, Tensor], references: Tensor) -> Tensor:
+    """The mean distance to the nearest references, less the very nearest: it may be the item."""
+    distances = torch.cdist(embed(views), references)
+    return distances.topk(1 + _NEIGHBOURS, largest=False).values[:, 1:].mean(1)
 
 
 def thumbnail_shape(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -137,16 +137,22 @@ def _fill_gallery(
 ) -> None:
     rows = plan.rows("training")[: gallery.MAX_REFERENCES]
     references = plan.training[: len(rows)]
-    suspects = np.array(plan.items)[
-        np.argsort(-scores, kind="stable")[: gallery.MAX_SUSPECTS]
-    ].tolist()
+    embeddings = torch.cat([gallery.embed(views) for views in _cached(detector, run, plan, rows)])
+
+    # A Gaussian over hundreds of features hides the outliers that it was fitted to. Their distance
+    # from their neighbours does not, so for vectors that stands in for the score.
+    unusual = [scores] if any(term.view != "vector" for term in detector.spec.default) else []
+    if "vector" in plan.views:
+        batches = _cached(detector, run, plan, range(len(plan.items)))
+        unusual.append(np.concatenate([gallery.isolation(v, embeddings) for v in batches]))
+    in_turn = np.argsort(-np.stack(unusual), kind="stable").T.flatten()
+    suspects = [plan.items[row] for row in dict.fromkeys(in_turn)][: gallery.MAX_SUSPECTS]
 
     def thumbnails(items: list[int]) -> Tensor:
         if len(plan.input.shape) == 1:
             return torch.zeros(0)
         return source.read(items, gallery.thumbnail_shape(plan.input.shape)).values
 
-    embeddings = torch.cat([gallery.embed(views) for views in _cached(detector, run, plan, rows)])
     detector.gallery = gallery.Gallery(embeddings, thumbnails(references), thumbnails(suspects))
     detector.spec.references = [source.names[i] for i in references]
     detector.spec.suspects = [source.names[i] for i in suspects]

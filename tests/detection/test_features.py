@@ -72,3 +72,10 @@ def test_other_weights_under_the_same_name_are_refused(run, backbone, tmp_path):
     spec.write_text(spec.read_text().replace(str(backbone), str(changed)))
     with pytest.raises(NadsError, match="not the ones this detector was fitted with"):
         Detector.load(tmp_path)
+
+
+def test_outliers_hidden_among_the_normal_rows_are_the_suspects(tiny):
+    rows = np.random.default_rng(0).normal(size=(200, 100))
+    rows[:4] *= 1.6
+    detector = Detector(**tiny | {"strategy": "uniform", "members": 1}).fit(rows)
+    assert set(detector.ensemble_.spec.suspects[:4]) == {"0", "1", "2", "3"}
