@@ -38,7 +38,7 @@ def test_the_main_job(nnictl, tiny, tmp_path):
     final = json.loads(json.loads(assembly["finalMetricData"][0]["data"]))
     stored = json.loads((run / "metrics.json").read_text())
     assert final["default"] == stored["outliers"]["digits:test@5-9"]["default"]["auroc"]
-    assert len(Detector.load(run).predict("digits:test")) == 360
+    assert set(Detector.load(run).predict("digits:test")) == {-1, 1}
     assert f"The detector is in {run / 'detector'}" in (tmp_path / "nnictl.log").read_text()
 
     board = nnictl.api("tensorboard", "POST", json={"trials": search["trialJobId"]})  # the button

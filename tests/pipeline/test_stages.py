@@ -77,7 +77,10 @@ def test_a_run_interrupted_in_every_stage_ends_as_an_undisturbed_one(new_run, se
 def test_kill_9_then_the_same_command(new_run, tiny, nads):
     fit(calm := new_run("calm", member_steps=100))
     killed = new_run("killed")
-    flags = [f"--{key}={value}" for key, value in (tiny | {"member_steps": 100}).items()]
+    flags = [
+        f"--{key.replace('_', '-')}={value}"
+        for key, value in (tiny | {"member_steps": 100}).items()
+    ]
     words = ["fit", DATA, "--out", str(killed.folder), *flags]
     process = subprocess.Popen(
         [sys.executable, "-c", "from nni_nads.cli import main; main()", *words]
