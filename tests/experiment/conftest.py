@@ -57,8 +57,8 @@ class Nnictl:
         trials = sorted(self.api("trial-jobs"), key=lambda trial: trial["startTime"])
         return [t | yaml.safe_load(t["hyperParameters"][0])["parameters"] for t in trials]
 
-    def log(self):
-        return (self.home / "nni-experiments" / self.id / "log/nnimanager.log").read_text()
+    def log(self, name="nnimanager"):
+        return (self.home / "nni-experiments" / self.id / f"log/{name}.log").read_text()
 
     def _start(self, *words):
         with socket.create_server(("127.0.0.1", 0)) as free:

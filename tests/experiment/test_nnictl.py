@@ -39,7 +39,7 @@ def test_the_main_job(nnictl, tiny, tmp_path):
     stored = json.loads((run / "metrics.json").read_text())
     assert final["default"] == stored["outliers"]["digits:test@5-9"]["default"]["auroc"]
     assert set(Detector.load(run).predict("digits:test")) == {-1, 1}
-    assert f"The detector is in {run / 'detector'}" in (tmp_path / "nnictl.log").read_text()
+    assert f"The detector is in {run / 'detector'}" in nnictl.log("dispatcher")
 
     board = nnictl.api("tensorboard", "POST", json={"trials": search["trialJobId"]})  # the button
 
