@@ -16,6 +16,7 @@ searchSpace:
 
 tuner:
   className: nni_nads.probo.ProBOTuner
+  codeDirectory: . # NNI insists on one
   classArgs:
     optimize_mode: maximize
     model: switching

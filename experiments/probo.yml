@@ -22,6 +22,7 @@ searchSpace:
 
 tuner:
   className: nni_nads.probo.ProBOTuner
+  codeDirectory: . # NNI insists on one
   classArgs:
     optimize_mode: minimize
     model: switching

@@ -47,9 +47,11 @@ def link_tensorboard(events: Path) -> None:
         places.append(output.parents[3] / "trials" / output.name / "output")
     events.mkdir(parents=True, exist_ok=True)
     for place in places:
-        place.mkdir(parents=True, exist_ok=True)
-        (place / "tensorboard").unlink(missing_ok=True)
-        (place / "tensorboard").symlink_to(events, target_is_directory=True)
+        # A link inside the folder: NNI would resolve the folder itself into a shell command.
+        link = place / "tensorboard" / "run"
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.unlink(missing_ok=True)
+        link.symlink_to(events, target_is_directory=True)
 
 
 @contextmanager

@@ -130,3 +130,10 @@ def test_a_wrong_setting_ends_in_an_error_and_not_a_hang(experiment):
     experiment.create(3, model="swiching")
     experiment.wait_for(lambda: experiment.status() == "ERROR")
     assert "Unknown model 'swiching'" in (experiment.home / "log" / "dispatcher.log").read_text()
+
+
+@pytest.mark.parametrize("name", ["probo", "probo-nads"])
+def test_shipped_experiments_pass_nnis_validation(name):
+    from nni.experiment import ExperimentConfig
+
+    ExperimentConfig.load(Path(__file__).parents[2] / "experiments" / f"{name}.yml").validate()
