@@ -52,7 +52,6 @@ def test_the_main_job(nnictl, tiny, tmp_path):
             return False
 
     nnictl.until(shows_the_search)
-    nnictl.api("tensorboard-tasks", "DELETE")
 
 
 def test_darts_is_stopped_and_resumed(nnictl, tiny, tmp_path):
