@@ -1,7 +1,6 @@
 """The adapter for NumPyro."""
 
-from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -13,22 +12,12 @@ from numpyro.infer.autoguide import AutoMultivariateNormal
 
 from ..protocol import Data, Latents, Posterior
 from ..space import Points
-from .sampled import Sampled, check_inference, find_site
+from .sampled import Program, Sampled, find_site
 
 
 @dataclass(frozen=True)
-class NumPyroModel:
+class NumPyroModel(Program):
     """A ProBO model from a plain NumPyro function `program(x, y=None)`; see `PyroModel`."""
-
-    program: Callable[..., Any]
-    _: KW_ONLY
-    inference: str = "nuts"
-    samples: int = 256
-    steps: int = 200
-    site: str = "y"
-
-    def __post_init__(self) -> None:
-        check_inference(self.inference, self.samples, self.steps)
 
     def inf(self, data: Data, seed: int) -> Posterior:
         sampler = self._nuts if self.inference == "nuts" else self._svi

@@ -1,8 +1,8 @@
 """The adapter for Pyro."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,13 +15,13 @@ from torch import Tensor
 
 from ..protocol import Data, Latents, Posterior
 from ..space import Points
-from .sampled import Sampled, check_inference, find_site
+from .sampled import Program, Sampled, find_site
 
 _MOST_PLATES = 8  # the plate over draws lies left of any that the program has
 
 
 @dataclass(frozen=True)
-class PyroModel:
+class PyroModel(Program):
     """A ProBO model from a plain Pyro function `program(x, y=None)`.
 
     `x` maps each parameter's name to a tensor of its values, and `y` holds the results.
@@ -32,16 +32,6 @@ class PyroModel:
         steps: Warm-up steps of NUTS, or gradient steps of SVI.
         site: The site whose mean is optimised: the observed one, or a `pyro.deterministic`.
     """
-
-    program: Callable[..., Any]
-    _: KW_ONLY
-    inference: str = "nuts"
-    samples: int = 256
-    steps: int = 200
-    site: str = "y"
-
-    def __post_init__(self) -> None:
-        check_inference(self.inference, self.samples, self.steps)
 
     def inf(self, data: Data, seed: int) -> Posterior:
         samples = self._sample(_named_tensors(data.x), as_tensor(data.y_or_worst), seed)

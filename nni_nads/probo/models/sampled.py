@@ -1,7 +1,7 @@
 """What the adapters for probabilistic languages share: a posterior held as samples."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
@@ -36,3 +36,18 @@ def find_site(trace: Mapping[str, Any], name: str) -> Any:
     if name not in trace:
         raise NadsError(f"The model has no site {name!r}, only {list(trace)}: name one with site=.")
     return trace[name]
+
+
+@dataclass(frozen=True)
+class Program:
+    """A user's program and how to infer it, in any language. `PyroModel` explains the fields."""
+
+    program: Callable[..., Any]
+    _: KW_ONLY
+    inference: str = "nuts"
+    samples: int = 256
+    steps: int = 200
+    site: str = "y"
+
+    def __post_init__(self) -> None:
+        check_inference(self.inference, self.samples, self.steps)
