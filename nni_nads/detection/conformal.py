@@ -27,6 +27,11 @@ def items_needed(rate: float) -> int:
     return math.ceil(1 / rate - _ROUNDING) - 1
 
 
+def rank(count: int, rate: float) -> int:
+    """Which of `count` calibration scores, from the highest, is the threshold for `rate`."""
+    return math.floor(rate * (count + 1) + _ROUNDING)
+
+
 def threshold(calibration: ArrayLike, rate: float) -> float:
     """A score above this has a p-value of at most `rate`."""
     normal = np.sort(calibration)
@@ -37,7 +42,7 @@ def threshold(calibration: ArrayLike, rate: float) -> float:
             f"items, and there are {len(normal)}. Ask for {lowest:g} or more, or calibrate on "
             "more normal items with `nads calibrate`."
         )
-    return float(normal[-math.floor(rate * (len(normal) + 1) + _ROUNDING)])
+    return float(normal[-rank(len(normal), rate)])
 
 
 def discoveries(p: np.ndarray, rate: float) -> np.ndarray:

@@ -9,6 +9,7 @@ import numpy as np
 import scipy.stats
 
 from ..data.source import Source
+from ..detection import conformal
 from ..detection.calibrated import CalibratedEnsemble, Scored
 from ..evaluation.metrics import evaluate
 from ..progress import Watcher, unwatched
@@ -85,7 +86,7 @@ def render(
 
 def _verdict(detector: CalibratedEnsemble, judged: Judged) -> dict[str, Any]:
     count, normal = len(judged.scores), len(detector.calibration())
-    rank = max(1, int(detector.spec.false_alarm_rate * (normal + 1) + 1e-9))
+    rank = conformal.rank(normal, detector.spec.false_alarm_rate)
     by_chance = scipy.stats.betabinom(max(1, count), rank, normal + 1 - rank)
     errors = list(judged.scored.errors.items())
     return {
