@@ -26,7 +26,7 @@ setup(
     long_description_content_type="text/markdown",
     python_requires=">=3.11",
     packages=find_packages(include=["nni_nads*", "search_spaces*"]),
-    package_data={"": ["py.typed", "*.cpp", "*.jinja"]},
+    package_data={"": ["py.typed", "kernel/*", "*.jinja"]},
     install_requires=[
         "nni==3.0",
         "setuptools<81",  # nnictl imports pkg_resources

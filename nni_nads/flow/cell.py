@@ -45,8 +45,9 @@ class Cell(nn.Module):
         self.head = zeroed(nn.Conv2d(width, outputs, size, 1, size // 2))
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.fast and (y := compiled.cell(x, self.stems, self.edges, self.head)) is not None:
-            return y
+        fits = x.ndim == 4 and x.shape[1] == self.stems[0].in_channels
+        if self.fast and fits and (job := compiled.job_for(x, [self])):
+            return job.cell(x)
         nodes = [stem(x) for stem in self.stems]
         nodes.append(self.edges[0](nodes[0]) + self.edges[1](nodes[1]))
         nodes.append(self.edges[2](nodes[0]) + self.edges[3](nodes[1]) + self.edges[4](nodes[2]))

@@ -10,28 +10,9 @@ from torch import Tensor, nn
 from ..errors import NadsError
 from .base import Flow, Latent
 from .cell import Cell, Choose
-from .chain import Chain
-from .layers import ActNorm, AffineCoupling, Gaussian, InvertibleConv, Logit, SplitPrior, zeroed
+from .layers import Gaussian, Logit, SplitPrior, zeroed
 from .operations import IMAGE_OPERATIONS
-
-
-class Step(nn.Module):
-    """Actnorm, an invertible 1x1 convolution and an affine coupling."""
-
-    def __init__(self, channels: int, network: nn.Module) -> None:
-        super().__init__()
-        self.norm = ActNorm(channels)
-        self.mix = InvertibleConv(channels)
-        self.coupling = AffineCoupling(channels, network)
-
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        x, norm_log_det = self.norm(x)
-        x, mix_log_det = self.mix(x)
-        x, log_det = self.coupling(x)
-        return x, log_det + (norm_log_det + mix_log_det)
-
-    def inverse(self, y: Tensor) -> Tensor:
-        return self.norm.inverse(self.mix.inverse(self.coupling.inverse(y)))
+from .steps import Step, Steps
 
 
 class Margin(nn.Module):
@@ -68,7 +49,7 @@ class Level(nn.Module):
         super().__init__()
         channels, height, width = shape
         self.margin = Margin(*shape) if height % 2 or width % 2 else None
-        self.steps = Chain(Step(4 * channels, network(k, 4 * channels)) for k in range(depth))
+        self.steps = Steps(Step(4 * channels, network(k, 4 * channels)) for k in range(depth))
         self.last = last
         self.prior = (
             Gaussian(4 * channels, height // 2, width // 2) if last else SplitPrior(2 * channels)
@@ -170,9 +151,9 @@ class Glow(Flow):
     def initialize(self, x: Tensor) -> None:
         """Start each actnorm where its input has zero mean and unit variance."""
         hooks = [
-            module.register_forward_pre_hook(lambda norm, inputs: norm.initialize(*inputs))
+            module.register_forward_pre_hook(lambda steps, inputs: steps.initialize(*inputs))
             for module in self.modules()
-            if isinstance(module, ActNorm)
+            if isinstance(module, Steps)
         ]
         self(x[:256])
         for hook in hooks:

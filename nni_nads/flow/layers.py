@@ -16,6 +16,13 @@ def mix_channels(matrix: Tensor, x: Tensor) -> Tensor:
         return torch.bmm(matrix.expand(x.shape[0], -1, -1), x.flatten(2)).view_as(x)
 
 
+def lu_matrix(permutation: Tensor, triangles: Tensor, diagonal: Tensor) -> Tensor:
+    """P L U, of one set of factors or of a stack. L has ones on its diagonal."""
+    with torch.autocast(triangles.device.type, enabled=False):
+        upper = triangles.triu(1) + diagonal.diag_embed()
+        return permutation @ (upper + triangles.tril(-1) @ upper)
+
+
 class Logit(nn.Module):
     """Stretches [0, 1] over the real line.
 
@@ -70,9 +77,7 @@ class InvertibleConv(nn.Module):
         self.log_diagonal = nn.Parameter(upper.diagonal().abs().log())
 
     def matrix(self) -> Tensor:
-        with torch.autocast(self.sign.device.type, enabled=False):
-            upper = self.triangles.triu(1) + torch.diag(self.sign * self.log_diagonal.exp())
-            return self.permutation @ torch.addmm(upper, self.triangles.tril(-1), upper)
+        return lu_matrix(self.permutation, self.triangles, self.sign * self.log_diagonal.exp())
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return mix_channels(self.matrix(), x), self.log_diagonal.sum()
@@ -130,12 +135,16 @@ class SplitPrior(nn.Module):
         super().__init__()
         self.network = zeroed(nn.Conv2d(channels, 2 * channels, 3, padding=1))
 
+    def _mean_and_log_std(self, kept: Tensor) -> tuple[Tensor, ...]:
+        with torch.autocast(kept.device.type, enabled=False):
+            return self.network(kept).chunk(2, dim=1)
+
     def forward(self, x: Tensor, kept: Tensor) -> tuple[Tensor, Tensor]:
-        mean, log_std = self.network(kept).to(x.dtype).chunk(2, dim=1)
+        mean, log_std = self._mean_and_log_std(kept)
         return (x - mean) * (-log_std).exp(), -log_std.sum(1)
 
     def inverse(self, z: Tensor, kept: Tensor) -> Tensor:
-        mean, log_std = self.network(kept).to(z.dtype).chunk(2, dim=1)
+        mean, log_std = self._mean_and_log_std(kept)
         return z * log_std.exp() + mean
 
 

@@ -1,5 +1,6 @@
 """Every fast path against the plain code: values and gradients."""
 
+import copy
 import shutil
 
 import pytest
@@ -33,7 +34,7 @@ def cell_of(choose, width=16, size=3):
 
 def assert_kernel_agrees(cell, x):
     expected = values_and_gradients(cell, x)
-    assert compiled.cell(x, cell.stems, cell.edges, cell.head) is not None
+    assert compiled.job_for(x, [cell])
     cell.fast = True
     assert_agree(values_and_gradients(cell, x), expected)
     with torch.no_grad():
@@ -64,10 +65,86 @@ def test_kernel_for_narrower_vectors(capability, monkeypatch, perturb):
     if capability == "AVX2" and not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
         pytest.skip("no AVX2")
     library = build.build(capability)
-    monkeypatch.setattr(build, "kernel", lambda: library)
+    monkeypatch.setattr(build, "kernel", lambda bfloat16: library)
     names = iter(["sep_conv_3x3", "max_pool_3x3", "dil_conv_5x5", "avg_pool_3x3", "skip"])
     cell = perturb(cell_of(lambda label, candidates: candidates[next(names)]()))
     assert_kernel_agrees(cell, torch.randn(2, 3, 9, 5))
+
+
+def random_glow(seed, choose):
+    torch.manual_seed(seed)
+    shape = (1 + seed % 3, *torch.randint(4, 30, (2,)).tolist())
+    flow = Glow(shape, depth=1 + seed % 3, width=16 * (1 + seed % 2), choose=choose)
+    return flow, torch.rand(1 + seed % 4, *shape)
+
+
+def kernel_calls(monkeypatch):
+    calls, call = [], compiled.Job.call
+    monkeypatch.setattr(compiled.Job, "call", lambda *a: calls.append(a[1]) or call(*a))
+    return calls
+
+
+@needs_compiler
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("seed", range(8))
+def test_kernel_equals_whole_levels(seed, threads, at_random, perturb, monkeypatch):
+    flow, x = random_glow(seed, at_random)
+    expected = values_and_gradients(perturb(flow, 0.02).double(), x.double())
+    flow.float().accelerate()
+    calls = kernel_calls(monkeypatch)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    actual = values_and_gradients(flow, x)
+    assert calls.count("steps_backward") == 2
+    assert_agree([a.double() for a in actual], expected, 1e-3)
+    assert all(map(torch.equal, actual, values_and_gradients(flow, x)))
+    with torch.no_grad():
+        assert torch.equal(flow(x), actual[0])
+
+
+@needs_compiler
+def test_kernel_keeps_the_coupling_exact_far_into_both_tails(at_random):
+    steps = Glow((16, 2, 2), levels=1, depth=1, width=16, choose=at_random).levels[0].steps
+    cell, x = steps[0].coupling.network, torch.randn(1, 64, 1, 1)
+    for raw in (-80, -9, -2.3, 0, 1.5, 14, 100):
+        cell.head.bias.data[32:] = raw + torch.rand(32)
+        cell.fast = False
+        y, log_det = steps.double()(x.double())
+        cell.fast = True
+        fast_y, fast_log_det = steps.float()(x)
+        assert_agree([fast_y[:, 32:].double()], [y[:, 32:]], 2e-6)
+        torch.testing.assert_close(fast_log_det.double(), log_det, rtol=1e-6, atol=1e-5)
+    cell.head.bias.data[-1] = torch.nan
+    assert steps(x)[1].isnan().all()
+
+
+@needs_compiler
+@pytest.mark.skipif(not torch.cpu._is_avx512_bf16_supported(), reason="no native bfloat16")
+@pytest.mark.parametrize("seed", range(6))
+def test_bfloat16_kernel_errs_about_as_much_as_autocast(seed, at_random, perturb):
+    def outcome(kernel, bfloat16):
+        flow.accelerate(kernel=kernel)
+        with torch.autocast("cpu", torch.bfloat16, enabled=bfloat16):
+            z = flow.encode(x)[-1].z
+        weights = list(flow.parameters())
+        gradients = torch.autograd.grad(z.square().sum(), weights, materialize_grads=True)
+        return z, torch.cat([gradient.flatten() for gradient in gradients])
+
+    flow, x = random_glow(seed, at_random)
+    perturb(flow, 0.02)
+    outcomes = outcome(False, False), outcome(False, True), outcome(True, True)
+    for exact, autocast, kernel in zip(*outcomes, strict=True):
+        assert 1e-5 * exact.norm() < (kernel - exact).norm() < 2 * (autocast - exact).norm()
+
+
+@needs_compiler
+def test_an_accelerated_flow_starts_from_the_same_actnorm(at_random):
+    flow, x = random_glow(2, at_random)
+    fast = copy.deepcopy(flow)
+    fast.accelerate()
+    for each in (flow, fast):
+        each.initialize(x)
+    assert flow.levels[1].steps[0].norm.shift.abs().sum() > 0
+    assert_agree(fast.parameters(), list(flow.parameters()))
 
 
 def test_without_a_compiler_torch_does_the_work(monkeypatch, tmp_path, caplog, at_random, perturb):

@@ -1,4 +1,4 @@
-"""Compile cell.cpp for this machine, once. Without a compiler, torch does the same work."""
+"""Compile the kernel for this machine, once. Without a compiler, torch does the same work."""
 
 import ctypes
 import hashlib
@@ -12,20 +12,25 @@ from pathlib import Path
 
 import torch
 
-_SOURCE = Path(__file__).with_name("cell.cpp")
+_SOURCES = Path(__file__).with_name("kernel")
 _COMMON = ["-std=c++17", "-O3", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
+_COMMON += ["-fvisibility=hidden"]  # or the two precisions would share their inline functions
 _BY_CAPABILITY = {
     "AVX512": ["-DLANES=16", "-mavx512f", "-mavx512dq", "-mfma"],
     "AVX2": ["-DLANES=8", "-mavx2", "-mfma"],
 }
+_BFLOAT16 = ["-DBFLOAT16", "-mavx512bf16", "-mavx512bw"]
 
 
 @cache
-def kernel() -> ctypes.CDLL | None:
+def kernel(bfloat16: bool = False) -> ctypes.CDLL | None:
+    """With `bfloat16`, matrix products round their operands, if this CPU does that natively."""
     if os.environ.get("NADS_KERNEL") == "0":
         return None
+    capability = torch.backends.cpu.get_cpu_capability()
+    bfloat16 = bfloat16 and capability == "AVX512" and torch.cpu._is_avx512_bf16_supported()
     try:
-        return build(torch.backends.cpu.get_cpu_capability())
+        return build(capability, bfloat16)
     except (OSError, subprocess.CalledProcessError) as error:
         logging.getLogger(__name__).warning(
             "The CPU kernel could not be built, so flows run several times slower. It needs a "
@@ -35,16 +40,19 @@ def kernel() -> ctypes.CDLL | None:
         return None
 
 
-def build(capability: str) -> ctypes.CDLL:
-    flags = _COMMON + _BY_CAPABILITY.get(capability, ["-DLANES=4"])
-    key = hashlib.sha256(_SOURCE.read_bytes() + repr((flags, platform.machine())).encode())
+def build(capability: str, bfloat16: bool = False) -> ctypes.CDLL:
+    flags = _COMMON + _BY_CAPABILITY.get(capability, ["-DLANES=4"]) + _BFLOAT16 * bfloat16
+    sources = b"".join(path.read_bytes() for path in sorted(_SOURCES.iterdir()))
+    key = hashlib.sha256(sources + repr((flags, platform.machine())).encode())
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nni-nads"
-    library = folder / f"cell-{key.hexdigest()[:16]}.so"
+    library = folder / f"kernel-{key.hexdigest()[:16]}.so"
     if not library.exists():
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as own:  # trials may build side by side
             draft = Path(own) / library.name
-            command = [os.environ.get("CXX", "c++"), *flags, str(_SOURCE), "-o", str(draft)]
-            subprocess.run(command, check=True, capture_output=True)
+            command = [os.environ.get("CXX", "c++"), *flags, str(_SOURCES / "entries.cpp")]
+            subprocess.run([*command, "-o", str(draft)], check=True, capture_output=True)
             draft.replace(library)
-    return ctypes.CDLL(str(library))
+    loaded = ctypes.CDLL(str(library))
+    loaded.cell_tape.restype = loaded.steps_tape.restype = ctypes.c_long
+    return loaded

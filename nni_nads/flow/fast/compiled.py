@@ -1,10 +1,12 @@
-"""A cell as one call of the compiled kernel, for float32 on the CPU."""
+"""A cell, or all steps of a level, as one call of the compiled kernel, for float32 on the CPU."""
 
 import ctypes
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 
 from ..operations import AveragePool, MaxPool, Projection, SeparableConv, Zero
 from . import build
@@ -14,85 +16,140 @@ _KINDS = {nn.Identity: 0, AveragePool: 1, MaxPool: 2, Projection: 3, SeparableCo
 _FILTERS = {(3, 1), (3, 2), (5, 1), (5, 2)}  # (size, dilation)
 
 
-def cell(x: Tensor, stems: nn.ModuleList, edges: nn.ModuleList, head: nn.Conv2d) -> Tensor | None:
-    """What `Cell.forward` gives, or None where the kernel does not apply."""
-    if torch.compiler.is_compiling() or not x.is_cpu or x.dtype != torch.float32:
+class Job(NamedTuple):
+    """Cells of one size and a batch, in the terms of kernel/weights.h."""
+
+    library: ctypes.CDLL
+    sizes: list[int]
+    candidates: list[int]
+    weights: list[Tensor]
+    mix: Tensor
+    threads: int
+    trains: bool
+
+    def cell(self, x: Tensor) -> Tensor:
+        """What `Cell.forward` gives."""
+        return _Cell.apply(self, x.contiguous(), self.mix, *self.weights)
+
+    def steps(self, x: Tensor, maps: Tensor) -> tuple[Tensor, Tensor]:
+        """For each cell, its affine map [matrix | offset] of the channels and then its coupling.
+
+        Gives the output, and the couplings' log-determinant at each position.
+        """
+        return _Steps.apply(self, x.contiguous(), self.mix, maps.contiguous(), *self.weights)
+
+    def call(self, function: str, *arguments: Tensor | Sequence[Tensor] | None) -> int:
+        integers = [(ctypes.c_int * len(own))(*own) for own in (self.sizes, self.candidates)]
+        return getattr(self.library, function)(*integers, *map(_pointer, arguments))
+
+
+def job_for(x: Tensor, cells: Sequence[Any]) -> Job | None:
+    """None where the kernel does not apply."""
+    head = cells[0].head.weight
+    outputs, width, size, _ = head.shape
+    if torch.compiler.is_compiling() or width % 16 or size not in (1, 3):
         return None
-    mixtures = [mixture_of(edge) for edge in edges]
-    if head.in_channels % 16 or not all(map(_is_supported, mixtures)) or build.kernel() is None:
+    if not all(tensor.is_cpu and tensor.dtype == torch.float32 for tensor in (x, head)):
         return None
 
-    # The head runs as the adjoint of a convolution, which wants its filters mirrored.
-    weights = [*stems.parameters(), head.weight.transpose(0, 1).flip(2, 3)]
-    table, columns = [], []
-    operations = [(edge, op) for edge, mixture in enumerate(mixtures) for op in mixture.operations]
-    for column, (edge, op) in enumerate(operations):
-        if not isinstance(op, Zero):
-            table += [edge, _KINDS[type(op)], *_filter(op)]
-            columns.append(column)
-            weights += op.parameters()
+    weights: list[Tensor] = []
+    candidates, mixtures, columns = [], [], []
+    for index, cell in enumerate(cells):
+        if cell.head.weight.shape != head.shape:
+            return None
+        for layer in (*cell.stems, cell.head):
+            weights += layer.weight, layer.bias
+        for edge, mixture in enumerate(map(mixture_of, cell.edges)):
+            if not mixture.is_known() or not _FILTERS.issuperset(map(_filter, mixture.operations)):
+                return None
+            mixtures.append(mixture)
+            for operation in mixture.operations:
+                columns.append(not isinstance(operation, Zero))
+                if columns[-1]:
+                    candidates += [index, edge, _KINDS[type(operation)], *_filter(operation)]
+                    weights += _weights(operation)
 
-    mix = _mix(mixtures)[:, columns]
-    if len(x) % len(mix):
+    mix, threads = _mix(mixtures, columns), torch.get_num_threads()
+    rounded = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.bfloat16
+    if len(x) % len(mix) or (library := build.kernel(rounded)) is None:
         return None
-    sizes = [len(x), len(mix), x.shape[1], head.out_channels, *x.shape[2:], head.in_channels]
-    sizes += [head.kernel_size[0], len(columns), torch.get_num_threads()]
-    y = _Cell.apply(
-        sizes, table, torch.is_grad_enabled(), x.contiguous(), mix.contiguous(), *weights
-    )
-    return y + head.bias[:, None, None]  # type: ignore[index]
+    sizes = [len(x), len(mix), *x.shape[2:], weights[0].shape[1], outputs, width, size]
+    sizes += [len(cells), mix.shape[1], threads]
+    weights = [weight.contiguous() for weight in weights]
+    return Job(library, sizes, candidates, weights, mix, threads, torch.is_grad_enabled())
 
 
 def _filter(operation: nn.Module) -> tuple[int, int]:
     return (operation.size, operation.dilation) if isinstance(operation, SeparableConv) else (3, 1)
 
 
-def _is_supported(mixture: Mixture) -> bool:
-    return mixture.is_known() and all(_filter(op) in _FILTERS for op in mixture.operations)
+def _weights(operation: nn.Module) -> list[Tensor]:
+    if isinstance(operation, SeparableConv):
+        return [operation.depthwise.weight, operation.pointwise.weight]
+    return [operation.weight] if isinstance(operation, Projection) else []
 
 
-def _mix(mixtures: list[Mixture]) -> Tensor:
-    draws = max((len(weights) for _, weights in mixtures if weights is not None), default=1)
+def _mix(mixtures: Sequence[Mixture], columns: Sequence[bool]) -> Tensor:
+    """The weight of each candidate in each draw, where `columns` is true."""
+    draws = max((len(weights) for _, weights in mixtures if weights is not None), default=0)
+    if not draws:
+        return torch.ones(1, sum(columns))
     one = torch.ones(draws, 1)
-    return torch.cat([one if w is None else w.float().expand(draws, -1) for _, w in mixtures], 1)
+    parts = [one if w is None else w if len(w) == draws else w * one for _, w in mixtures]
+    return torch.cat(parts, 1).float()[:, torch.tensor(columns)].contiguous()
 
 
-def _call(function: str, sizes: list[int], table: list[int], *tensors: Tensor | None) -> None:
-    integers = [(ctypes.c_int * len(values))(*values) for values in (sizes, table)]
-    pointers = [ctypes.c_void_p(None if t is None else t.data_ptr()) for t in tensors]
-    getattr(build.kernel(), function)(*integers, *pointers)
+def _pointer(value: Tensor | Sequence[Tensor] | None) -> Any:
+    if value is None or isinstance(value, Tensor):
+        return value if value is None else ctypes.c_void_p(value.data_ptr())
+    return (ctypes.c_void_p * len(value))(*map(Tensor.data_ptr, value))
+
+
+def _by_image(mix: Tensor, images: int, is_needed: bool) -> Tensor | None:
+    """Room for the gradient of `mix`, before it is summed over the images of each draw."""
+    return mix.new_zeros(len(mix), images // len(mix), mix.shape[1]) if is_needed else None
 
 
 class _Cell(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        sizes: list[int],
-        table: list[int],
-        trains: bool,
-        x: Tensor,
-        mix: Tensor,
-        *weights: Tensor,
-    ) -> Tensor:
-        images, _, _, outputs, rows, columns, width, *_ = sizes
-        flat = torch.cat([weight.reshape(-1) for weight in weights]).float()
-        nodes = x.new_empty(images, 2, rows * columns, width) if trains else None
-        y = x.new_empty(images, outputs, rows, columns)
-        _call("cell_forward", sizes, table, flat, x, mix, nodes, y)
-        ctx.layout, ctx.shapes = (sizes, table), [weight.shape for weight in weights]
-        ctx.save_for_backward(flat, x, mix, nodes)
+    def forward(ctx: Any, job: Job, x: Tensor, mix: Tensor, *weights: Tensor) -> Tensor:
+        tape = x.new_empty(len(x), job.call("cell_tape")) if job.trains else None
+        y = x.new_empty(len(x), len(weights[5]), *x.shape[2:])
+        job.call("cell_forward", weights, mix, x, tape, y)
+        ctx.job = job
+        ctx.save_for_backward(x, tape, mix, *weights)
         return y
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        flat, x, mix, nodes = ctx.saved_tensors
-        dx, d_flat = torch.empty_like(x), torch.zeros_like(flat)
-        d_mix = x.new_zeros(len(mix), len(x) // len(mix), mix.shape[1])
-        sizes, table = ctx.layout
-        _call(
-            "cell_backward", sizes, table, flat, x, mix, nodes, dy.contiguous(), dx, d_mix, d_flat
-        )
-        parts = d_flat.split([shape.numel() for shape in ctx.shapes])
-        d_weights = [part.view(shape) for part, shape in zip(parts, ctx.shapes, strict=True)]
-        return None, None, None, dx, d_mix.sum(1), *d_weights
+        x, tape, mix, *weights = ctx.saved_tensors
+        dx, *d_weights = map(torch.empty_like, (x, *weights))
+        d_mix = _by_image(mix, len(x), ctx.needs_input_grad[2])
+        ctx.job.call("cell_backward", weights, mix, x, tape, dy.contiguous(), dx, d_mix, d_weights)
+        return None, dx, None if d_mix is None else d_mix.sum(1), *d_weights
+
+
+class _Steps(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, job: Job, x: Tensor, mix: Tensor, maps: Tensor, *weights: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        tape = x.new_empty(len(x), job.call("steps_tape")) if job.trains else None
+        y, log_det = torch.empty_like(x), x.new_empty(len(x), *x.shape[2:])
+        job.call("steps_forward", weights, mix, maps, x, tape, y, log_det)
+        ctx.job = job
+        ctx.save_for_backward(tape, mix, maps, *weights)
+        return y, log_det
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor, d_log_det: Tensor) -> tuple[Tensor | None, ...]:
+        tape, mix, maps, *weights = ctx.saved_tensors
+        dy, d_log_det = dy.contiguous(), d_log_det.contiguous()
+        dx, *d_weights = map(torch.empty_like, (dy, *weights))
+        d_mix = _by_image(mix, len(dy), ctx.needs_input_grad[2])
+        d_maps = maps.new_zeros(ctx.job.threads, *maps.shape)
+        gradients = (dx, d_mix, d_maps, d_weights)
+        ctx.job.call("steps_backward", weights, mix, maps, tape, dy, d_log_det, *gradients)
+        return None, dx, None if d_mix is None else d_mix.sum(1), d_maps.sum(0), *d_weights

@@ -1,0 +1,68 @@
+"""The steps of one level of a Glow."""
+
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .cell import Cell
+from .chain import Chain
+from .fast import compiled
+from .layers import ActNorm, AffineCoupling, InvertibleConv, lu_matrix
+
+
+class Step(nn.Module):
+    """Actnorm, an invertible 1x1 convolution and an affine coupling."""
+
+    def __init__(self, channels: int, network: nn.Module) -> None:
+        super().__init__()
+        self.norm = ActNorm(channels)
+        self.mix = InvertibleConv(channels)
+        self.coupling = AffineCoupling(channels, network)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        x, norm_log_det = self.norm(x)
+        x, mix_log_det = self.mix(x)
+        x, log_det = self.coupling(x)
+        return x, log_det + (norm_log_det + mix_log_det)
+
+    def inverse(self, y: Tensor) -> Tensor:
+        return self.norm.inverse(self.mix.inverse(self.coupling.inverse(y)))
+
+
+class Steps(Chain):
+    """A chain that runs as one call of the CPU kernel, if all its networks are fast cells."""
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        steps: list[Any] = list(self)
+        cells = [step.coupling.network for step in steps]
+        if (
+            not (self.recompute and torch.is_grad_enabled())
+            and all(type(cell) is Cell and cell.fast for cell in cells)
+            and x.shape[1] == cells[0].head.out_channels
+            and (job := compiled.job_for(x, cells))
+        ):
+            maps, maps_log_det = self._affine_maps()
+            y, log_det = job.steps(x, maps)
+            return y, log_det + maps_log_det
+        return super().forward(x)
+
+    def initialize(self, x: Tensor) -> None:
+        steps: list[Any] = list(self)
+        for step in steps:
+            step.norm.initialize(x)
+            x, _ = step(x)
+
+    def _affine_maps(self) -> tuple[Tensor, Tensor]:
+        """Each step's actnorm and 1x1 convolution as [matrix | offset], and their log-determinant."""
+
+        def stacked(name: str) -> Tensor:
+            return torch.stack(list(map(attrgetter(name), self)))
+
+        log_diagonal, log_scale = stacked("mix.log_diagonal"), stacked("norm.log_scale")
+        diagonal = stacked("mix.sign") * log_diagonal.exp()
+        matrices = lu_matrix(stacked("mix.permutation"), stacked("mix.triangles"), diagonal)
+        matrices = matrices * log_scale.exp().view(len(self), 1, -1)
+        offsets = (matrices * stacked("norm.shift").view(len(self), 1, -1)).sum(2, keepdim=True)
+        return torch.cat([matrices, offsets], 2), log_diagonal.sum() + log_scale.sum()
