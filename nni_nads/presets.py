@@ -6,7 +6,9 @@ from typing import Any
 from .settings import Settings
 
 # A flow over features starts from its Gaussian, so it needs no shared weights to start from.
-_FEATURES = {"levels": 1, "depth": 2, "estimator": "relaxed", "warm_start": False}
+_FEATURES = {
+    "levels": 1, "depth": 2, "estimator": "relaxed", "optimizer": "adam", "warm_start": False,
+}  # fmt: skip
 _VECTOR = _FEATURES | {"space": "vector", "learning_rate": 1e-3}
 _MAP = _FEATURES | {"space": "feature-map", "learning_rate": 2e-3}
 
@@ -43,6 +45,7 @@ _PAPER = {
     "estimator": "relaxed", "temperature": 1.5, "final_temperature": 1.5, "entropy_floor": 0.0,
     "prune_below": 0.0, "search_lambda": 1.0, "search_unit": "bits_per_dim",
     "member_steps": 150_000, "batch_size": 4, "warm_start": False, "weighting": "probability",
+    "optimizer": "adam",
 }  # fmt: skip
 _PRESETS["paper"] = {
     "pixels": _PAPER,

@@ -14,6 +14,7 @@ Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Side = Annotated[int, Field(ge=2, le=2048)]
+Optimizer = Literal["soap", "adam"]
 Preset = Literal["quick", "standard", "paper"]
 Rate = Annotated[float, Field(gt=0, lt=1)]
 Unit = Literal["nats", "bits_per_dim"]
@@ -68,6 +69,7 @@ class Settings(BaseModel):
     member_steps: Count = 1000
     batch_size: Count = 16
     learning_rate: Positive = 1e-2
+    optimizer: Optimizer = "soap"
     decay: bool = True
     warm_start: bool = True
 

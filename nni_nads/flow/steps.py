@@ -55,7 +55,7 @@ class Steps(Chain):
             x, _ = step(x)
 
     def _affine_maps(self) -> tuple[Tensor, Tensor]:
-        """Each step's actnorm and 1x1 convolution as [matrix | offset], and their log-determinant."""
+        """Each actnorm and 1x1 convolution as one [matrix | offset]; and their log-determinant."""
 
         def stacked(name: str) -> Tensor:
             return torch.stack(list(map(attrgetter(name), self)))

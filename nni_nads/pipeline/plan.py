@@ -43,7 +43,10 @@ class Plan(BaseModel):
 
     @classmethod
     def read(cls, path: Path) -> "Plan":
-        return cls.model_validate(read_versioned(path, FORMAT))
+        record = read_versioned(path, FORMAT)
+        for settings in record["views"].values():
+            settings.setdefault("optimizer", "adam")  # which is what such a run's checkpoints hold
+        return cls.model_validate(record)
 
     @property
     def items(self) -> list[int]:

@@ -59,6 +59,7 @@ def train(
         settings.learning_rate,
         decay_steps=rounds * batches.steps if settings.decay else None,
         bfloat16=hardware.uses_bfloat16(settings.precision),
+        optimizer=settings.optimizer,
     )
     with _quiet(), _relayed(report, settings.devices) as relay:
         loaders = [batches] if held_out is None else [batches, held_out]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import nni
 import torch
@@ -11,8 +11,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..errors import DivergedError, NadsError
+from ..settings import Optimizer
 from ..waic import nats_per
 from .host import LightningModule, SupervisedLearningModule
+from .soap import Soap
+
+
+class _Recipe(NamedTuple):
+    build: Callable[..., torch.optim.Optimizer]
+    fall: float  # the share of the steps over which the learning rate decays
+
+
+_RECIPES = {"adam": _Recipe(partial(torch.optim.Adam, fused=True), 0.5), "soap": _Recipe(Soap, 1.0)}
 
 
 @nni.trace
@@ -21,13 +31,21 @@ class DensityEstimation(LightningModule):
 
     A batch is a float tensor, or a sequence that starts with one. Dequantise images in the data
     loader, so that all draws of a step see the same noise. With `decay_steps`, the learning rate
-    warms up briefly and then falls to zero over that many steps.
+    warms up briefly and then falls to zero over that many steps. `optimizer` is "adam", or "soap",
+    which takes a flow as far in fewer steps.
     """
 
     def __init__(
-        self, learning_rate: float = 1e-3, decay_steps: int | None = None, bfloat16: bool = False
+        self,
+        learning_rate: float = 1e-3,
+        decay_steps: int | None = None,
+        bfloat16: bool = False,
+        optimizer: Optimizer = "adam",
     ) -> None:
         super().__init__()
+        if optimizer not in _RECIPES:
+            raise NadsError(f"Unknown optimizer {optimizer!r}. There are: {', '.join(_RECIPES)}.")
+        self.recipe = _RECIPES[optimizer]
         self.learning_rate = learning_rate
         self.decay_steps = decay_steps
         self.bfloat16 = bfloat16
@@ -50,10 +68,10 @@ class DensityEstimation(LightningModule):
         self.log("val_loss", self.training_step(batch, batch_idx), sync_dist=True)
 
     def configure_optimizers(self) -> Any:
-        optimizer = torch.optim.Adam(self.parameters(), self.learning_rate, (0.9, 0.99), fused=True)
+        optimizer = self.recipe.build(self.parameters(), self.learning_rate, (0.9, 0.99))
         if self.decay_steps is None:
             return optimizer
-        schedule = partial(_warm_up_and_decay, steps=self.decay_steps)
+        schedule = partial(_warm_up_and_decay, steps=self.decay_steps, fall=self.recipe.fall)
         scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, schedule)
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
@@ -62,8 +80,8 @@ def _examples(batch: Any) -> Tensor:
     return batch if isinstance(batch, Tensor) else batch[0]
 
 
-def _warm_up_and_decay(step: int, steps: int) -> float:
-    return max(0.0, min((step + 1) / math.ceil(0.05 * steps), 1.0, 2 * (1 - step / steps)))
+def _warm_up_and_decay(step: int, steps: int, fall: float) -> float:
+    return max(0.0, min((step + 1) / math.ceil(0.05 * steps), 1.0, (1 - step / steps) / fall))
 
 
 def finite(loss: Tensor) -> Tensor:

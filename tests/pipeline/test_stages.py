@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -45,7 +46,7 @@ class Interrupted(Exception):
     "settings",
     [
         {},
-        {"estimator": "relaxed", "warm_start": False},
+        {"estimator": "relaxed", "warm_start": False, "optimizer": "adam"},
         {"strategy": "darts"},
         {"strategy": "gumbel-darts"},
     ],
@@ -72,6 +73,18 @@ def test_a_run_interrupted_in_every_stage_ends_as_an_undisturbed_one(new_run, se
         == calm.weights("search", "pixels").read_bytes()
     )
     assert seen.count(("search pixels", 5)) == seen.count(("member-0 pixels", 5)) == 1
+
+
+@pytest.mark.parametrize(
+    "folder", sorted(Path(__file__).with_name("stored").glob("*")), ids=lambda p: p.name
+)
+def test_half_done_runs_of_every_released_format_end_as_they_would_have(folder, tmp_path):
+    run, progress = Run.open(shutil.copytree(folder, tmp_path / "run")), []
+    fit(run, watch=progress.append)
+    expected = json.loads((folder / "expected.json").read_text())
+    resumed = next(p for p in progress if p.figures)
+    assert [resumed.task, resumed.done] == expected["first_round"]
+    assert resumed.figures["bits_per_dim"] == pytest.approx(expected["bits_per_dim"], abs=2e-3)
 
 
 def test_kill_9_then_the_same_command(new_run, tiny, nads):

@@ -1,0 +1,96 @@
+"""SOAP (Vyas et al., 2024): Adam in the eigenbasis of each weight's gradient covariances."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+_WARM_UP = 10  # steps of plain Adam, before the first basis
+_REFRESH = 40  # steps between eigendecompositions
+_OBSERVE = 2  # steps between updates of the covariances
+_MAX_AXIS = 1024  # a weight with a longer axis keeps to plain Adam
+
+
+class Soap(torch.optim.Optimizer):
+    """A flow has many small weights, so those of one shape are stacked and stepped together."""
+
+    def __init__(
+        self, parameters: Iterable[Tensor], lr: float, betas: tuple[float, float], eps: float = 1e-8
+    ) -> None:
+        super().__init__(parameters, {"lr": lr, "betas": betas, "eps": eps})
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None if closure is None else closure()
+        with torch.no_grad():
+            for group in self.param_groups:
+                by_shape = defaultdict(list)
+                for weight in group["params"]:
+                    by_shape[weight.shape, weight.dtype].append(weight)
+                for weights in by_shape.values():
+                    self._move(weights, group["lr"], group["betas"], group["eps"])
+        return loss
+
+    def _move(self, weights: list[Tensor], lr: float, betas: Sequence[float], eps: float) -> None:
+        gradient = torch.stack([torch.zeros_like(w) if w.grad is None else w.grad for w in weights])
+        state = self.state[weights[0]]
+        if not state:
+            state.update(_first_state(gradient))
+        step = state["step"] = state["step"] + 1
+        if step % _OBSERVE == 0:
+            _observe(gradient, state["covariances"], betas[1] ** _OBSERVE)
+        if step % _REFRESH == _WARM_UP and state["bases"]:
+            _change_basis(state)
+
+        gradient = _transformed(gradient, state["bases"])
+        mean = state["mean"].lerp_(gradient, 1 - betas[0])
+        square = state["square"].lerp_(gradient.square(), 1 - betas[1])
+        unbiased = (1 - betas[1] ** step) ** 0.5
+        direction = mean / square.sqrt().add_(eps * unbiased)
+        direction = _transformed(direction, [basis.mT for basis in state["bases"]])
+        rate = lr * unbiased / (1 - betas[0] ** step)
+        torch._foreach_add_(weights, direction.unbind(), alpha=-rate)
+
+
+def _first_state(stack: Tensor) -> dict[str, Any]:
+    # A convolution's taps count as one axis.
+    axes = [n for n in (stack.flatten(3) if stack.ndim == 5 else stack).shape[1:] if n > 1]
+    axes = axes if max(axes, default=0) <= _MAX_AXIS else []
+    return {
+        "step": 0,
+        "mean": torch.zeros_like(stack, memory_format=torch.contiguous_format),
+        "square": torch.zeros_like(stack, memory_format=torch.contiguous_format),
+        "covariances": [stack.new_zeros(len(stack), n, n) for n in axes],
+        "bases": [torch.eye(n).to(stack).repeat(len(stack), 1, 1) for n in axes],
+    }
+
+
+def _transformed(stack: Tensor, matrices: Sequence[Tensor]) -> Tensor:
+    """Each axis times its matrix. A product moves the first axis last, so each gets its turn."""
+    x = stack
+    for matrix in matrices:
+        x = torch.bmm(x.reshape(*matrix.shape[:2], -1).mT, matrix)
+    return x.reshape_as(stack)
+
+
+def _observe(x: Tensor, covariances: Sequence[Tensor], decay: float) -> None:
+    for covariance in covariances:
+        rows = x.reshape(*covariance.shape[:2], -1)
+        x = rows.mT
+        covariance.baddbmm_(rows, x, beta=decay)
+
+
+def _change_basis(state: dict[str, Any]) -> None:
+    """The second moment keeps its total, and shares it out as the eigenvalues predict."""
+    bases, square = [], state["square"].reshape(len(state["square"]), -1).sum(1, keepdim=True)
+    for covariance in state["covariances"]:
+        variances, axes = torch.linalg.eigh(covariance.double().nan_to_num())
+        shares = normalize(variances.clamp_min(0), p=1, eps=1e-300).to(square)
+        square = (square[:, :, None] * shares[:, None]).flatten(1)
+        bases.append(axes.to(covariance))
+    changes = [old.mT @ new for old, new in zip(state["bases"], bases, strict=True)]
+    mean = _transformed(state["mean"], changes)
+    # Where the prediction is too small, the floor keeps a step within the learning rate.
+    state.update(bases=bases, mean=mean, square=square.view_as(mean).maximum(mean.square()))

@@ -1,0 +1,85 @@
+import copy
+
+import pytest
+import torch
+
+from nni_nads.errors import NadsError
+from nni_nads.search import soap
+from nni_nads.search.evaluator import DensityEstimation
+from nni_nads.search.soap import Soap
+
+BETAS = (0.9, 0.99)
+SHAPES = [(), (5,), (4, 1, 1), (3, 4), (3, 4), (4, 2, 3, 3), (4, 1, 3, 3)]
+
+
+def weights_of(shapes):
+    return [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+
+
+def descend(optimizer, loss, steps):
+    for _ in range(steps):
+        optimizer.zero_grad()
+        loss(optimizer.param_groups[0]["params"]).backward()
+        optimizer.step()
+
+
+def wavy(weights):
+    return sum((w + w.flatten().cumsum(0).view_as(w)).sin().sum() for w in weights)
+
+
+@pytest.mark.parametrize(("shapes", "steps"), [(SHAPES, soap._WARM_UP - 1), ([(2, 1025)], 30)])
+def test_it_is_adam_while_it_has_no_basis(shapes, steps):
+    ours = weights_of(shapes)
+    theirs = copy.deepcopy(ours)
+    descend(Soap(ours, 0.01, BETAS), wavy, steps)
+    descend(torch.optim.Adam(theirs, 0.01, BETAS), wavy, steps)
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_a_convolution_turns_as_einsum_turns_it():
+    stack = torch.randn(2, 4, 5, 3, 3)
+    bases = [torch.randn(2, n, n) for n in (4, 5, 9)]
+    expected = torch.einsum("nabc,nai,nbj,nck->nijk", stack.flatten(3), *bases)
+    torch.testing.assert_close(
+        soap._transformed(stack, bases).flatten(3), expected, atol=1e-4, rtol=0
+    )
+
+
+def test_it_regresses_on_correlated_inputs_where_adam_lags():
+    mixing = torch.logspace(0, -2, 12)[:, None] * torch.linalg.qr(torch.randn(12, 12)).Q
+    truth, errors = torch.randn(12, 3), {}
+
+    def loss(weights):
+        x = torch.randn(16, 12) @ mixing
+        return (x @ (weights[0] - truth)).square().mean()
+
+    for kind in (Soap, torch.optim.Adam):
+        weight = torch.zeros(12, 3, requires_grad=True)
+        descend(kind([weight], 0.05, BETAS), loss, 300)
+        errors[kind] = (weight - truth).norm()
+    assert errors[Soap] < 0.3 * errors[torch.optim.Adam]
+
+
+def test_weights_of_one_shape_stay_independent_and_unused_ones_stay_put():
+    together = weights_of([(3, 4)] * 3)
+    alone, unused = copy.deepcopy(together[:1]), together[2].clone()
+    descend(Soap(together, 0.01, BETAS), lambda weights: wavy(weights[:2]), 60)
+    descend(Soap(alone, 0.01, BETAS), wavy, 60)
+    torch.testing.assert_close(together[0], alone[0])
+    assert torch.equal(together[2], unused)
+
+
+def test_a_stored_state_goes_on_exactly(tmp_path):
+    first = Soap(weights := weights_of(SHAPES), 0.01, BETAS)
+    descend(first, wavy, 25)
+    torch.save(first.state_dict(), tmp_path / "state")
+    second = Soap(resumed := copy.deepcopy(weights), 0.5, BETAS)
+    second.load_state_dict(torch.load(tmp_path / "state", weights_only=True))
+    for optimizer in (first, second):
+        descend(optimizer, wavy, 40)
+    assert all(map(torch.equal, weights, resumed))
+
+
+def test_an_unknown_optimizer_is_named():
+    with pytest.raises(NadsError, match="'sgd'"):
+        DensityEstimation(optimizer="sgd")
