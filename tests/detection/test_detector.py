@@ -125,11 +125,12 @@ def test_the_nearest_normal_item_of_a_training_item_is_itself(detector):
 
 
 @pytest.mark.skipif(not hardware.has_bfloat16(), reason="no native bfloat16")
-def test_bfloat16_keeps_the_ranking(digits_run, images, detector):
+@pytest.mark.parametrize("kernel", [False, True])
+def test_bfloat16_keeps_the_ranking(kernel, digits_run, images, detector):
     half = Detector.load(digits_run)
     half.ensemble_.spec.input.precision = "bfloat16"
     for member in half.ensemble_.scorer.ensembles["pixels"].members:
-        member.accelerate(kernel=False)  # the kernel is float32 whatever is asked
+        member.accelerate(kernel=kernel)
     scores = [d.score_samples(images, "likelihood") for d in (detector, half)]
     assert not np.array_equal(*scores)
     assert np.corrcoef(np.argsort(np.argsort(scores)))[0, 1] > 0.999

@@ -15,7 +15,8 @@ constexpr bool EXACT = false, ROUNDED = PER_WORD > 1;
 // The values as words, each holding neighbours. That suits a left operand whose sums run along its rows.
 inline const float* pair_columns(const Vec* values, int count, Vec* words) {
 #ifdef BFLOAT16
-  for (int i = 0; i < count; i += 2) words[i / 2] = (Vec)_mm512_cvtne2ps_pbh(values[i + 1], values[i]);
+  for (int i = 0; i < count; i += 2)
+    words[i / 2] = (Vec)_mm512_cvtne2ps_pbh(values[std::min(i + 1, count - 1)], values[i]);
   values = words;
 #endif
   return (const float*)values;

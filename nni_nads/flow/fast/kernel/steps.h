@@ -87,8 +87,7 @@ class StepsWorker {
 
   void add_map_gradient(const float* input, const float* d_mixed, float* gradient) {
     const int n = channels + 1, padded = map_vecs * LANES;
-    for (int c = 0; c < n; c++)
-      for (int p = 0; p < pixels; p++) transposed.f()[p * padded + c] = input[c * span + p];
+    transpose(input, span, n, pixels, transposed.f(), padded);
     Product{{d_mixed, span, 1}, transposed.v(), channels, pixels, map_vecs}.into<EXACT>(d_map.v(), nullptr);
     for (int r = 0; r < channels; r++)
       for (int c = 0; c < n; c++) gradient[r * n + c] += d_map.f()[r * padded + c];

@@ -52,6 +52,28 @@ inline float dot(const Vec* a, const Vec* b, int count) {
   return total;
 }
 
+// to[c][r] = from[r][c], in blocks of four by four.
+inline void transpose(const float* from, long from_step, int rows, int columns, float* to, long to_step) {
+  typedef float Four __attribute__((vector_size(16), may_alias, aligned(4)));
+  const int whole_rows = rows / 4 * 4, whole_columns = columns / 4 * 4;
+  for (int r = 0; r < whole_rows; r += 4)
+    for (int c = 0; c < whole_columns; c += 4) {
+      Four in[4];
+      for (int k = 0; k < 4; k++) in[k] = *(const Four*)(from + (r + k) * from_step + c);
+      for (int k = 0; k < 4; k += 2) {
+        Four upper = {in[0][k], in[1][k], in[0][k + 1], in[1][k + 1]};
+        Four lower = {in[2][k], in[3][k], in[2][k + 1], in[3][k + 1]};
+        *(Four*)(to + (c + k) * to_step + r) = Four{upper[0], upper[1], lower[0], lower[1]};
+        *(Four*)(to + (c + k + 1) * to_step + r) = Four{upper[2], upper[3], lower[2], lower[3]};
+      }
+    }
+  for (int c = whole_columns; c < columns; c++)
+    for (int r = 0; r < whole_rows; r++) to[c * to_step + r] = from[r * from_step + c];
+  for (int r = whole_rows; r < rows; r++)
+#pragma GCC unroll 4
+    for (int c = 0; c < columns; c++) to[c * to_step + r] = from[r * from_step + c];
+}
+
 // For x <= 0: 2^n times Taylor's series of the remainder. ln 2 comes in two parts, to keep its digits.
 inline Vec exp_of_negative(Vec x) {
   x = x < -87 ? Vec{} - 87 : x;

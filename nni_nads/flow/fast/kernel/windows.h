@@ -13,57 +13,66 @@ class Patches {
   Patches(Grid grid, int channels, int size)
       : length(size * size * channels), vecs(units(length + 1, LANES)), grid(grid), channels(channels),
         size(size), half(size / 2), pitch((grid.columns + 2 * half) * channels),
-        frame((grid.rows + 2 * half) * pitch), rows(grid.rows * grid.columns * vecs * LANES) {}
+        frame((grid.rows + 2 * half) * pitch), rows(grid.rows * grid.columns * vecs * LANES),
+        sums(grid.rows * grid.columns * LANES) {}
 
   // Each row ends in a one, which a bias can multiply.
   const Vec* unfold(const float* planes, int span) {
-    const int columns = grid.columns, n = channels, run = size * n;
     for (int i = 0; i < grid.rows; i++)
-      for (int c = 0; c < n; c++) {
-        float* to = frame.f() + (i + half) * pitch + half * n + c;
-        for (int j = 0; j < columns; j++) to[j * n] = planes[c * span + i * columns + j];
-      }
-    const int down = pitch, taps = size, stride = vecs * LANES;
-    float* row = rows.f();
-    for (int i = 0; i < grid.rows; i++) {
-      const float* from = frame.f() + i * down;
-      for (int j = 0; j < columns; j++, row += stride, from += n) {
-        for (int a = 0; a < taps; a++)  // what overhangs a run is overwritten by the next
-          for (int k = 0; k < run; k += LANES) *(LooseVec*)(row + a * run + k) = *(LooseVec*)(from + a * down + k);
-        *(LooseVec*)(row + taps * run) = Vec{1};
-      }
-    }
+      transpose(planes + i * grid.columns, span, channels, grid.columns,
+                frame.f() + (i + half) * pitch + half * channels, channels);
+    size == 1 ? copy_windows<1>() : copy_windows<3>();
     return rows.v();
   }
 
   // The adjoint of `unfold`, plus a `bias` for each channel if there is one.
-  void fold(const Vec* patches, const float* bias, float* planes, int span) const {
-    size == 1 ? fold<1>(patches, bias, planes, span) : fold<3>(patches, bias, planes, span);
+  void fold(const Vec* patches, const float* bias, float* planes, int span) {
+    for (int c = 0; c < channels; c += LANES) {
+      const int lanes = std::min(LANES, channels - c);
+      const float* own = (const float*)patches + c;
+      Vec start = {};
+      for (int lane = 0; bias && lane < lanes; lane++) start[lane] = bias[c + lane];
+      size == 1 ? sum_windows<1>(own, start) : sum_windows<3>(own, start);
+      transpose(sums.f(), LANES, grid.rows * grid.columns, lanes, planes + c * span, span);
+    }
   }
 
  private:
   const Grid grid;
   const int channels, size, half, pitch;
-  Buffer frame, rows;
+  Buffer frame, rows, sums;
 
   template <int SIZE>
-  void fold(const Vec* patches, const float* bias, float* planes, int span) const {
-    const auto [rows, columns] = grid;
+  void copy_windows() {
+    const auto [height, columns] = grid;
+    const long n = channels, run = SIZE * n, down = pitch, stride = vecs * LANES;
+    float* row = rows.f();
+    for (int i = 0; i < height; i++) {
+      const float* from = frame.f() + i * down;
+      for (int j = 0; j < columns; j++, row += stride, from += n) {
+        for (int a = 0; a < SIZE; a++)  // what overhangs a run is overwritten by the next
+          for (long k = 0; k < run; k += LANES) *(LooseVec*)(row + a * run + k) = *(LooseVec*)(from + a * down + k);
+        *(LooseVec*)(row + SIZE * run) = Vec{1};
+      }
+    }
+  }
+
+  template <int SIZE>
+  void sum_windows(const float* patches, Vec start) {
+    const auto [height, columns] = grid;
     const long n = channels, stride = vecs * LANES;
-    for (int c = 0; c < n; c += LANES) {
-      const int lanes = std::min<int>(LANES, n - c);
-      Vec start = {};
-      for (int lane = 0; bias && lane < lanes; lane++) start[lane] = bias[c + lane];
-      for (int i = 0, p = 0; i < rows; i++)
-        for (int j = 0; j < columns; j++, p++) {
-          const float* own = (const float*)patches + p * stride + c;
-          Vec total = start;
-          for (int a = 0; a < SIZE; a++)
-            for (int b = 0; b < SIZE; b++)
-              if (int down = SIZE / 2 - a, across = SIZE / 2 - b;
-                  i + down >= 0 && i + down < rows && j + across >= 0 && j + across < columns)
-                total += *(const LooseVec*)(own + (down * columns + across) * stride + (a * SIZE + b) * n);
-          for (int lane = 0; lane < lanes; lane++) planes[(c + lane) * span + p] = total[lane];
+    for (int i = 0; i < height; i++) {
+      Vec* total = sums.v() + i * columns;
+      std::fill_n(total, columns, start);
+      for (int a = 0; a < SIZE; a++)
+        if (int row = i + SIZE / 2 - a; row >= 0 && row < height) {
+          const float* taps = patches + row * columns * stride + a * SIZE * n;
+          for (int j = 0; j < columns; j++, taps += stride) {
+            Vec sum = total[j] + *(const LooseVec*)(taps + SIZE / 2 * n);
+            if (SIZE > 1 && j > 0) sum += *(const LooseVec*)(taps - stride + 2 * n);
+            if (SIZE > 1 && j + 1 < columns) sum += *(const LooseVec*)(taps + stride);
+            total[j] = sum;
+          }
         }
     }
   }
