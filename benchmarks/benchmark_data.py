@@ -1,5 +1,6 @@
-"""The test sets of the search benchmarks: a fixed random part of each, so that scoring is cheap."""
+"""The benchmarks' data sets, and a fixed random part of each, so that scoring is cheap."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,15 @@ def idx(data: Path, name: str, split: str, classes: str = "") -> str:
     """The DATA text of a set in `data`, which has a folder of IDX files for each set."""
     prefix = {"train": "train", "test": "t10k"}[split]
     return f"{data / name / prefix}-images-idx3-ubyte.gz{classes}"
+
+
+def cifar(data: Path, split: str, work: Path) -> Path:
+    """The folder of class folders in `data`, or else its archive unpacked in `work`."""
+    if (folder := data / "cifar10-jpeg" / split).is_dir():
+        return folder
+    if not (work / split).exists():
+        shutil.unpack_archive(folder.with_suffix(".tar.xz"), work, filter="data")
+    return work / split
 
 
 def part_of(text: str, count: int, path: Path, upside_down: bool = False) -> str:

@@ -77,9 +77,6 @@ def main() -> None:
         for precision in ("float32", "bfloat16"):
             detector = CalibratedEnsemble.load(options.run)
             detector.spec.input.precision = precision
-            for ensemble in detector.scorer.ensembles.values():
-                for member in ensemble.members:  # as on a GPU: the kernel is always float32
-                    member.accelerate(kernel=precision == "float32")
             scores[precision] = [detector.score(source).scores for source in sets]
         results["bfloat16"] = {
             name: {

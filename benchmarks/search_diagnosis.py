@@ -17,8 +17,11 @@ from nni_nads.pipeline.callbacks import held_out_loss
 from nni_nads.pipeline.plan import Plan, build_space
 from nni_nads.pipeline.run import SEARCH, Run
 from nni_nads.pipeline.search import examples_of, learned_distribution
+from nni_nads.pipeline.stages import run_stage
+from nni_nads.settings import Settings
 
-RANKED = ("nads", "nads hard", "nads hard long")
+RANKED = ("frozen logits", "nads", "nads relaxed")
+RETRAINED = 24
 
 
 def describe(run: Run) -> str:
@@ -50,23 +53,20 @@ def rank_correlation(run: Run, members: list[dict]) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path)
-    finished = sorted(parser.parse_args().work.glob("*/seed-0/metrics.json"))
+    work = parser.parse_args().work
+    finished = sorted(work.glob("*/seed-0/metrics.json"))
     runs = {path.parts[-3]: Run.open(path.parent) for path in finished}
-    steps = runs["nads"].settings.member_steps
-    from_scratch = {
-        name: run
-        for name, run in runs.items()
-        if not run.settings.warm_start and run.settings.member_steps == steps
-    }
-    for name, run in from_scratch.items():
-        print(f"{name}: {describe(run)}")
-    # Not those that a ranked search drew itself, which its weights would favour.
-    members = [
-        read_json(run.result(stage, "pixels"))
-        for name, run in from_scratch.items()
-        if name not in RANKED and run.settings.strategy != "darts"
-        for stage in run.members
-    ]
+    for name, run in runs.items():
+        if run.settings.strategy == "nads" and run.settings.warm_start:
+            print(f"{name}: {describe(run)}")
+
+    # Drawn uniformly, since a search's weights would favour its own draws.
+    changes = {"strategy": "uniform", "members": RETRAINED, "out": work / "retrained"}
+    retrained = Run(Settings.parse(runs["nads"].settings.given() | changes))
+    with retrained.claimed():
+        for stage in [SEARCH, *retrained.members]:
+            run_stage(retrained, stage)
+    members = [read_json(retrained.result(stage, "pixels")) for stage in retrained.members]
     for name in RANKED:
         correlation = rank_correlation(runs[name], members)
         print(f"{name}: Spearman {correlation:.2f} over {len(members)} architectures")

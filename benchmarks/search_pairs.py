@@ -1,99 +1,94 @@
-"""Every search on the reporting pairs, and the baselines, at a budget that two cores bear.
+"""Every search on the reporting pairs, at a budget that two cores bear. It resumes.
 
-python benchmarks/search_pairs.py DATA WORK
+python benchmarks/search_pairs.py DATA WORK [--pairs NAME ...] [--seeds N]
 """
 
 import argparse
 import itertools
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
-from search_data import idx, part_of
+from benchmark_data import cifar, idx, part_of
 
 from nni_nads.comparison.entries import compare
 from nni_nads.comparison.grid import Comparison
 from nni_nads.pipeline import callbacks
 from nni_nads.report.board import Board
 
+NORMAL_ITEMS, TEST_ITEMS = 2500, 1000
 BUDGET = {
-    "levels": 2, "depth": 2, "width": 16, "max_items": 2000, "learning_rate": 1e-2,
-    "members": 3, "member_steps": 100, "batch_size": 16, "warm_start": True,
-    "search_steps": 60, "search_batch_size": 8, "samples": 4, "estimator": "hard",
+    "levels": 2, "depth": 2, "width": 16, "members": 3, "member_steps": 300, "search_steps": 400,
     "arc_learning_rate": 0.1,
 }  # fmt: skip
-VARIANTS = {  # "long" is as long as DARTS takes
-    "nads-long": {"search_steps": 240},
-    "uniform-long": {"strategy": "uniform", "member_steps": 200},
-    "darts": {"arc_learning_rate": 0.03},
-    "gumbel-darts": {"arc_learning_rate": 0.03},
+# search_tuning.py chose these. A method's search and members together take about as long as NADS's.
+BILEVEL = {"search_steps": 115, "arc_learning_rate": 0.003}
+VARIANTS = {
+    "darts": BILEVEL,
+    "gumbel-darts": BILEVEL | {"arc_learning_rate": 0.1, "final_temperature": 0.2},
+    "uniform-long": {"strategy": "uniform", "member_steps": 600},
+    "frozen-logits": {"arc_learning_rate": 0.0},
+    "nads-short": {"search_steps": 115},  # as many passes as DARTS
 }
-MAIN = ["nads-long", "darts", "uniform-long"]
+MAIN = ["nads", "darts", "uniform-long"]
 EVERY = [
-    *MAIN, "nads", "nads-no-variance", "uniform", "darts-single", "gumbel-darts",
-    "gumbel-darts-single", "glow", "glow-single",
+    *MAIN, "frozen-logits", "nads-no-variance", "nads-short", "gumbel-darts", "uniform", "glow",
+    "darts-single", "gumbel-darts-single", "glow-single",
 ]  # fmt: skip
-BASELINES = {
-    "methods": ["max-softmax", "odin", "outlier-exposure"],
-    "depth": 2, "member_steps": 200, "batch_size": 32, "max_items": 6000,
-}  # fmt: skip
-TEST_ITEMS = 1000
 
-# The normal set and its classes, and those of the outliers.
+
+class Pair(NamedTuple):
+    normal: str
+    outliers: list[str]
+    methods: list[str] = MAIN
+
+
 PAIRS = {
-    "mnist-0-4": (("mnist", "@0-4"), [("mnist", "@5-9")]),
-    "fashion-0-4": (("fashion-mnist", "@0-4"), [("fashion-mnist", "@5-9")]),
-    "mnist": (("mnist", ""), [("fashion-mnist", ""), ("notmnist", "")]),
-    "fashion": (("fashion-mnist", ""), [("notmnist", "")]),
+    "mnist-0-4": Pair("mnist@0-4", ["mnist@5-9"], EVERY),
+    "fashion-0-4": Pair("fashion-mnist@0-4", ["fashion-mnist@5-9"], EVERY),
+    "mnist": Pair("mnist", ["fashion-mnist", "notmnist"]),
+    "fashion": Pair("fashion-mnist", ["notmnist"]),
+} | {
+    f"cifar-{k}": Pair(f"cifar@{k}", ["cifar@" + ",".join(str(j) for j in range(10) if j != k)])
+    for k in range(3, 10)
 }
-HARD, EASY = list(PAIRS)[:2], list(PAIRS)[2:]
 
 
-def sets_of(pair: str, data: Path, work: Path) -> dict[str, Any]:
-    def part(name: str, classes: str, split: str = "test", count: int = TEST_ITEMS) -> str:
-        path = work / "sets" / split / f"{name}{classes.replace('@', '-')}.npy"
-        return part_of(idx(data, name, split, classes), count, path)
+def sets_of(pair: Pair, data: Path, work: Path) -> dict[str, Any]:
+    def part(text: str, split: str = "test", count: int = TEST_ITEMS) -> str:
+        name, at, classes = text.partition("@")
+        whole = cifar(data, split, work / "images") if name == "cifar" else idx(data, name, split)
+        path = work / "sets" / split / f"{text.replace('@', '-').replace(',', '')}.npy"
+        return part_of(f"{whole}{at}{classes}", count, path)
 
-    normal, outliers = PAIRS[pair]
     return {
-        "data": part(*normal, "train", 2000),
-        "inliers": part(*normal),
-        "outliers": [part(*other) for other in outliers],
-        "out": work / pair,
+        "data": part(pair.normal, "train", NORMAL_ITEMS),
+        "inliers": part(pair.normal),
+        "outliers": [part(other) for other in pair.outliers],
     }
-
-
-def comparisons(data: Path, work: Path) -> Iterator[dict[str, Any]]:
-    """The main question first and seed by seed, so that a run cut short still gives tables."""
-
-    def searches(pairs: list[str], methods: list[str]) -> Iterator[dict[str, Any]]:
-        for seeds, pair in itertools.product((1, 2, 3), pairs):
-            own = {"methods": methods, "seeds": seeds, "variants": VARIANTS}
-            yield BUDGET | sets_of(pair, data, work) | own
-
-    yield from searches(HARD, [*MAIN, "nads"])
-    labelled = {"data": idx(data, "mnist", "train"), "out": work / "baselines"}
-    yield BASELINES | sets_of("mnist", data, work) | labelled
-    yield from searches(EASY, MAIN)
-    yield from searches(HARD, EVERY)
-    yield from searches(EASY, EVERY)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)
-    arguments = parser.parse_args()
+    parser.add_argument("--pairs", nargs="+", choices=PAIRS, default=list(PAIRS))
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--main", action="store_true", help=f"only {', '.join(MAIN)}")
+    options = parser.parse_args()
     pictures = dict.fromkeys(["probabilities", "cells", "separation"], lambda *_: None)
     with (
         patch.multiple(Board, **pictures),  # drawing would take as long as these small runs
         patch.object(callbacks, "time", SimpleNamespace(perf_counter=time.process_time)),
     ):
-        for values in comparisons(arguments.data, arguments.work):
-            print(values["out"], compare(Comparison.parse(values, Path.cwd())), flush=True)
+        # Seed by seed, so that a run cut short still gives every table.
+        for seeds, name in itertools.product(range(1, options.seeds + 1), options.pairs):
+            methods = MAIN if options.main else PAIRS[name].methods
+            own = {"methods": methods, "seeds": seeds, "variants": VARIANTS}
+            sets = sets_of(PAIRS[name], options.data, options.work) | {"out": options.work / name}
+            print(name, compare(Comparison.parse(BUDGET | sets | own, Path.cwd())), flush=True)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from typing import Any
 from unittest.mock import patch
 
 import numpy as np
-from search_data import idx, part_of
+from benchmark_data import idx, part_of
 
 from nni_nads.files import read_json, write_json
 from nni_nads.pipeline import strategies
@@ -25,36 +25,40 @@ from nni_nads.settings import Settings
 
 BASE = {
     "features": "none", "levels": 2, "depth": 2, "width": 16, "max_items": 2500,
-    "members": 3, "member_steps": 150, "batch_size": 16, "learning_rate": 1e-2, "warm_start": False,
-    "search_steps": 100, "search_batch_size": 8, "samples": 4, "estimator": "relaxed",
-    "arc_learning_rate": 0.03, "warmup": 0.0, "temperature": 1.5, "final_temperature": 0.5,
+    "members": 3, "member_steps": 300, "batch_size": 16, "learning_rate": 1e-2, "warm_start": True,
+    "search_steps": 400, "search_batch_size": 8, "samples": 4, "estimator": "hard",
+    "arc_learning_rate": 0.1, "warmup": 0.0, "temperature": 1.5, "final_temperature": 1.5,
     "search_lambda": 1.0, "search_unit": "bits_per_dim", "entropy_floor": 0.0, "prune_below": 0.0,
 }  # fmt: skip
-FAST = {"arc_learning_rate": 0.1}
-HARD = FAST | {"estimator": "hard", "search_steps": 150}
-LONG = HARD | {"search_steps": 450}  # as long as DARTS takes
+# These take about as long as the hard steps above.
+RELAXED = {"estimator": "relaxed", "search_steps": 200}
+BILEVEL = {"strategy": "darts", "search_steps": 115, "arc_learning_rate": 0.03}
 SEARCHES: dict[str, dict[str, Any]] = {
-    "uniform": {"strategy": "uniform"},
-    "uniform long": {"strategy": "uniform", "member_steps": 330},  # DARTS's time goes to members
-    "uniform shared": LONG | {"arc_learning_rate": 0.0},  # weights are shared, nothing is searched
+    "uniform": {"strategy": "uniform", "member_steps": 600},  # the search's time goes to members
+    "frozen logits": {"arc_learning_rate": 0.0},  # weights are shared, nothing is searched
     "nads": {},
-    "nads rate 0.1": FAST,
-    "nads warm-up": FAST | {"warmup": 0.5},
-    "nads cold": FAST | {"temperature": 0.7, "final_temperature": 0.2},
-    "nads nats": FAST | {"search_unit": "nats", "search_lambda": 0.02},
-    "nads floor": FAST | {"entropy_floor": 1.7},
-    "nads held-out": FAST,
-    "nads pruned": FAST | {"prune_below": 0.03, "search_steps": 130},
-    "nads hard": HARD,
-    "nads hard long": LONG,
-    "darts": {"strategy": "darts"},
-    "darts rate 0.0003": {"strategy": "darts", "arc_learning_rate": 3e-4},
-    "darts rate 0.01": {"strategy": "darts", "arc_learning_rate": 0.01},
-    "darts rate 0.1": {"strategy": "darts"} | FAST,
-    "darts warm-up": {"strategy": "darts", "warmup": 0.5} | FAST,
+    "nads rate 0.03": {"arc_learning_rate": 0.03},
+    "nads rate 0.3": {"arc_learning_rate": 0.3},
+    "nads warm-up": {"warmup": 0.5},
+    "nads floor": {"entropy_floor": 1.0},
+    "nads nats": {"search_unit": "nats", "search_lambda": 0.02},
+    "nads adam": {"optimizer": "adam", "search_steps": 520},
+    "nads relaxed": RELAXED,
+    "nads relaxed annealed": RELAXED | {"final_temperature": 0.2},
+    "nads relaxed held-out": RELAXED,
+    "darts": BILEVEL,
+    **{f"darts rate {r}": BILEVEL | {"arc_learning_rate": r} for r in (3e-4, 3e-3, 0.01, 0.1, 0.3)},
+    "darts warm-up": BILEVEL | {"warmup": 0.5, "arc_learning_rate": 0.1},
+    "darts adam": BILEVEL | {"optimizer": "adam", "search_steps": 140},
+    "darts gumbel": BILEVEL | {"strategy": "gumbel-darts", "arc_learning_rate": 0.1},
+    "darts gumbel annealed": BILEVEL
+    | {"strategy": "gumbel-darts", "arc_learning_rate": 0.1, "final_temperature": 0.2},
 }
-# "NAME warm" starts the members from the shared weights of the search NAME.
-TRIES = SEARCHES | {f"{name} warm": own | {"warm_start": True} for name, own in SEARCHES.items()}
+# "NAME scratch" takes over the search NAME, but not its shared weights.
+TRIES = SEARCHES | {
+    f"{name} scratch": SEARCHES[name] | {"warm_start": False}
+    for name in ("frozen logits", "nads", "darts")
+}
 
 
 class HeldOutLogitsModule(NadsModule):
@@ -82,7 +86,7 @@ class HeldOutLogits(NADS):
 
 def attempt(name: str, seed: int, shared: dict[str, Any], folder: Path) -> dict[str, float]:
     run = Run(Settings.parse(BASE | shared | TRIES[name] | {"seed": seed, "out": folder}))
-    searched = folder.parents[1] / name.removesuffix(" warm") / folder.name / "search"
+    searched = folder.parents[1] / name.removesuffix(" scratch") / folder.name / "search"
     if name not in SEARCHES and searched.exists():
         with run.claimed():
             shutil.copytree(searched, folder / "search", dirs_exist_ok=True)

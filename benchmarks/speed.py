@@ -8,7 +8,6 @@ All parts take about 40 minutes on two cores. It runs on a GPU where there is on
 
 import argparse
 import json
-import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -19,19 +18,11 @@ import speed_member
 import speed_search
 import torch
 import yaml
+from benchmark_data import cifar, idx
 
 from nni_nads import hardware
 
 PARTS = ("search", "memory", "mnist", "cifar")
-
-
-def training_data(name: str, data: Path, work: Path) -> Path:
-    if name == "mnist":
-        return data / "mnist" / "train-images-idx3-ubyte.gz"
-    if (folder := data / "cifar10-jpeg" / "train").is_dir():
-        return folder
-    shutil.unpack_archive(folder.with_suffix(".tar.xz"), work / "images", filter="data")
-    return work / "images"
 
 
 def main() -> None:
@@ -40,6 +31,7 @@ def main() -> None:
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--seconds", type=float, default=300, help="of the peer's training")
+    parser.add_argument("--peer-optimizer", choices=("adam", "soap"), default="adam")
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
 
@@ -59,9 +51,10 @@ def main() -> None:
     for name in sets:
         print(f"Training on {name}.", file=sys.stderr)
         with tempfile.TemporaryDirectory() as work:
-            data = training_data(name, options.data.resolve(), Path(work))
+            root = options.data.resolve()
+            data = idx(root, name, "train") if name == "mnist" else cifar(root, "train", Path(work))
             results[name] = speed_member.member_race(
-                data, Path(work) / "run", options.seconds, options.repeats
+                data, Path(work), options.seconds, options.repeats, options.peer_optimizer
             )
     for part in ("training", "scoring") if sets else ():
         speedup[part] = geometric_mean(results[name][part] for name in sets)
