@@ -51,7 +51,7 @@ class Settings(BaseModel):
 
     # The search
     strategy: Literal["nads", "darts", "gumbel-darts", "uniform"] = "nads"
-    search_steps: Count = 1200
+    search_steps: Count = 1500
     search_batch_size: Count = 8
     samples: Count = 4
     temperature: Positive = 1.5
@@ -66,7 +66,7 @@ class Settings(BaseModel):
 
     # The members
     members: Annotated[int, Field(ge=1, le=100)] = 5
-    member_steps: Count = 1000
+    member_steps: Count = 2500
     batch_size: Count = 16
     learning_rate: Positive = 1e-2
     optimizer: Optimizer = "soap"

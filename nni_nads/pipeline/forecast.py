@@ -18,7 +18,7 @@ from .run import Run
 
 log = logging.getLogger(__name__)
 
-_RELAXED_COST = 3.5  # a pass over all candidates, against one over the chosen ones
+_HARD_COST, _RELAXED_COST = 1.3, 3.5  # of a search's pass, against a member's
 
 
 def forecast(run: Run, plan: Plan) -> None:
@@ -34,7 +34,8 @@ def forecast(run: Run, plan: Plan) -> None:
         x = torch.rand(settings.batch_size, *flow.shape, device=device)
         per_example = settings.depth * _timed(partial(_step, flow, x)) / len(x)
         passes = settings.search_steps * settings.samples * (settings.strategy != "uniform")
-        searched = _RELAXED_COST * passes * settings.search_batch_size
+        is_hard = (settings.strategy, settings.estimator) == ("nads", "hard")
+        searched = (_HARD_COST if is_hard else _RELAXED_COST) * passes * settings.search_batch_size
         seconds += per_example * (searched + settings.members * settings.member_steps * len(x))
         weights = settings.depth * sum(tensor.nbytes for tensor in flow.state_dict().values())
         disk += weights * (2 * settings.members + 16)  # with the supernet and a checkpoint
