@@ -19,19 +19,6 @@ from nni_nads.pipeline import callbacks
 from nni_nads.report.board import Board
 
 NORMAL_ITEMS, TEST_ITEMS = 2500, 1000
-BUDGET = {
-    "levels": 2, "depth": 2, "width": 16, "members": 3, "member_steps": 300, "search_steps": 400,
-    "arc_learning_rate": 0.1,
-}  # fmt: skip
-# search_tuning.py chose these. A method's search and members together take about as long as NADS's.
-BILEVEL = {"search_steps": 115, "arc_learning_rate": 0.003}
-VARIANTS = {
-    "darts": BILEVEL,
-    "gumbel-darts": BILEVEL | {"arc_learning_rate": 0.1, "final_temperature": 0.2},
-    "uniform-long": {"strategy": "uniform", "member_steps": 600},
-    "frozen-logits": {"arc_learning_rate": 0.0},
-    "nads-short": {"search_steps": 115},  # as many passes as DARTS
-}
 MAIN = ["nads", "darts", "uniform-long"]
 EVERY = [
     *MAIN, "frozen-logits", "nads-no-variance", "nads-short", "gumbel-darts", "uniform", "glow",
@@ -43,6 +30,7 @@ class Pair(NamedTuple):
     normal: str
     outliers: list[str]
     methods: list[str] = MAIN
+    share: float = 1.0  # of the steps
 
 
 PAIRS = {
@@ -51,9 +39,27 @@ PAIRS = {
     "mnist": Pair("mnist", ["fashion-mnist", "notmnist"]),
     "fashion": Pair("fashion-mnist", ["notmnist"]),
 } | {
-    f"cifar-{k}": Pair(f"cifar@{k}", ["cifar@" + ",".join(str(j) for j in range(10) if j != k)])
+    f"cifar-{k}": Pair(
+        f"cifar@{k}", ["cifar@" + ",".join(str(j) for j in range(10) if j != k)], share=0.5
+    )
     for k in range(3, 10)
 }
+
+
+def recipes(share: float) -> dict[str, Any]:
+    """As search_tuning.py chose them, with the steps of each set for about equal time."""
+    search, bilevel, member = (round(share * steps) for steps in (400, 115, 300))
+    variants = {
+        "darts": {"search_steps": bilevel, "arc_learning_rate": 0.003},
+        "gumbel-darts": {"search_steps": bilevel, "final_temperature": 0.2},
+        "uniform-long": {"strategy": "uniform", "member_steps": 2 * member},
+        "frozen-logits": {"arc_learning_rate": 0.0},
+        "nads-short": {"search_steps": bilevel},  # as many passes as DARTS
+    }
+    return {
+        "levels": 2, "depth": 2, "width": 16, "members": 3, "member_steps": member,
+        "search_steps": search, "arc_learning_rate": 0.1, "variants": variants,
+    }  # fmt: skip
 
 
 def sets_of(pair: Pair, data: Path, work: Path) -> dict[str, Any]:
@@ -76,7 +82,6 @@ def main() -> None:
     parser.add_argument("work", type=Path)
     parser.add_argument("--pairs", nargs="+", choices=PAIRS, default=list(PAIRS))
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--main", action="store_true", help=f"only {', '.join(MAIN)}")
     options = parser.parse_args()
     pictures = dict.fromkeys(["probabilities", "cells", "separation"], lambda *_: None)
     with (
@@ -85,10 +90,10 @@ def main() -> None:
     ):
         # Seed by seed, so that a run cut short still gives every table.
         for seeds, name in itertools.product(range(1, options.seeds + 1), options.pairs):
-            methods = MAIN if options.main else PAIRS[name].methods
-            own = {"methods": methods, "seeds": seeds, "variants": VARIANTS}
-            sets = sets_of(PAIRS[name], options.data, options.work) | {"out": options.work / name}
-            print(name, compare(Comparison.parse(BUDGET | sets | own, Path.cwd())), flush=True)
+            pair = PAIRS[name]
+            values = recipes(pair.share) | sets_of(pair, options.data, options.work)
+            values |= {"methods": pair.methods, "seeds": seeds, "out": options.work / name}
+            print(name, compare(Comparison.parse(values, Path.cwd())), flush=True)
 
 
 if __name__ == "__main__":

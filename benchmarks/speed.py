@@ -3,7 +3,7 @@
     python benchmarks/speed.py --data DIR --json
 
 DIR holds mnist/train-images-idx3-ubyte.gz, and cifar10-jpeg/train as a folder or a .tar.xz.
-All parts take about 40 minutes on two cores. It runs on a GPU where there is one.
+All parts take about 45 minutes on two cores. It runs on a GPU where there is one.
 """
 
 import argparse

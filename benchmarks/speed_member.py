@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from speed_peer import QUICK, PeerGlow, best_peer, modes
 from timing import Work, fastest, race
@@ -66,6 +67,14 @@ def chase(run: Run, plan: Plan, target: float, times: list[float]) -> tuple[Flow
     return member, last | {"reached": last["bits"] <= target, "attempts": attempts}
 
 
+def seconds_to(target: float, attempts: list[dict[str, float]]) -> float:
+    """Between the last two attempts, with bits taken as linear in the logarithm of time."""
+    bits, seconds = ([attempt[key] for attempt in attempts[:-3:-1]] for key in ("bits", "seconds"))
+    return (
+        seconds[0] if bits[0] > target else float(np.exp(np.interp(target, bits, np.log(seconds))))
+    )
+
+
 @torch.no_grad()
 def scoring_race(
     members: dict[int, Flow], peer: PeerGlow, images: torch.Tensor, repeats: int
@@ -120,7 +129,8 @@ def member_race(
         "ours": ours,
         "our_width": width,
         "reached": ours[width]["reached"],  # if not, both ratios are upper bounds
-        "training": budget / ours[width]["seconds"],
+        "training": budget / seconds_to(theirs["bits"], ours[width]["attempts"]),
+        "training_by_last_attempt": budget / ours[width]["seconds"],
         "scoring": rate / peer_rate,
         "scoring_race": scoring,
     }
