@@ -25,7 +25,7 @@ _PRESETS: dict[str, dict[str, dict[str, Any]]] = {
     "standard": {
         "pixels": {
             "levels": 3, "depth": 6, "width": 48, "learning_rate": 4e-3,
-            "search_steps": 4000, "member_steps": 3500, "batch_size": 32,
+            "search_steps": 5000, "member_steps": 4500, "batch_size": 32,
         },
         "vector": _VECTOR | {
             "depth": 6, "width": 64,

@@ -29,4 +29,4 @@ def build(channels: int, classes: int, depth: int) -> nn.Module:
     # torchvision's stem is for ImageNet, and would shrink a small image fourfold.
     model.features.conv0 = nn.Conv2d(channels, 2 * _GROWTH, 3, padding=1, bias=False)
     model.features.pool0 = nn.Identity()
-    return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return model.to(memory_format=torch.channels_last)
