@@ -8,10 +8,10 @@ import numpy as np
 from nni_nads.data.reader import open_data
 
 
-def idx(data: Path, name: str, split: str, classes: str = "") -> str:
+def idx(data: Path, name: str, split: str) -> str:
     """The DATA text of a set in `data`, which has a folder of IDX files for each set."""
     prefix = {"train": "train", "test": "t10k"}[split]
-    return f"{data / name / prefix}-images-idx3-ubyte.gz{classes}"
+    return f"{data / name / prefix}-images-idx3-ubyte.gz"
 
 
 def cifar(data: Path, split: str, work: Path) -> Path:

@@ -24,6 +24,7 @@ class Job(NamedTuple):
     candidates: list[int]
     weights: list[Tensor]
     mix: Tensor
+    outputs: int
     threads: int
     trains: bool
 
@@ -76,7 +77,7 @@ def job_for(x: Tensor, cells: Sequence[Any]) -> Job | None:
     sizes = [len(x), len(mix), *x.shape[2:], weights[0].shape[1], outputs, width, size]
     sizes += [len(cells), mix.shape[1], threads]
     weights = [weight.contiguous() for weight in weights]
-    return Job(library, sizes, candidates, weights, mix, threads, torch.is_grad_enabled())
+    return Job(library, sizes, candidates, weights, mix, outputs, threads, torch.is_grad_enabled())
 
 
 def _filter(operation: nn.Module) -> tuple[int, int]:
@@ -100,8 +101,10 @@ def _mix(mixtures: Sequence[Mixture], columns: Sequence[bool]) -> Tensor:
 
 
 def _pointer(value: Tensor | Sequence[Tensor] | None) -> Any:
-    if value is None or isinstance(value, Tensor):
-        return value if value is None else ctypes.c_void_p(value.data_ptr())
+    if value is None:
+        return None
+    if isinstance(value, Tensor):
+        return ctypes.c_void_p(value.data_ptr())
     return (ctypes.c_void_p * len(value))(*map(Tensor.data_ptr, value))
 
 
@@ -114,7 +117,7 @@ class _Cell(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, job: Job, x: Tensor, mix: Tensor, *weights: Tensor) -> Tensor:
         tape = x.new_empty(len(x), job.call("cell_tape")) if job.trains else None
-        y = x.new_empty(len(x), len(weights[5]), *x.shape[2:])
+        y = x.new_empty(len(x), job.outputs, *x.shape[2:])
         job.call("cell_forward", weights, mix, x, tape, y)
         ctx.job = job
         ctx.save_for_backward(x, tape, mix, *weights)
