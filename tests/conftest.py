@@ -1,5 +1,10 @@
+import json
+import os
+
 import pytest
 import torch
+
+os.environ["HF_HUB_OFFLINE"] = "1"  # scripts/test fetches the backbones beforehand
 
 
 @pytest.fixture(autouse=True)
@@ -28,6 +33,22 @@ def at_random():
         return list(candidates.values())[int(torch.randint(len(candidates), ()))]()
 
     return choose
+
+
+@pytest.fixture
+def needs_backbone_of():
+    """Skip unless the backbone that a detector.json or plan.json names is on this machine."""
+    from nni_nads import NadsError
+    from nni_nads.data.hub import model_folder
+
+    def check(path):
+        if backbone := json.loads(path.read_text())["input"]["backbone"]:
+            try:
+                model_folder(backbone["name"])
+            except NadsError:
+                pytest.skip(f"{backbone['name']} has not been downloaded")
+
+    return check
 
 
 def pytest_runtest_setup(item):

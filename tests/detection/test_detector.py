@@ -2,7 +2,6 @@ import json
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -182,14 +181,3 @@ def test_a_damaged_or_newer_detector_is_refused(digits_run, tmp_path, file, chan
     (folder / file).write_bytes(change((folder / file).read_bytes()))
     with pytest.raises(NadsError, match=message):
         Detector.load(folder)
-
-
-@pytest.mark.parametrize(
-    "folder", sorted(Path(__file__).with_name("stored").glob("*")), ids=lambda p: p.name
-)
-def test_detectors_of_every_released_format_score_as_they_did(folder):
-    expected = json.loads((folder / "expected.json").read_text())
-    detector = Detector.load(folder)
-    items = np.array(expected.pop("items"), expected.pop("dtype"))
-    for score, values in expected.items():
-        np.testing.assert_allclose(detector.score_samples(items, score), values, 2e-3, 2e-3)

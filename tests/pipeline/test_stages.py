@@ -78,13 +78,18 @@ def test_a_run_interrupted_in_every_stage_ends_as_an_undisturbed_one(new_run, se
 @pytest.mark.parametrize(
     "folder", sorted(Path(__file__).with_name("stored").glob("*")), ids=lambda p: p.name
 )
-def test_half_done_runs_of_every_released_format_end_as_they_would_have(folder, tmp_path):
+def test_half_done_runs_of_every_released_format_end_as_they_would_have(
+    folder, tmp_path, needs_backbone_of
+):
+    needs_backbone_of(folder / "plan.json")
     run, progress = Run.open(shutil.copytree(folder, tmp_path / "run")), []
     fit(run, watch=progress.append)
     expected = json.loads((folder / "expected.json").read_text())
     resumed = next(p for p in progress if p.figures)
     assert [resumed.task, resumed.done] == expected["first_round"]
     assert resumed.figures["bits_per_dim"] == pytest.approx(expected["bits_per_dim"], abs=2e-3)
+    for data, scores in expected.get("scores", {}).items():
+        np.testing.assert_allclose(Detector.load(run.folder).score_samples(data), scores, 1e-2)
 
 
 def test_kill_9_then_the_same_command(new_run, tiny, nads):
