@@ -20,7 +20,7 @@ PEERS = ["normflows", "optuna", "botorch", "scikit-image"]
 
 setup(
     name="nni-nads",
-    version="0.1.0",
+    version="0.2.0",
     description="Neural architecture distribution search and ProBO for NNI",
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",

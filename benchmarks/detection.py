@@ -12,7 +12,6 @@ import argparse
 import json
 import time
 from collections.abc import Iterator
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -20,17 +19,17 @@ import numpy as np
 import scipy.ndimage
 import scipy.stats
 import torch
-from feature_store import StoredBackbone
+from feature_store import use_store
 from PIL import Image
 from sklearn.covariance import LedoitWolf
 from sklearn.metrics import roc_auc_score
 from sklearn.neighbors import NearestNeighbors
 
-from nni_nads import Detector, hardware
-from nni_nads.data import backbone
+from nni_nads import Detector
 from nni_nads.data.reader import open_data
 from nni_nads.data.source import Source
 from nni_nads.detection import conformal
+from nni_nads.views.backbone import Backbone
 
 Row = dict[str, Any]
 TEST_PER_CLASS = 200
@@ -52,9 +51,9 @@ def vectors(source: Source) -> np.ndarray:
     On images this small the default score uses nothing else, so fitting these rows gives the same
     score without the map's flows. `--whole` checks that.
     """
-    model, rows = backbone.Backbone("dinov2-small"), []
+    model, rows = Backbone("dinov2-small"), []
     for indices in np.array_split(np.arange(len(source)), -(-len(source) // 16)):
-        vector, _ = model(source.read(indices, (3, 224, 224)).values)
+        (vector,) = model(source.read(indices, (3, 224, 224)).values, [None])
         rows.append(torch.nn.functional.normalize(vector) * vector.shape[1] ** 0.5)
     return torch.cat(rows).cpu().numpy()
 
@@ -149,12 +148,7 @@ def main() -> None:
     parser.add_argument("--settings", default="{}", help="a JSON object")
     options = parser.parse_args()
 
-    def stored(name: str, **arguments: Any) -> StoredBackbone:
-        # bfloat16 halves the time of the features, where the processor has it.
-        return loaded(name, options.work / "features", bfloat16=hardware.has_bfloat16())
-
-    loaded = cache(StoredBackbone)
-    backbone.Backbone = stored
+    use_store(options.work / "features")
     for row in cases[options.case](options):
         print(
             json.dumps({k: round(v, 4) if isinstance(v, float) else v for k, v in row.items()}),

@@ -17,7 +17,7 @@ import scipy.stats
 
 from nni_nads import hardware
 from nni_nads.data.reader import open_data
-from nni_nads.detection.calibrated import CalibratedEnsemble
+from nni_nads.detection.fitted import FittedDetector
 from nni_nads.evaluation.metrics import separation
 from nni_nads.report.pictures import as_image
 
@@ -75,8 +75,9 @@ def main() -> None:
         ]
         scores = {}
         for precision in ("float32", "bfloat16"):
-            detector = CalibratedEnsemble.load(options.run)
-            detector.spec.input.precision = precision
+            detector = FittedDetector.load(options.run)
+            for ensemble in detector.scorer.ensembles.values():
+                ensemble.rounded = precision == "bfloat16"
             scores[precision] = [detector.score(source).scores for source in sets]
         results["bfloat16"] = {
             name: {

@@ -13,12 +13,12 @@ import torch
 
 from nni_nads.detection.storage import read_tensors
 from nni_nads.files import read_json
-from nni_nads.pipeline.callbacks import held_out_loss
 from nni_nads.pipeline.plan import Plan, build_space
 from nni_nads.pipeline.run import SEARCH, Run
 from nni_nads.pipeline.search import examples_of, learned_distribution
 from nni_nads.pipeline.stages import run_stage
 from nni_nads.settings import Settings
+from nni_nads.training.callbacks import held_out_loss
 
 RANKED = ("frozen logits", "nads", "nads relaxed")
 RETRAINED = 24

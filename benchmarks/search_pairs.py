@@ -1,6 +1,6 @@
 """Every search on the reporting pairs, at a budget that two cores bear. It resumes.
 
-python benchmarks/search_pairs.py DATA WORK [--pairs NAME ...] [--seeds N]
+python benchmarks/search_pairs.py DATA WORK [--pairs NAME ...] [--seeds N] [--methods a,b]
 """
 
 import argparse
@@ -15,15 +15,12 @@ from benchmark_data import cifar, idx, part_of
 
 from nni_nads.comparison.entries import compare
 from nni_nads.comparison.grid import Comparison
-from nni_nads.pipeline import callbacks
 from nni_nads.report.board import Board
+from nni_nads.training import callbacks
 
 NORMAL_ITEMS, TEST_ITEMS = 2500, 1000
 MAIN = ["nads", "darts", "uniform-long"]
-EVERY = [
-    *MAIN, "frozen-logits", "nads-no-variance", "nads-short", "gumbel-darts", "uniform", "glow",
-    "darts-single", "gumbel-darts-single", "glow-single",
-]  # fmt: skip
+EVERY = [*MAIN, "nads-no-variance", "glow"]
 
 
 class Pair(NamedTuple):
@@ -37,7 +34,7 @@ PAIRS = {
     "mnist-0-4": Pair("mnist@0-4", ["mnist@5-9"], EVERY),
     "fashion-0-4": Pair("fashion-mnist@0-4", ["fashion-mnist@5-9"], EVERY),
     "mnist": Pair("mnist", ["fashion-mnist", "notmnist"]),
-    "fashion": Pair("fashion-mnist", ["notmnist"]),
+    "fashion": Pair("fashion-mnist", ["notmnist"]),  # development: the recipes were tuned on it
 } | {
     f"cifar-{k}": Pair(
         f"cifar@{k}", ["cifar@" + ",".join(str(j) for j in range(10) if j != k)], share=0.5
@@ -52,6 +49,7 @@ def recipes(share: float) -> dict[str, Any]:
     variants = {
         "darts": {"search_steps": bilevel, "arc_learning_rate": 0.003},
         "gumbel-darts": {"search_steps": bilevel, "final_temperature": 0.2},
+        "glow": {"member_steps": 2 * member},
         "uniform-long": {"strategy": "uniform", "member_steps": 2 * member},
         "frozen-logits": {"arc_learning_rate": 0.0},
         "nads-short": {"search_steps": bilevel},  # as many passes as DARTS
@@ -82,6 +80,7 @@ def main() -> None:
     parser.add_argument("work", type=Path)
     parser.add_argument("--pairs", nargs="+", choices=PAIRS, default=list(PAIRS))
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--methods", help="also gumbel-darts, frozen-logits and nads-short")
     options = parser.parse_args()
     pictures = dict.fromkeys(["probabilities", "cells", "separation"], lambda *_: None)
     with (
@@ -92,7 +91,8 @@ def main() -> None:
         for seeds, name in itertools.product(range(1, options.seeds + 1), options.pairs):
             pair = PAIRS[name]
             values = recipes(pair.share) | sets_of(pair, options.data, options.work)
-            values |= {"methods": pair.methods, "seeds": seeds, "out": options.work / name}
+            methods = options.methods or pair.methods
+            values |= {"methods": methods, "seeds": seeds, "out": options.work / name}
             print(name, compare(Comparison.parse(values, Path.cwd())), flush=True)
 
 

@@ -14,7 +14,6 @@ from nni_nads import hardware
 from nni_nads.detection.spaces import build_flow
 from nni_nads.detection.storage import read_tensors
 from nni_nads.flow import Flow
-from nni_nads.pipeline.batches import Batches
 from nni_nads.pipeline.member import train_member_view
 from nni_nads.pipeline.plan import Plan, space_sizes
 from nni_nads.pipeline.run import SEARCH, Run, member_stage
@@ -22,6 +21,7 @@ from nni_nads.pipeline.search import examples_of
 from nni_nads.pipeline.stages import run_stage
 from nni_nads.progress import unwatched
 from nni_nads.settings import Optimizer, Settings
+from nni_nads.training.batches import Batches
 
 WIDTHS = (QUICK.width, QUICK.width // 2)
 SHARES = (0.12, 0.25, 0.42, 0.7, 1)  # of the peer's time, which our attempts aim at in turn

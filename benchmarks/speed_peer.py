@@ -12,9 +12,9 @@ from timing import fastest
 
 from nni_nads import DensityEstimation, hardware
 from nni_nads.flow.layers import Logit
-from nni_nads.pipeline.batches import Batches
-from nni_nads.pipeline.callbacks import held_out_loss
 from nni_nads.settings import Optimizer, Settings
+from nni_nads.training.batches import Batches
+from nni_nads.training.callbacks import held_out_loss
 
 QUICK = Settings()
 WIDTHS, LEARNING_RATES = (32, 64, 128), (1e-3, 3e-3, 1e-2)

@@ -8,8 +8,8 @@ if TYPE_CHECKING:
     from .estimator import Detector
     from .experiment.compare_tuner import CompareTuner
     from .experiment.tuner import NadsTuner
-    from .search.evaluator import DensityEstimation
     from .search.strategy import NADS
+    from .training.evaluator import DensityEstimation
 
 __all__ = ["NADS", "CompareTuner", "DensityEstimation", "Detector", "NadsError", "NadsTuner"]
 
@@ -17,7 +17,7 @@ __all__ = ["NADS", "CompareTuner", "DensityEstimation", "Detector", "NadsError",
 _HOMES = {
     "NADS": ".search.strategy",
     "CompareTuner": ".experiment.compare_tuner",
-    "DensityEstimation": ".search.evaluator",
+    "DensityEstimation": ".training.evaluator",
     "Detector": ".estimator",
     "NadsError": ".errors",
     "NadsTuner": ".experiment.tuner",

@@ -7,3 +7,7 @@ class NadsError(ValueError):
 
 class DivergedError(NadsError):
     """Training reached a loss that is not a finite number."""
+
+
+class NotInstalledError(NadsError):
+    """No view, score, operation or space has the name that was asked for."""

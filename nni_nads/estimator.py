@@ -11,7 +11,8 @@ from sklearn.utils.validation import check_is_fitted
 
 from .data.reader import open_data
 from .detection import conformal
-from .detection.calibrated import CalibratedEnsemble, Explanation, Scored
+from .detection.fitted import Explanation, FittedDetector
+from .detection.scoring import Scored
 from .settings import Settings
 
 
@@ -78,13 +79,13 @@ class Detector(OutlierMixin, BaseEstimator):
 
             run = Run(settings)
             self.metrics_ = fit(run, source)
-            self.ensemble_ = CalibratedEnsemble.load(run.detector)
+            self.ensemble_ = FittedDetector.load(run.detector)
         return self
 
     @classmethod
     def load(cls, path: str | Path) -> "Detector":
         """From a run folder, or from a folder that `save` wrote."""
-        ensemble = CalibratedEnsemble.load(path)
+        ensemble = FittedDetector.load(path)
         settings = {
             k: v
             for k, v in ensemble.spec.settings.items()
@@ -145,7 +146,7 @@ class Detector(OutlierMixin, BaseEstimator):
         return hasattr(self, "ensemble_")
 
     @property
-    def _fitted(self) -> CalibratedEnsemble:
+    def _fitted(self) -> FittedDetector:
         check_is_fitted(self)
         return self.ensemble_
 

@@ -1,4 +1,4 @@
-"""Atomic writes: a file is either absent, as it was, or whole."""
+"""Atomic writes, so that a file is either absent, as it was, or whole; and the lock on a folder."""
 
 import json
 import os
@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock, Timeout
 
 from .errors import NadsError
 
@@ -25,6 +27,23 @@ def atomic(path: Path) -> Iterator[Path]:
             draft.unlink(missing_ok=True)
     except OSError as error:
         raise NadsError(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+@contextmanager
+def locked(folder: Path, name: str) -> Iterator[None]:
+    """Hold the lock of that name in `folder`, or refuse at once."""
+    lock = FileLock(folder / f".{name}.lock", timeout=0)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise NadsError(f"Another process is working in {folder}.") from None
+    except OSError as error:
+        raise NadsError(f"Cannot write {folder}: {error.strerror}.") from error
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def write_bytes(path: Path, content: bytes) -> None:

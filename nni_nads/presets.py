@@ -1,9 +1,11 @@
 """What each preset means for each view of the data. A key that the user set always wins."""
 
-import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from .settings import Settings
+from .settings import Preset, Settings
+
+if TYPE_CHECKING:
+    from .views import View
 
 # A flow over features starts from its Gaussian, so it needs no shared weights to start from.
 _FEATURES = {
@@ -11,32 +13,6 @@ _FEATURES = {
 }  # fmt: skip
 _VECTOR = _FEATURES | {"space": "vector", "learning_rate": 1e-3}
 _MAP = _FEATURES | {"space": "feature-map", "learning_rate": 2e-3}
-
-_PRESETS: dict[str, dict[str, dict[str, Any]]] = {
-    "quick": {
-        "pixels": {},
-        "vector": _VECTOR | {
-            "search_steps": 100, "search_batch_size": 64, "member_steps": 600, "batch_size": 128,
-        },
-        "map": _MAP | {
-            "search_steps": 40, "search_batch_size": 2, "member_steps": 150, "batch_size": 4,
-        },
-    },
-    "standard": {
-        "pixels": {
-            "levels": 3, "depth": 6, "width": 48, "learning_rate": 4e-3,
-            "search_steps": 5000, "member_steps": 4500, "batch_size": 32,
-        },
-        "vector": _VECTOR | {
-            "depth": 6, "width": 64,
-            "search_steps": 1000, "search_batch_size": 64, "member_steps": 5000, "batch_size": 128,
-        },
-        "map": _MAP | {
-            "depth": 4, "width": 64,
-            "search_steps": 400, "search_batch_size": 2, "member_steps": 1500, "batch_size": 8,
-        },
-    },
-}  # fmt: skip
 
 # The paper states neither a width nor the unit of WAIC.
 _PAPER = {
@@ -47,14 +23,40 @@ _PAPER = {
     "member_steps": 150_000, "batch_size": 4, "warm_start": False, "weighting": "probability",
     "optimizer": "adam",
 }  # fmt: skip
-_PRESETS["paper"] = {
-    "pixels": _PAPER,
-    "vector": _PAPER | {"space": "vector"},
-    "map": _PAPER | {"space": "feature-map"},
-}
+
+Recipes = dict[Preset, dict[str, Any]]  # a view names the one that suits it
+
+PIXELS: Recipes = {
+    "quick": {},
+    "standard": {
+        "levels": 3, "depth": 6, "width": 48, "learning_rate": 4e-3,
+        "search_steps": 5000, "member_steps": 4500, "batch_size": 32,
+    },
+    "paper": _PAPER,
+}  # fmt: skip
+VECTOR: Recipes = {
+    "quick": _VECTOR | {
+        "search_steps": 100, "search_batch_size": 64, "member_steps": 600, "batch_size": 128,
+    },
+    "standard": _VECTOR | {
+        "depth": 6, "width": 64,
+        "search_steps": 1000, "search_batch_size": 64, "member_steps": 5000, "batch_size": 128,
+    },
+    "paper": _PAPER | {"space": "vector"},
+}  # fmt: skip
+MAP: Recipes = {
+    "quick": _MAP | {
+        "search_steps": 40, "search_batch_size": 2, "member_steps": 150, "batch_size": 4,
+    },
+    "standard": _MAP | {
+        "depth": 4, "width": 64,
+        "search_steps": 400, "search_batch_size": 2, "member_steps": 1500, "batch_size": 8,
+    },
+    "paper": _PAPER | {"space": "feature-map"},
+}  # fmt: skip
 
 # Keys for which leaving them out may mean something other than the default of `Settings`.
-VARIES = {"max_items"}.union(*(keys for views in _PRESETS.values() for keys in views.values()))
+VARIES = {"max_items"}.union(*PIXELS.values(), *VECTOR.values(), *MAP.values())
 
 _MAX_ITEMS = {  # (on pixels alone, with a backbone)
     "quick": (20_000, 2_000),
@@ -75,13 +77,12 @@ def max_items(settings: Settings, has_backbone: bool) -> int:
     return _MAX_ITEMS[settings.preset][has_backbone]
 
 
-def for_view(settings: Settings, view: str, shape: tuple[int, ...], examples: int) -> Settings:
-    """`settings` with every open key filled in for `examples` training items of `shape`."""
+def for_view(settings: Settings, view: "View", examples: int) -> Settings:
+    """`settings` with every open key filled in for `examples` training items."""
     given = settings.given()
-    preset = Settings().model_dump() | _PRESETS[settings.preset][view]
-    values = preset | given
-    if view == "pixels" and "levels" not in given:
-        values["levels"] = max(1, min(values["levels"], int(math.log2(min(shape[1:]))) - 1))
+    preset = Settings().model_dump() | view.recipes[settings.preset]
+    limited = {key: min(preset[key], most) for key, most in view.recipe_limits().items()}
+    values: dict[str, Any] = preset | limited | given
     if epochs := _MAX_EPOCHS.get(settings.preset):
         share = min(1.0, epochs * examples / (preset["batch_size"] * preset["member_steps"]))
         for key in {"search_steps", "member_steps"} - given.keys():

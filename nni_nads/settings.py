@@ -35,6 +35,9 @@ class Settings(BaseModel):
     features: str = Field(
         default="auto", description="A backbone such as dinov2-small; none for pixels."
     )
+    views: tuple[str, ...] = Field(
+        default=(), description="What to model, such as map,pixels; else it follows from features."
+    )
     size: tuple[Side, Side] | None = Field(
         default=None, description="The resolution: 224, or 192x256."
     )
@@ -48,6 +51,9 @@ class Settings(BaseModel):
     depth: Count = 4
     width: Count = 32
     shared_cells: bool = False
+    extra_operations: tuple[str, ...] = Field(
+        default=(), description="Installed operations that each edge may choose, beside ours."
+    )
 
     # The search
     strategy: Literal["nads", "darts", "gumbel-darts", "uniform"] = "nads"
@@ -77,6 +83,9 @@ class Settings(BaseModel):
     weighting: Literal["uniform", "probability"] = "uniform"
     score_lambda: NonNegative = 1.0
     score_unit: Unit = "nats"
+    extra_scores: tuple[str, ...] = Field(
+        default=(), description="Installed scores to fit and calibrate, beside ours."
+    )
     false_alarm_rate: Rate = Field(default=0.05, description="The share of normal items to flag.")
 
     # The hardware
@@ -96,6 +105,11 @@ class Settings(BaseModel):
         return (
             [cls._path_as_text(v) for v in values] if isinstance(values, list | tuple) else values
         )
+
+    @field_validator("views", "extra_operations", "extra_scores", mode="before")
+    @classmethod
+    def _split_at_commas(cls, value: Any) -> Any:
+        return value.replace(",", " ").split() if isinstance(value, str) else value
 
     @field_validator("size", mode="before")
     @classmethod

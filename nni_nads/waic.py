@@ -1,13 +1,15 @@
 """The widely applicable information criterion, as the search and the detector both use it."""
 
 import math
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from .settings import Unit
+if TYPE_CHECKING:
+    from .settings import Unit
 
 
-def nats_per(unit: Unit, dimensions: int) -> float:
+def nats_per(unit: "Unit", dimensions: int) -> float:
     """The mean grows with the dimensions and the variance with their square: units matter."""
     return 1.0 if unit == "nats" else dimensions * math.log(2)
 

@@ -39,7 +39,7 @@ def at_random():
 def needs_backbone_of():
     """Skip unless the backbone that a detector.json or plan.json names is on this machine."""
     from nni_nads import NadsError
-    from nni_nads.data.hub import model_folder
+    from nni_nads.views.hub import model_folder
 
     def check(path):
         if backbone := json.loads(path.read_text())["input"]["backbone"]:

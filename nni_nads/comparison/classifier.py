@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import hardware
+from ..data.batches import read_batches
 from ..data.reader import open_data
 from ..data.source import Shape, Source
 from ..errors import NadsError
@@ -112,9 +113,8 @@ def _auxiliary(run: Run, plan: Plan, name: str | None, normal: Tensor) -> Tensor
 
 
 def _readable(source: Source, shape: Shape) -> Iterator[Tensor]:
-    for start in range(0, len(source), _BATCH):
-        values, errors = source.read(range(start, min(start + _BATCH, len(source))), shape)
-        yield values[[i not in errors for i in range(len(values))]]
+    for indices, values, errors in read_batches(source, shape, _BATCH):
+        yield values[[index not in errors for index in indices]]
 
 
 def _digests(images: Tensor) -> Sequence[bytes]:

@@ -13,21 +13,21 @@ from torchvision.utils import make_grid
 
 from ..data.reader import open_data
 from ..data.source import Source
-from ..detection.calibrated import CalibratedEnsemble
 from ..detection.ensemble import Ensemble
+from ..detection.fitted import FittedDetector
 from ..detection.spaces import find_space
-from ..detection.spec import View
 from ..detection.storage import read_tensors
 from ..errors import NadsError
 from ..files import write_bytes
 from ..flow.quantisation import quantise
 from ..pipeline.run import SEARCH, Run
-from ..progress import Progress, Watcher, unwatched
+from ..progress import Watcher, unwatched
 from ..report.architecture import likeliest_cells
 from ..report.depth import operations_by_depth
 from ..report.ensemble_size import auroc_by_size, growing_histograms
 from ..report.pictures import as_image, png
 from ..report.plots import roc_and_pr
+from ..scores.waic import Waic
 from ..search.distribution import ArchitectureDistribution
 from ..waic import nats_per, waic
 
@@ -45,7 +45,7 @@ def write_figures(
     watch: Watcher = unwatched,
 ) -> list[Path]:
     """Write each figure that the run allows. The sets are by default those it was measured on."""
-    detector = CalibratedEnsemble.load(folder)
+    detector = FittedDetector.load(folder)
     run = Run.open(folder) if (folder / "run.json").exists() else None
     if run is not None:
         inliers, outliers = inliers or run.settings.inliers, outliers or run.settings.outliers
@@ -70,18 +70,19 @@ def growing_waic(log_likelihoods: Tensor, ensemble: Ensemble) -> np.ndarray:
 
     The result has shape (orders, sizes, items).
     """
-    spec, count = ensemble.spec, len(log_likelihoods)
-    values = log_likelihoods / nats_per(spec.score_unit, math.prod(ensemble.shape))
+    score, count = ensemble.spec.scores["waic"], len(log_likelihoods)
+    assert isinstance(score, Waic)
+    values = log_likelihoods / nats_per(score.unit, math.prod(ensemble.view.shape))
     weights = ensemble.weights.cpu().clamp_min(1e-300)  # equation 5's can underflow
 
     def of(members: Tensor) -> Tensor:
-        return waic(values[members], spec.score_lambda, weights[members] / weights[members].sum())
+        return waic(values[members], score.penalty, weights[members] / weights[members].sum())
 
     orders = [torch.arange(count).roll(-shift) for shift in range(min(count, _MAX_ORDERS))]
     return np.array([[of(order[: size + 1]).numpy() for size in range(count)] for order in orders])
 
 
-def _of_architectures(detector: CalibratedEnsemble) -> Pictures:
+def _of_architectures(detector: FittedDetector) -> Pictures:
     for view, spec in detector.spec.ensembles.items():
         probabilities = ArchitectureDistribution.from_json(spec.distribution).probabilities
         if probabilities:
@@ -90,12 +91,12 @@ def _of_architectures(detector: CalibratedEnsemble) -> Pictures:
             yield f"{view}-likeliest-cells", cells
 
 
-def _of_samples(detector: CalibratedEnsemble, run: Run | None) -> Pictures:
+def _of_samples(detector: FittedDetector, run: Run | None) -> Pictures:
     if (spec := detector.spec.ensembles.get("pixels")) is None:
         return
     yield "samples", as_image(make_grid(detector.sample(_ROWS * _COLUMNS, _TEMPERATURE), _COLUMNS))
     if run is not None and (shared := run.weights(SEARCH, "pixels")).exists():
-        space = find_space(spec.space)(detector.spec.input.views["pixels"], **spec.sizes)
+        space = find_space(spec.space)(detector.spec.input.views["pixels"].shape, **spec.sizes)
         space.load_state_dict(read_tensors(shared))
         distribution = ArchitectureDistribution.from_json(spec.distribution)
         generator = torch.Generator().manual_seed(0)
@@ -104,44 +105,27 @@ def _of_samples(detector: CalibratedEnsemble, run: Run | None) -> Pictures:
         yield "samples-without-retraining", as_image(make_grid(quantise(images), _COLUMNS))
 
 
-def _of_scores(
-    detector: CalibratedEnsemble, sources: Mapping[str, Source], watch: Watcher
-) -> Pictures:
+def _of_scores(detector: FittedDetector, sources: Mapping[str, Source], watch: Watcher) -> Pictures:
     if not sources:
         return
     short = [Path(name).name for name in sources]
     names = short if len(set(short)) == len(short) else list(sources)
-    seen = {n: _seen(detector, n, s, watch) for n, s in zip(names, sources.values(), strict=True)}
+    seen = {
+        name: detector.score(source, watch, f"score {name}")
+        for name, source in zip(names, sources.values(), strict=True)
+    }
+    for name, scored in seen.items():
+        if not len(scored.readable()["default"]):
+            raise NadsError(f"Nothing in {name} can be read.")
     normal, *others = names
 
     for score in ("waic", "default"):
-        values = {name: scores[score] for name, (scores, _) in seen.items()}
+        values = {name: scored.readable()[score] for name, scored in seen.items()}
         yield f"roc-and-pr-{score}", roc_and_pr(values[normal], {n: values[n] for n in others})
     for view, ensemble in detector.scorer.ensembles.items():
-        grown = {name: growing_waic(own[view], ensemble) for name, (_, own) in seen.items()}
+        grown = {
+            name: growing_waic(scored.readable_log_likelihoods(view), ensemble)
+            for name, scored in seen.items()
+        }
         yield f"{view}-waic-by-size", growing_histograms({n: v[0] for n, v in grown.items()})
         yield f"{view}-auroc-by-size", auroc_by_size(grown[normal], {n: grown[n] for n in others})
-
-
-def _seen(
-    detector: CalibratedEnsemble, name: str, source: Source, watch: Watcher
-) -> tuple[dict[str, np.ndarray], dict[View, Tensor]]:
-    """The readable items' scores, and their log-likelihoods under each view's members."""
-    scores, log_likelihoods = [], []
-    unreadable: set[int] = set()
-    for indices, views, errors in detector.observe(source):
-        evidence = detector.evidence(views)
-        scores.append(detector.scorer.scores(evidence))
-        log_likelihoods.append({view: own.log_likelihoods for view, own in evidence.items()})
-        unreadable.update(errors)
-        watch(Progress(f"score {name}", indices.stop, len(source)))
-    if not (readable := [i for i in range(len(source)) if i not in unreadable]):
-        raise NadsError(f"Nothing in {name} can be read.")
-
-    def joined(batches: Sequence[Mapping], key: str) -> Tensor:
-        return torch.cat([batch[key] for batch in batches]).cpu()[readable]
-
-    return (
-        {score: joined(scores, score).numpy() for score in scores[0]},
-        {view: joined(log_likelihoods, view).T for view in log_likelihoods[0]},
-    )

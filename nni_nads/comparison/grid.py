@@ -7,12 +7,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
-from filelock import FileLock, Timeout
 from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from ..data.names import parse, resolve
 from ..errors import NadsError
-from ..files import read_json, read_versioned, write_json
+from ..files import locked, read_json, read_versioned, write_json
 from ..pipeline.run import Run
 from ..settings import Settings
 from .methods import METHODS, Method
@@ -115,17 +114,10 @@ class Comparison(BaseModel):
             if any(self.folder.glob("[!.]*")):
                 raise NadsError(f"{self.folder} is not a comparison's and not empty.")
             write_json(record, {"format": FORMAT, **self.model_dump()})
-        lock = FileLock(self.folder / ".comparison.lock", timeout=0)
-        try:
-            lock.acquire()
-        except Timeout:
-            raise NadsError(f"Another process is working in {self.folder}.") from None
-        try:
+        with locked(self.folder, "comparison"):
             self._check_unchanged(Comparison.open(self.folder))
             write_json(record, {"format": FORMAT, **self.model_dump()})
             yield
-        finally:
-            lock.release()
 
     def _settings_of(self, name: str) -> dict[str, Any]:
         method = self.method(name)

@@ -12,7 +12,10 @@ from ..errors import NadsError
 from ..files import read_json, read_versioned
 from ..pipeline.run import FORMAT, Run
 
-_OF_A_VIEW = ("bits_per_dim", "held_out_waic", "held_out_waic_nats", "parameters", "search_seconds")
+_OF_A_VIEW = (
+    *("bits_per_dim", "held_out_waic", "held_out_waic_nats", "parameters", "search_seconds"),
+    *("test_bits_per_dim", "test_waic", "test_waic_nats"),
+)
 _NOT_THE_METHOD = {"data", "inliers", "outliers", "out", "seed"}
 
 
@@ -67,7 +70,8 @@ def summarise(runs: Sequence[Run]) -> list[Result]:
 def _measured(metrics: dict[str, Any]) -> dict[Measure, float]:
     figures = dict(metrics.get("classifier", {}))
     if views := metrics.get("views"):
-        figures = {name: sum(view[name] for view in views.values()) for name in _OF_A_VIEW}
+        names = [name for name in _OF_A_VIEW if all(name in view for view in views.values())]
+        figures = {name: sum(view[name] for view in views.values()) for name in names}
     return {Measure(name): value for name, value in figures.items()} | {
         Measure(name, outliers, score): value
         for outliers, scores in metrics["outliers"].items()

@@ -18,12 +18,16 @@ _COLUMNS = {  # heading and number format
     Measure("bits_per_dim"): ("bits/dim", ".3f"),
     Measure("held_out_waic"): ("held-out WAIC, bits/dim", ".3f"),
     Measure("held_out_waic_nats"): ("held-out WAIC, nats", ".0f"),
+    Measure("test_waic"): ("WAIC on inliers, bits/dim", ".3f"),
+    Measure("test_waic_nats"): ("WAIC on inliers, nats", ".0f"),
     Measure("parameters"): ("parameters", ",.0f"),
     Measure("search_seconds"): ("search, s", ".1f"),
 }
 _SHOWN_SCORES = ("default", "waic")
 # This package's defaults were chosen on these, as "normal outliers", so they may flatter NADS.
-_DEVELOPMENT = re.compile(r"digits\b.*|fashion-mnist:train mnist:\w+|cifar10:train@[012] .*")
+_DEVELOPMENT = re.compile(
+    r"digits\b.*|fashion-mnist:train (mnist:\w+|.*notmnist.*)|cifar10:train@[012] .*", re.I
+)
 
 
 def tabulate(comparison: Comparison) -> str:

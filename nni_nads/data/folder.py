@@ -22,8 +22,10 @@ CLUTTER = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information"}
 class ImageFiles(Pictures):
     """The files `names`, which are relative to `root` and written with forward slashes."""
 
+    decodes_files = True
+
     def __init__(self, root: Path, names: Sequence[str], labels: np.ndarray | None) -> None:
-        super().__init__(names, groups=Mapped(_group, names), labels=labels, is_photos=True)
+        super().__init__(names, groups=Mapped(_group, names), labels=labels)
         self.root = root
 
     def _pixels(self, index: int) -> np.ndarray:

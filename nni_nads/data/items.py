@@ -25,26 +25,19 @@ def open_items(items: Any) -> Source:
     """`items` has a length and takes an index; each item may come with its label."""
     if len(items) == 0:
         raise NadsError(f"The {type(items).__name__} is empty.")
-    arrays, is_photos = [], False
-    for item in _sample(items):
-        if isinstance(item, PHOTO_TYPES):
-            is_photos = True
-        else:
-            arrays.append(as_array(item))
+    arrays = [as_array(item) for item in _sample(items) if not isinstance(item, PHOTO_TYPES)]
 
     if arrays and arrays[0].ndim < 2:
         return open_array([as_array(_input(items[i])) for i in range(len(items))], _labels(items))
     for array in arrays:
         channels_last(array[None])  # a layout that cannot be read is refused now, not per item
     white = white_level(array for array in arrays if array.dtype.kind == "f")
-    return ImageItems(items, white, is_photos)
+    return ImageItems(items, white)
 
 
 class ImageItems(Pictures):
-    thread_safe = False  # a user's `__getitem__` may share a file handle
-
-    def __init__(self, items: Any, white: int, is_photos: bool) -> None:
-        super().__init__(Mapped(str, range(len(items))), labels=_labels(items), is_photos=is_photos)
+    def __init__(self, items: Any, white: int) -> None:
+        super().__init__(Mapped(str, range(len(items))), labels=_labels(items))
         self.items, self.white = items, white
 
     def _pixels(self, index: int) -> np.ndarray:

@@ -42,7 +42,7 @@ def open_lsun(root: Path, split: str) -> Source:
 
 class Lsun(Pictures):
     def __init__(self, root: Path, names: list[str], labels: np.ndarray | None) -> None:
-        super().__init__(names, labels=labels, is_photos=True)
+        super().__init__(names, labels=labels)
         self.root = root
 
     def _pixels(self, index: int) -> np.ndarray:

@@ -3,7 +3,6 @@
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import numpy as np
@@ -18,7 +17,6 @@ __all__ = ["Pictures", "spread"]
 T = TypeVar("T")
 
 SAMPLE = 64
-MAX_THREADS = 8  # each holds one image at its full size
 
 
 def spread(indices: np.ndarray) -> np.ndarray:
@@ -30,8 +28,6 @@ def spread(indices: np.ndarray) -> np.ndarray:
 
 
 class Pictures(Source):
-    thread_safe = True
-
     @abstractmethod
     def _pixels(self, index: int) -> np.ndarray:
         """One image as uint8 `(H, W, C)`. Whatever this raises becomes that item's error."""
@@ -64,21 +60,17 @@ class Pictures(Source):
         """`function` of each readable image and the cause for each other one, by position."""
         results: dict[int, T] = {}
         errors: dict[int, str] = {}
-
-        def attempt(position: int) -> None:
-            try:
-                results[position] = function(self._pixels(int(indices[position])))
-            except MemoryError:
-                raise
-            except Exception as error:  # decoders raise all sorts on damaged files
-                errors[position] = _cause(error)
-
-        threads = min(len(indices), torch.get_num_threads(), MAX_THREADS) if self.thread_safe else 1
-        with warnings.catch_warnings(), ThreadPoolExecutor(max(threads, 1)) as pool:
+        with warnings.catch_warnings():
             # Pillow warns of odd metadata, and of sizes within our own limit.
             warnings.filterwarnings("ignore", module=r"PIL\.")
-            list((pool.map if threads > 1 else map)(attempt, range(len(indices))))
-        return results, dict(sorted(errors.items()))
+            for position, index in enumerate(indices.tolist()):
+                try:
+                    results[position] = function(self._pixels(index))
+                except MemoryError:
+                    raise
+                except Exception as error:  # decoders raise all sorts on damaged files
+                    errors[position] = _cause(error)
+        return results, errors
 
 
 def _cause(error: Exception) -> str:

@@ -34,8 +34,9 @@ class Source(ABC):
         names: Each item's path within its folder, or its index as text.
         groups: Each item's subfolder, or its own name where it has none.
         labels: Each item's class as an integer, where the data has classes.
-        is_photos: Whether the items are image files or PIL images.
     """
+
+    decodes_files = False  # whether reading is slow, and safe to spread over processes
 
     def __init__(
         self,
@@ -43,12 +44,10 @@ class Source(ABC):
         *,
         groups: Sequence[str] | None = None,
         labels: np.ndarray | None = None,
-        is_photos: bool = False,
     ) -> None:
         self.names = names
         self.groups = names if groups is None else groups
         self.labels = labels
-        self.is_photos = is_photos
 
     def __len__(self) -> int:
         return len(self.names)
@@ -101,9 +100,9 @@ class Subset(Source):
             Mapped(whole.names.__getitem__, indices),
             groups=Mapped(whole.groups.__getitem__, indices),
             labels=None if whole.labels is None else whole.labels[indices],
-            is_photos=whole.is_photos,
         )
         self.whole, self.indices = whole, indices
+        self.decodes_files = whole.decodes_files
 
     def _shape(self, indices: np.ndarray) -> Shape:
         return self.whole._shape(self.indices[indices])

@@ -1,9 +1,12 @@
 """Split-conformal p-values, and the decisions that they license."""
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
+import torch
 from numpy.typing import ArrayLike
+from torch import Tensor
 
 from ..errors import NadsError
 
@@ -15,9 +18,14 @@ def p_values(scores: ArrayLike, calibration: ArrayLike) -> np.ndarray:
 
     For a fresh normal item, P(p <= rate) <= rate. An infinite score (an unreadable item) gets 0.
     """
-    normal = np.sort(calibration)
-    at_least = len(normal) - np.searchsorted(normal, scores, side="left")
-    return np.where(np.isfinite(scores), (1 + at_least) / (1 + len(normal)), 0.0)
+    values, normal = (torch.from_numpy(np.array(own, float)) for own in (scores, calibration))
+    return tensor_p_values(values, normal.sort().values).numpy()
+
+
+def tensor_p_values(scores: Tensor, ascending: Tensor) -> Tensor:
+    """`p_values` in a form that can be exported."""
+    at_least = len(ascending) - torch.searchsorted(ascending, scores)
+    return torch.where(scores.isfinite(), (1 + at_least).double() / (1 + len(ascending)), 0.0)
 
 
 def items_needed(rate: float) -> int:
@@ -45,12 +53,21 @@ def threshold(calibration: ArrayLike, rate: float) -> float:
     return float(normal[-rank(len(normal), rate)])
 
 
+def calibration(scores: Mapping[str, np.ndarray], rate: float) -> dict[str, list[float]]:
+    """Normal items' scores as a detector stores them. Refuses too few for `rate`."""
+    threshold(scores["default"], rate)
+    return {name: np.sort(values).tolist() for name, values in scores.items()}
+
+
 def discoveries(p: np.ndarray, rate: float) -> np.ndarray:
     """Flags of which at most the share `rate` is expected to be false (Benjamini-Hochberg).
 
     Unreadable items are flagged, but do not loosen the test for the others.
     """
     items_needed(rate)
-    ordered = np.sort(p[p > 0])
-    passing = ordered[ordered <= rate * np.arange(1, len(ordered) + 1) / max(1, len(ordered))]
-    return p <= passing.max(initial=0.0)
+    from scipy.stats import false_discovery_control  # takes a second, which scoring does without
+
+    flags = p == 0
+    if not flags.all():
+        flags[p > 0] = false_discovery_control(p[p > 0]) <= rate * (1 + _ROUNDING)
+    return flags

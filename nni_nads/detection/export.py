@@ -8,28 +8,31 @@ import torch
 from torch import Tensor, nn
 
 from ..files import write_bytes
-from .calibrated import CalibratedEnsemble
-from .observer import Observer
+from ..views.observer import Observer
+from .conformal import tensor_p_values
+from .fitted import FittedDetector
 
 
 class Served(nn.Module):
     calibration: Tensor
 
-    def __init__(self, detector: CalibratedEnsemble, score: str) -> None:
+    def __init__(self, detector: FittedDetector, score: str) -> None:
         super().__init__()
         self.score = score
         # The serving machine is unknown, so it gets float32 on the CPU.
         self.observer = Observer(detector.spec.input.model_copy(update={"precision": "float32"}))
         self.scorer = copy.deepcopy(detector.scorer)
-        self.register_buffer("calibration", torch.from_numpy(detector.calibration(score)))
+        for ensemble in self.scorer.ensembles.values():
+            ensemble.rounded = False
+        ascending = torch.from_numpy(detector.calibration(score)).sort().values
+        self.register_buffer("calibration", ascending)
 
     def forward(self, items: Tensor) -> tuple[Tensor, Tensor]:
-        scores = self.scorer.scores(self.scorer.evidence(self.observer(items)))[self.score]
-        at_least = (self.calibration >= scores[:, None]).sum(1).double()
-        return scores, (1 + at_least) / (1 + len(self.calibration))
+        scores = self.scorer(self.observer(items)).scores[self.score]
+        return scores, tensor_p_values(scores, self.calibration)
 
 
-def export(detector: CalibratedEnsemble, path: Path, score: str = "default") -> None:
+def export(detector: FittedDetector, path: Path, score: str = "default") -> None:
     """The program maps a batch of items, at the detector's shape, to scores and p-values."""
     shape = detector.spec.input.shape
     example = torch.zeros(2, *shape, dtype=torch.uint8 if len(shape) == 3 else torch.float32)

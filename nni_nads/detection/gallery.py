@@ -4,16 +4,11 @@ import math
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-
-from .spec import View
 
 MAX_REFERENCES = 2000
 MAX_SUSPECTS = 24
 _THUMBNAIL_SIDE = 48
-_POOLED_SIDE = 16
-_NEIGHBOURS = 5
 
 
 class Gallery(NamedTuple):
@@ -21,20 +16,10 @@ class Gallery(NamedTuple):
     references: Tensor  # uint8 thumbnails; empty for rows of numbers
     suspects: Tensor
 
-
-def embed(views: dict[View, Tensor]) -> Tensor:
-    """The space in which nearness is measured: the vector, or else coarse pixels."""
-    if "vector" in views:
-        return views["vector"].float()
-    pixels = views["pixels"].float()
-    height, width = (min(_POOLED_SIDE, side) for side in pixels.shape[2:])
-    return F.adaptive_avg_pool2d(pixels, (height, width)).flatten(1)
-
-
-def isolation(views: dict[View, Tensor], references: Tensor) -> Tensor:
-    """The mean distance to the nearest references, less the very nearest: it may be the item."""
-    distances = torch.cdist(embed(views), references)
-    return distances.topk(1 + _NEIGHBOURS, largest=False).values[:, 1:].mean(1)
+    def nearest(self, embeddings: Tensor, count: int) -> Tensor:
+        """The positions of each item's nearest references."""
+        distances = torch.cdist(embeddings, self.embeddings)
+        return distances.topk(min(count, len(self.embeddings)), largest=False).indices
 
 
 def thumbnail_shape(shape: tuple[int, ...]) -> tuple[int, ...]:

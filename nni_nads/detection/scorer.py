@@ -1,81 +1,124 @@
-"""All views' ensembles, joined into one score of each name."""
+"""All views' ensembles and scores as one tensor graph, from examples to joined scores."""
 
-import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from .ensemble import Ensemble, Evidence
-from .spec import Term, View
-from .typicality import centre_and_spread
-
-SCORES = ("default", "likelihood", "waic", "disagreement", "typicality", "local")
-
-# Chosen on the development pairs; docs/detection.md has the figures.
-_DEFAULT_TERMS = [
-    Term(view="pixels", score="typicality"),
-    Term(view="pixels", score="likelihood"),
-    Term(view="vector", score="likelihood"),
-    Term(view="map", score="local"),
-]
+from .. import hardware
+from ..scores import Evidence, Score, State
+from ..scores.local import Local
+from ..views.observer import Examples
+from .ensemble import Ensemble
+from .spec import DetectorSpec, Term
+from .storage import under
 
 
-_MIN_MAP_POSITIONS = 64  # a coarser map shows no small defects, and only adds noise
+class Findings(NamedTuple):
+    """All that one pass tells of a batch."""
+
+    scores: dict[str, Tensor]  # by name; higher is more unusual
+    heat: Tensor | None  # (batch, height, width), in deviations above the usual
+    embedding: Tensor  # (batch, length), in which the nearest normal items are found
+    log_likelihoods: dict[str, Tensor]  # (batch, members), by view
 
 
-def default_terms(views: Mapping[View, tuple[int, ...]]) -> list[Term]:
-    """Given each view's shape."""
-    coarse = "map" in views and math.prod(views["map"][1:]) < _MIN_MAP_POSITIONS
-    return [t for t in _DEFAULT_TERMS if t.view in views and not (coarse and t.view == "map")]
+class FittedScore(nn.Module):
+    """One score on one view, with what it learned from the validation items."""
+
+    scale: Tensor  # its centre and its spread on them
+
+    def __init__(self, score: Score, state: State, scale: Tensor) -> None:
+        super().__init__()
+        self.score, self.keys = score, list(state)
+        self.register_buffer("scale", scale)
+        for key, tensor in state.items():
+            self.register_buffer(f"state_{key}", tensor)
+
+    @classmethod
+    def fit(cls, score: Score, normal: Evidence) -> "FittedScore":
+        state = score.fit(normal)
+        return cls(score, state, score.scale(normal, state))
+
+    @property
+    def state(self) -> State:
+        return {key: getattr(self, f"state_{key}") for key in self.keys}
+
+    def forward(self, evidence: Evidence) -> Tensor:
+        return self.score.forward(evidence, self.state).double()
 
 
 class Scorer(nn.Module):
-    """With several views, a score is the largest of theirs, each on the scale of normal items."""
+    """The first view gives the embedding, and the first with positions gives the heat."""
 
-    scales: Tensor  # (views, scores, 2): the median and the spread on validation items
-
-    def __init__(self, ensembles: Mapping[View, Ensemble], default: list[Term]) -> None:
+    def __init__(
+        self,
+        ensembles: Mapping[str, Ensemble],
+        scores: Mapping[str, Mapping[str, FittedScore]],
+        default: Sequence[Term],
+    ) -> None:
         super().__init__()
         self.ensembles = dict(ensembles)
-        self.views = nn.ModuleDict(self.ensembles)  # type: ignore[arg-type]
-        self.default = default
-        unscaled = torch.tensor([0.0, 1.0], dtype=torch.float64)
-        self.register_buffer("scales", unscaled.repeat(len(ensembles), len(SCORES), 1))
+        self.scores = {view: dict(own) for view, own in scores.items()}
+        # The same again as torch's containers, which name the stored tensors but lose the types.
+        self.flows = nn.ModuleDict(ensembles)
+        self.fitted = nn.ModuleDict({view: nn.ModuleDict(own) for view, own in scores.items()})
+        self.terms = {"default": list(default)}
+        for view, own in scores.items():
+            for name in own:
+                self.terms.setdefault(name, []).append(Term(view=view, score=name))
 
-    def evidence(self, views: Mapping[View, Tensor]) -> dict[View, Evidence]:
-        return {view: ensemble(views[view]) for view, ensemble in self.ensembles.items()}
+    @classmethod
+    def restore(cls, spec: DetectorSpec, tensors: Mapping[str, Tensor]) -> "Scorer":
+        """From a stored `state_dict`."""
+        ensembles, scores = {}, {}
+        bfloat16 = hardware.uses_bfloat16(spec.input.precision)
+        for name, view in spec.input.views.items():
+            own, flows = spec.ensembles[name], under(f"flows.{name}.", tensors)
+            members = [under(f"members.{i}.", flows) for i in range(len(own.architectures))]
+            ensembles[name] = Ensemble(own, view, members, flows["noise"], bfloat16)
+            stored = {key: under(f"fitted.{name}.{key}.", tensors) for key in own.scores}
+            scores[name] = {
+                key: FittedScore(score, under("state_", stored[key]), stored[key]["scale"])
+                for key, score in own.scores.items()
+            }
+        scorer = cls(ensembles, scores, spec.default)
+        scorer.load_state_dict(tensors)  # refuses tensors that are left over
+        return scorer
 
-    def fit(self, validation: Mapping[View, Evidence]) -> None:
-        for view, ensemble in self.ensembles.items():
-            ensemble.fit(validation[view])
-            for name, values in ensemble.scores(validation[view]).items():
-                if name != "typicality":  # it is on that scale already
-                    self._scale(view, name).copy_(centre_and_spread(values))
+    def forward(self, examples: Examples) -> Findings:
+        evidence = {view: ensemble(examples[view]) for view, ensemble in self.ensembles.items()}
+        first = next(iter(self.ensembles))
+        return Findings(
+            self.joined(evidence),
+            self._heat(evidence),
+            self.ensembles[first].view.embed(examples[first]),
+            {view: own.log_likelihoods for view, own in evidence.items()},
+        )
 
-    def scores(self, evidence: Mapping[View, Evidence]) -> dict[str, Tensor]:
-        own = {view: ensemble.scores(evidence[view]) for view, ensemble in self.ensembles.items()}
+    def joined(self, evidence: Mapping[str, Evidence]) -> dict[str, Tensor]:
+        """A score of several terms is the largest of them, each on the scale of normal items."""
+        values = {
+            (view, name): score(evidence[view])
+            for view, own in self.scores.items()
+            for name, score in own.items()
+        }
 
-        def joined(terms: list[tuple[View, str]]) -> Tensor:
+        def standard(term: Term) -> Tensor:
+            scale = self.scores[term.view][term.score].scale
+            return (values[term.view, term.score] - scale[0]) / scale[1]
+
+        def joined(terms: Sequence[Term]) -> Tensor:
             if len(terms) == 1:
-                return own[terms[0][0]][terms[0][1]]  # in its own unit
-            standard = [self._standard(v, n, own[v][n]) for v, n in terms]
-            return torch.stack(standard).amax(0)
+                return values[terms[0].view, terms[0].score]  # in its own unit
+            return torch.stack([standard(term) for term in terms]).amax(0)
 
-        terms = {name: [(view, name) for view in own if name in own[view]] for name in SCORES}
-        terms["default"] = [(term.view, term.score) for term in self.default]
-        return {name: joined(parts) for name, parts in terms.items() if parts}
+        return {name: joined(terms) for name, terms in self.terms.items()}
 
-    def heat(self, evidence: Mapping[View, Evidence]) -> Tensor | None:
-        """From the feature map if there is one, or else from the pixels. Rows have none."""
-        for view in ("map", "pixels"):
-            if view in self.ensembles:
-                return self.ensembles[view].heat(evidence[view])
+    def _heat(self, evidence: Mapping[str, Evidence]) -> Tensor | None:
+        for view, own in self.scores.items():
+            for fitted in own.values():
+                if isinstance(fitted.score, Local):
+                    return fitted.score.heat(evidence[view], fitted.state)
         return None
-
-    def _scale(self, view: View, name: str) -> Tensor:
-        return self.scales[list(self.ensembles).index(view), SCORES.index(name)]
-
-    def _standard(self, view: View, name: str, values: Tensor) -> Tensor:
-        scale = self._scale(view, name)
-        return (values - scale[0]) / scale[1]

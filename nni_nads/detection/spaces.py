@@ -1,12 +1,11 @@
 """Finding a search space by name, and building one of its flows."""
 
 from collections.abc import Callable, Mapping, Sequence
-from importlib.metadata import entry_points
 from typing import Any
 
-from ..errors import NadsError
 from ..flow import FeatureMapFlow, Flow, Glow, PlainGlow, VectorFlow
 from ..flow.cell import chosen_by
+from ..parts import find
 
 # The flows beneath our own spaces, which a stored detector builds without importing NNI.
 _FLOWS: dict[str, Callable[..., Flow]] = {
@@ -18,10 +17,7 @@ _FLOWS: dict[str, Callable[..., Flow]] = {
 
 
 def find_space(name: str) -> Callable[..., Any]:
-    spaces = entry_points(group="nni_nads.spaces")
-    if name not in spaces.names:
-        raise NadsError(f"No space {name!r} is installed. There are: {sorted(spaces.names)}.")
-    return spaces[name].load()
+    return find("space", name, {})
 
 
 def build_flow(

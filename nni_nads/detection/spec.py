@@ -1,28 +1,13 @@
 """The JSON half of a stored detector. It alone, with the weights, decides every score."""
 
-from typing import Any, Literal
+from typing import Any, Self
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
-from ..settings import Unit
+from ..scores import StoredScore
+from ..views.observer import InputSpec
 
-FORMAT = 1
-
-View = Literal["pixels", "vector", "map"]
-
-
-class BackboneSpec(BaseModel):
-    name: str
-    digest: str  # SHA-256 of its weights
-
-
-class InputSpec(BaseModel):
-    """How an item becomes the views that flows are fitted to."""
-
-    shape: tuple[int, ...]  # items are read at this shape
-    views: dict[View, tuple[int, ...]]
-    backbone: BackboneSpec | None = None
-    precision: Literal["float32", "bfloat16"] = "float32"
+FORMAT = 2
 
 
 class EnsembleSpec(BaseModel):
@@ -31,26 +16,38 @@ class EnsembleSpec(BaseModel):
     architectures: list[dict[str, Any]]
     weights: list[float]
     distribution: dict[str, Any]
-    bits: int
-    score_lambda: float
-    score_unit: Unit
+    smoothing: float  # the share of a position's surprise that is the mean of the 3x3 around it
+    scores: dict[str, StoredScore]
 
 
 class Term(BaseModel):
-    """One part of the `default` score, which is the largest of its parts."""
+    """One part of a joined score, which is the largest of its parts."""
 
-    view: View
+    view: str
     score: str
 
 
 class DetectorSpec(BaseModel):
     format: int = FORMAT
+    version: str | None  # of the nni-nads that fitted it; format 1 recorded neither this
+    fitted: str | None  # nor the time, in ISO 8601
     settings: dict[str, Any]  # as the user gave them, for the record
     input: InputSpec
-    ensembles: dict[View, EnsembleSpec]
+    ensembles: dict[str, EnsembleSpec]  # by view
     default: list[Term]
     false_alarm_rate: float = Field(gt=0, lt=1)
-    calibration: dict[str, list[float]] = {}  # each score of the calibration items
-    references: list[str] = []  # the names of the normal items kept for comparison
-    suspects: list[str] = []  # the names of the most unusual normal items
-    weights_sha256: str = ""
+    calibration: dict[str, list[float]]  # each score of the calibration items
+    references: list[str]  # the names of the normal items kept for comparison
+    suspects: list[str]  # the names of the most unusual normal items
+
+    @model_validator(mode="after")
+    def _parts_agree(self) -> Self:
+        if self.ensembles.keys() != self.input.views.keys():
+            raise ValueError("its views and its ensembles differ")
+        for term in self.default:
+            if (
+                term.view not in self.ensembles
+                or term.score not in self.ensembles[term.view].scores
+            ):
+                raise ValueError(f"the default score needs {term.score} on {term.view}")
+        return self

@@ -1,15 +1,17 @@
 """A detector on disk: `detector.json` beside `weights.safetensors`. No pickle, no code."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 import safetensors.torch
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from torch import Tensor
 
-from ..errors import NadsError
+from ..errors import NadsError, NotInstalledError
 from ..files import read_versioned, write_bytes, write_json
+from . import migrations
 from .spec import FORMAT, DetectorSpec
 
 SPEC_FILE, WEIGHTS_FILE = "detector.json", "weights.safetensors"
@@ -19,11 +21,30 @@ def serialised(tensors: Mapping[str, Tensor]) -> bytes:
     return safetensors.torch.save({k: v.cpu().contiguous().clone() for k, v in tensors.items()})
 
 
-def read_tensors(path: Path) -> dict[str, Tensor]:
+def read_tensors(path: Path, sha256: str | None = None) -> dict[str, Tensor]:
     try:
-        return safetensors.torch.load(path.read_bytes())
+        content = path.read_bytes()
+        tensors = safetensors.torch.load(content)
     except (OSError, safetensors.SafetensorError) as error:
         raise NadsError(f"{path} is missing or damaged: {error}.") from error
+    if sha256 is not None and hashlib.sha256(content).hexdigest() != sha256:
+        raise NadsError(f"{path} is damaged: its hash is not the one in {SPEC_FILE}.")
+    return tensors
+
+
+@contextmanager
+def named_if_damaged(path: Path) -> Iterator[None]:
+    """Around the migration and the validation of a JSON file."""
+    try:
+        yield
+    except ValidationError as error:
+        problem = error.errors()[0]
+        if isinstance(cause := problem.get("ctx", {}).get("error"), NotInstalledError):
+            raise NotInstalledError(f"{path} needs a package that is missing. {cause}") from None
+        where = ".".join(map(str, problem["loc"])) or "the top"
+        raise NadsError(f"{path} is damaged at {where}: {problem['msg']}.") from None
+    except (LookupError, TypeError, AttributeError) as error:
+        raise NadsError(f"{path} is damaged at {error}.") from error
 
 
 def locate(path: Path | str) -> Path:
@@ -36,34 +57,40 @@ def locate(path: Path | str) -> Path:
     raise NadsError(f"There is no detector in {path}.")
 
 
+def under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The tensors whose names start with `prefix`, by the rest of their names."""
+    return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
+
+
 def save(folder: Path, spec: DetectorSpec, tensors: Mapping[str, Tensor]) -> None:
     """The JSON comes last, so that it marks a whole detector."""
     content = serialised(tensors)
     if (folder / SPEC_FILE).exists():
         # Two files cannot be replaced as one, so only the JSON may change: a new calibration.
-        stored_spec, stored = load(folder)
+        _, stored, weights = _read(folder)
         if serialised(stored) != content:
             raise NadsError(f"{folder} holds another detector. Remove it or save elsewhere.")
-        digest = stored_spec.weights_sha256
     else:
         write_bytes(folder / WEIGHTS_FILE, content)
-        digest = hashlib.sha256(content).hexdigest()
-    write_json(folder / SPEC_FILE, spec.model_dump() | {"weights_sha256": digest})
+        weights = _Weights(weights_sha256=hashlib.sha256(content).hexdigest())
+    write_json(folder / SPEC_FILE, spec.model_dump() | weights.model_dump())
 
 
 def load(folder: Path) -> tuple[DetectorSpec, dict[str, Tensor]]:
-    spec, path = _read_spec(folder), folder / WEIGHTS_FILE
-    tensors = read_tensors(path)
-    if hashlib.sha256(path.read_bytes()).hexdigest() != spec.weights_sha256:
-        raise NadsError(f"{path} is damaged: its hash is not the one in {SPEC_FILE}.")
-    return spec, tensors
+    """In today's format, whichever it was saved in."""
+    return _read(folder)[:2]
 
 
-def _read_spec(folder: Path) -> DetectorSpec:
+class _Weights(BaseModel):
+    weights_sha256: str
+    weights_format: int = FORMAT  # older than the JSON's, where an old detector was calibrated
+
+
+def _read(folder: Path) -> tuple[DetectorSpec, dict[str, Tensor], _Weights]:
     path = folder / SPEC_FILE
-    try:
-        return DetectorSpec.model_validate(read_versioned(path, FORMAT))
-    except ValidationError as error:
-        problem = error.errors()[0]
-        where = ".".join(map(str, problem["loc"]))
-        raise NadsError(f"{path} is damaged at {where}: {problem['msg']}.") from None
+    with named_if_damaged(path):
+        record = migrations.detector(read_versioned(path, FORMAT))
+        spec, weights = DetectorSpec.model_validate(record), _Weights.model_validate(record)
+    tensors = read_tensors(folder / WEIGHTS_FILE, weights.weights_sha256)
+    with named_if_damaged(path):
+        return spec, migrations.tensors(tensors, weights.weights_format, spec), weights

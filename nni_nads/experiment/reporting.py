@@ -13,6 +13,7 @@ import torch
 from ..errors import NadsError
 from ..files import write_text
 from ..progress import Progress
+from ..web_ui import local_output, show_in_tensorboard
 from .manager import Manager, unescaped
 
 
@@ -36,22 +37,12 @@ def report_progress(progress: Progress) -> None:
 
 
 def link_tensorboard(events: Path) -> None:
-    """Make the web UI's button show `events`.
-
-    The local training service does not read the documented $NNI_OUTPUT_DIR/tensorboard, but
-    <experiment>/trials/<id>/output/tensorboard.
-    """
+    """Make the web UI's button show `events` for this trial."""
     output = Path(os.environ["NNI_OUTPUT_DIR"])
-    places = [output]
-    if output.parent.parent.name == "local-env":
-        places.append(output.parents[3] / "trials" / output.name / "output")
     events.mkdir(parents=True, exist_ok=True)
-    for place in places:
-        # A link inside the folder: NNI would resolve the folder itself into a shell command.
-        link = place / "tensorboard" / "run"
-        link.parent.mkdir(parents=True, exist_ok=True)
-        link.unlink(missing_ok=True)
-        link.symlink_to(events, target_is_directory=True)
+    show_in_tensorboard(events, output, "run")
+    if output.parent.parent.name == "local-env":
+        show_in_tensorboard(events, local_output(output.parents[3], output.name), "run")
 
 
 @contextmanager

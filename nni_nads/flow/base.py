@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from .cell import Cell
 from .chain import Chain
+
+# An image has values in [0, 1]; a map is (channels, height, width) too, with any values.
+Form = Literal["image", "map", "vector"]
 
 
 class Latent(NamedTuple):
@@ -28,6 +31,7 @@ class Flow(nn.Module):
     r"""A density by change of variables: log p(x) = log N(f(x); 0, I) + log |det df/dx|."""
 
     shape: tuple[int, ...]  # of one example
+    takes: ClassVar[tuple[Form, ...]] = ("image", "map", "vector")
 
     def encode(self, x: Tensor) -> list[Latent]:
         raise NotImplementedError

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .fast import compiled
+from .fast.merged import run_edge
 from .layers import zeroed
 from .operations import Operations
 
@@ -49,6 +50,11 @@ class Cell(nn.Module):
         if self.fast and fits and (job := compiled.job_for(x, [self])):
             return job.cell(x)
         nodes = [stem(x) for stem in self.stems]
-        nodes.append(self.edges[0](nodes[0]) + self.edges[1](nodes[1]))
-        nodes.append(self.edges[2](nodes[0]) + self.edges[3](nodes[1]) + self.edges[4](nodes[2]))
+        for target in (2, 3):
+            incoming = [
+                run_edge(edge, nodes[source])
+                for edge, (source, to) in zip(self.edges, EDGES, strict=True)
+                if to == target
+            ]
+            nodes.append(sum(incoming[1:], incoming[0]))
         return self.head(F.relu(nodes[2] + nodes[3]))

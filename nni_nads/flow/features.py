@@ -1,17 +1,18 @@
 """Flows over pretrained features and rows of numbers: a Gaussian first, then small corrections."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..errors import NadsError
-from .base import Flow, Latent
+from .base import Flow, Form, Latent
 from .cell import Cell, Choose
 from .chain import Chain
 from .layers import AffineCoupling
-from .operations import IMAGE_OPERATIONS, VECTOR_OPERATIONS, Operations
+from .operations import IMAGE_OPERATIONS, VECTOR_OPERATIONS, Operations, extended
 
 
 def _as_rows(x: Tensor) -> Tensor:
@@ -66,7 +67,7 @@ class Whitening(nn.Module):
         return (z.movedim(1, -1) @ inverse + self.mean).movedim(-1, 1)
 
 
-class Step(nn.Module):
+class ShuffledCoupling(nn.Module):
     """An affine coupling, with the channels in an order of its own.
 
     A learned mixing of hundreds of channels would have more weights than there are examples.
@@ -93,6 +94,7 @@ class FeatureMapFlow(Flow):
     always one level.
     """
 
+    takes: ClassVar[tuple[Form, ...]] = ("image", "map")
     operations: Operations = IMAGE_OPERATIONS
 
     def __init__(
@@ -103,6 +105,7 @@ class FeatureMapFlow(Flow):
         depth: int = 4,
         width: int = 32,
         shared_cells: bool = False,
+        extra_operations: Sequence[str] = (),
         choose: Choose,
     ) -> None:
         super().__init__()
@@ -118,13 +121,13 @@ class FeatureMapFlow(Flow):
                 2 * (channels - channels // 2),
                 width,
                 size=1,
-                operations=self.operations,
+                operations=extended(self.operations, extra_operations),
                 label="level0" if shared_cells else f"level0_step{k}",
                 choose=choose,
             )
             # Each pair of steps changes every channel once.
             order = torch.arange(channels).flip(0) if k % 2 else torch.randperm(channels)
-            self.steps.append(Step(order, cell))
+            self.steps.append(ShuffledCoupling(order, cell))
 
     @torch.no_grad()
     def initialize(self, x: Tensor) -> None:
@@ -142,6 +145,7 @@ class FeatureMapFlow(Flow):
 class VectorFlow(FeatureMapFlow):
     """A density over vectors of `shape` (length,): a feature map with one position."""
 
+    takes = ("vector",)
     operations = VECTOR_OPERATIONS
 
     def encode(self, x: Tensor) -> list[Latent]:

@@ -11,8 +11,8 @@ from ..errors import NadsError
 from .base import Flow, Latent
 from .cell import Cell, Choose
 from .layers import Gaussian, Logit, SplitPrior, zeroed
-from .operations import IMAGE_OPERATIONS
-from .steps import Step, Steps
+from .operations import IMAGE_OPERATIONS, extended
+from .steps import GlowStep, Steps
 
 
 class Margin(nn.Module):
@@ -49,7 +49,7 @@ class Level(nn.Module):
         super().__init__()
         channels, height, width = shape
         self.margin = Margin(*shape) if height % 2 or width % 2 else None
-        self.steps = Steps(Step(4 * channels, network(k, 4 * channels)) for k in range(depth))
+        self.steps = Steps(GlowStep(4 * channels, network(k, 4 * channels)) for k in range(depth))
         self.last = last
         self.prior = (
             Gaussian(4 * channels, height // 2, width // 2) if last else SplitPrior(2 * channels)
@@ -87,6 +87,8 @@ class Glow(Flow):
     each edge; with `shared_cells`, the steps of a level ask it under the same labels.
     """
 
+    takes = ("image",)
+
     def __init__(
         self,
         shape: Sequence[int],
@@ -95,10 +97,12 @@ class Glow(Flow):
         depth: int = 4,
         width: int = 32,
         shared_cells: bool = False,
+        extra_operations: Sequence[str] = (),
         choose: Choose,
     ) -> None:
         super().__init__()
         self.shape = tuple(shape)
+        self.operations = extended(IMAGE_OPERATIONS, extra_operations)
         channels, rows, columns = shape
         if min(rows, columns) < 2**levels:
             raise NadsError(
@@ -127,7 +131,7 @@ class Glow(Flow):
             channels,
             width,
             size=3,
-            operations=IMAGE_OPERATIONS,
+            operations=self.operations,
             label=label,
             choose=choose,
         )

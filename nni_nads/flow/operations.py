@@ -1,11 +1,13 @@
 """The candidates of an edge. Each keeps the shape, and none looks across the batch."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from ..parts import find
 
 Operations = Mapping[str, Callable[[int], nn.Module]]  # by name; each is built from its width
 
@@ -77,3 +79,9 @@ VECTOR_OPERATIONS: Operations = {
     "identity": nn.Identity,
     "zero": Zero,
 }
+
+
+def extended(operations: Operations, names: Sequence[str]) -> Operations:
+    """With the installed operations of these names."""
+    ours = {**VECTOR_OPERATIONS, **IMAGE_OPERATIONS}
+    return {**operations, **{name: find("operation", name, ours) for name in names}}

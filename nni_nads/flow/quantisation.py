@@ -1,9 +1,9 @@
 """Between 8-bit pixels and the continuous values in [0, 1) that a flow models."""
 
-import math
-
 import torch
 from torch import Tensor
+
+from ..waic import nats_per
 
 
 def dequantise(pixels: Tensor, noise: Tensor, bits: int) -> Tensor:
@@ -17,4 +17,4 @@ def quantise(x: Tensor) -> Tensor:
 
 def bits_per_dimension(log_density: float, dimensions: int, bits: int) -> float:
     """In expectation over the noise, an upper bound on the code length of the discrete pixels."""
-    return bits - log_density / (dimensions * math.log(2))
+    return bits - log_density / nats_per("bits_per_dim", dimensions)

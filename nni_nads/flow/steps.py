@@ -12,7 +12,7 @@ from .fast import compiled
 from .layers import ActNorm, AffineCoupling, InvertibleConv, lu_matrix
 
 
-class Step(nn.Module):
+class GlowStep(nn.Module):
     """Actnorm, an invertible 1x1 convolution and an affine coupling."""
 
     def __init__(self, channels: int, network: nn.Module) -> None:

@@ -1,176 +1,88 @@
-"""The last stage: join the members into a calibrated detector, and measure it."""
+"""The last stage: join the members into a calibrated detector."""
 
-import math
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+from datetime import UTC, datetime
+from importlib.metadata import version
 
-import numpy as np
 import torch
-from torch import Tensor
 
 from .. import hardware
-from ..data.reader import open_data
 from ..data.source import Source
-from ..detection import gallery
-from ..detection.calibrated import CalibratedEnsemble, Scored, build_scorer
-from ..detection.ensemble import Evidence
-from ..detection.observer import Observer
-from ..detection.scorer import default_terms
-from ..detection.spec import DetectorSpec, EnsembleSpec, View
+from ..detection import conformal
+from ..detection.ensemble import Ensemble
+from ..detection.fitted import FittedDetector
+from ..detection.scorer import FittedScore, Scorer
+from ..detection.scoring import score_batches
+from ..detection.spec import DetectorSpec, EnsembleSpec, Term
 from ..detection.storage import read_tensors
-from ..evaluation.metrics import evaluate
 from ..files import read_json
-from ..flow.quantisation import bits_per_dimension
-from ..progress import Progress, Watcher
-from ..report.board import Board
-from ..waic import nats_per, waic
-from .cache import cached_views
+from ..progress import Watcher
+from ..scores import Evidence, planned_scores
+from ..views.observer import Observer
+from .cache import cached_batches
 from .plan import Plan, space_sizes
-from .run import ASSEMBLE, SEARCH, Run
+from .run import Run
 from .search import learned_distribution
+from .suspects import make_gallery
+
+_SMOOTHING = 0.5  # a defect spans neighbouring positions, and noise does not
 
 
-def assemble(run: Run, plan: Plan, source: Source, watch: Watcher) -> CalibratedEnsemble:
+def assemble(run: Run, plan: Plan, source: Source, watch: Watcher) -> FittedDetector:
+    ensembles = {view: _ensemble(run, plan, view) for view in plan.views}
+    default = _default_terms(plan)
+    scores = {view: _fitted_scores(run, plan, view, own) for view, own in ensembles.items()}
+    scorer = Scorer(ensembles, scores, default)
+
+    count, rate = len(plan.items), run.settings.false_alarm_rate
+    batches = cached_batches(run, plan, range(count))
+    scored = score_batches(scorer, batches, count, watch, "calibrate", embeddings=True)
+    held_out = {name: values[plan.rows("calibration")] for name, values in scored.scores.items()}
+    gallery, references, suspects = make_gallery(plan, source, scored, default)
     spec = DetectorSpec(
+        version=version("nni-nads"),
+        fitted=datetime.now(UTC).isoformat(timespec="seconds"),
         settings={k: v for k, v in run.settings.given().items() if k != "out"},
         input=plan.input,
-        ensembles={view: _ensemble_spec(run, plan, view) for view in plan.views},
-        default=default_terms(plan.input.views),
-        false_alarm_rate=run.settings.false_alarm_rate,
+        ensembles={view: ensemble.spec for view, ensemble in ensembles.items()},
+        default=default,
+        false_alarm_rate=rate,
+        calibration=conformal.calibration(held_out, rate),
+        references=references,
+        suspects=suspects,
     )
-    scorer = build_scorer(spec)
-    for view, ensemble in scorer.ensembles.items():
-        for stage, member in zip(run.members, ensemble.members, strict=True):
-            member.load_state_dict(read_tensors(run.weights(stage, view)))
-    empty = gallery.Gallery(*[torch.zeros(0)] * 3)
-    detector = CalibratedEnsemble(spec, Observer(plan.input), scorer.to(hardware.device()), empty)
-
-    scorer.fit(_validation_evidence(detector, run, plan))
-    batches = []
-    for views in _cached(detector, run, plan, range(len(plan.items))):
-        batches.append(scorer.scores(detector.evidence(views)))
-        done = min(len(batches) * detector.observer.batch_size, len(plan.items))
-        watch(Progress("calibrate", done, len(plan.items)))
-    scores = {name: torch.cat([b[name] for b in batches]).cpu().numpy() for name in batches[0]}
-    detector.recalibrate(Scored({k: v[plan.rows("calibration")] for k, v in scores.items()}, {}))
-    _fill_gallery(detector, run, plan, source, scores["default"])
-    detector.save(run.detector)
-    return detector
+    return FittedDetector(spec, Observer(plan.input), scorer, gallery)
 
 
-def measure(run: Run, plan: Plan, detector: CalibratedEnsemble, watch: Watcher) -> dict[str, Any]:
-    """The run's metrics, which also go to TensorBoard."""
-    evidence = _validation_evidence(detector, run, plan)
-    views = {view: _view_metrics(run, detector, view, evidence[view]) for view in plan.views}
-    metrics: dict[str, Any] = {
-        "held_out_waic": sum(own["held_out_waic"] for own in views.values()),
-        "views": views,
-        "inliers": run.settings.inliers,
-        "outliers": {},
-    }
-
-    def scores_of(name: str) -> dict[str, np.ndarray]:
-        return detector.score(open_data(name), watch, f"score {Path(name).name}").readable()
-
-    with Board(run.tensorboard / ASSEMBLE) as board:
-        board.histograms(
-            "calibration", {k: np.array(v) for k, v in detector.spec.calibration.items()}
-        )
-        if "pixels" in plan.views:
-            board.images("samples", detector.sample(40))
-        if run.settings.inliers is not None:
-            inliers = scores_of(run.settings.inliers)
-            outliers = {name: scores_of(name) for name in run.settings.outliers}
-            metrics["outliers"] = evaluate(inliers, outliers)
-            board.separation(inliers, outliers)
-        board.hparams(next(iter(plan.views.values())).model_dump(), headline(metrics))
-    return metrics
+def _default_terms(plan: Plan) -> list[Term]:
+    views = plan.input.views
+    terms = [Term(view=name, score=s) for name, view in views.items() for s in view.default_scores]
+    return terms or [Term(view=name, score="likelihood") for name in views]
 
 
-def headline(metrics: dict[str, Any]) -> dict[str, float]:
-    """The metrics as one flat row. "default" is the mean AUROC, or without outliers the WAIC."""
-    row = {"held_out_waic": metrics["held_out_waic"]}
-    for view, own in metrics["views"].items():
-        row |= {f"{view}_{name}": own[name] for name in ("bits_per_dim", "effective_size")}
-    sets = list(metrics["outliers"].values())
-    for score in sets[0] if sets else ():
-        row[f"auroc_{score}"] = float(np.mean([scores[score]["auroc"] for scores in sets]))
-    return {"default": row.get("auroc_default", row["held_out_waic"]), **row}
-
-
-def _ensemble_spec(run: Run, plan: Plan, view: View) -> EnsembleSpec:
-    settings, distribution = plan.views[view], learned_distribution(run, view)
-    architectures = [read_json(run.result(stage, view))["architecture"] for stage in run.members]
+def _ensemble(run: Run, plan: Plan, name: str) -> Ensemble:
+    settings, view = plan.views[name], plan.input.views[name]
+    distribution = learned_distribution(run, name)
+    architectures = [read_json(run.result(stage, name))["architecture"] for stage in run.members]
     log_weights = torch.stack([distribution.log_prob(a) for a in architectures])  # equation 5
     if settings.weighting == "uniform":
         log_weights.zero_()
-    return EnsembleSpec(
+    spec = EnsembleSpec(
         space=settings.space,
         sizes=space_sizes(settings),
         architectures=architectures,
         weights=log_weights.softmax(0).tolist(),
         distribution=distribution.to_json(),
-        bits=settings.bits,
-        score_lambda=settings.score_lambda,
-        score_unit=settings.score_unit,
+        smoothing=_SMOOTHING,
+        scores=planned_scores(settings, view),
     )
+    states = [read_tensors(run.weights(stage, name)) for stage in run.members]
+    noise = torch.rand(view.shape, generator=torch.Generator().manual_seed(0))
+    bfloat16 = hardware.uses_bfloat16(plan.input.precision)
+    return Ensemble(spec, view, states, noise, bfloat16).to(hardware.device())
 
 
-def _cached(
-    detector: CalibratedEnsemble, run: Run, plan: Plan, rows: range
-) -> Iterator[dict[View, Tensor]]:
-    caches, step = cached_views(run, plan), detector.observer.batch_size
-    for start in range(0, len(rows), step):
-        yield {view: cache[rows[start : start + step]] for view, cache in caches.items()}
-
-
-def _validation_evidence(
-    detector: CalibratedEnsemble, run: Run, plan: Plan
-) -> dict[View, Evidence]:
-    batches = [detector.evidence(v) for v in _cached(detector, run, plan, plan.rows("validation"))]
-    return {view: Evidence.join([batch[view] for batch in batches]) for view in plan.views}
-
-
-def _fill_gallery(
-    detector: CalibratedEnsemble, run: Run, plan: Plan, source: Source, scores: np.ndarray
-) -> None:
-    rows = plan.rows("training")[: gallery.MAX_REFERENCES]
-    references = plan.training[: len(rows)]
-    embeddings = torch.cat([gallery.embed(views) for views in _cached(detector, run, plan, rows)])
-
-    # A Gaussian over hundreds of features hides the outliers that it was fitted to. Their distance
-    # from their neighbours does not, so for vectors that stands in for the score.
-    unusual = [scores] if any(term.view != "vector" for term in detector.spec.default) else []
-    if "vector" in plan.views:
-        batches = _cached(detector, run, plan, range(len(plan.items)))
-        unusual.append(np.concatenate([gallery.isolation(v, embeddings) for v in batches]))
-    in_turn = np.argsort(-np.stack(unusual), kind="stable").T.flatten()
-    suspects = [plan.items[row] for row in dict.fromkeys(in_turn)][: gallery.MAX_SUSPECTS]
-
-    def thumbnails(items: list[int]) -> Tensor:
-        if len(plan.input.shape) == 1:
-            return torch.zeros(0)
-        return source.read(items, gallery.thumbnail_shape(plan.input.shape)).values
-
-    detector.gallery = gallery.Gallery(embeddings, thumbnails(references), thumbnails(suspects))
-    detector.spec.references = [source.names[i] for i in references]
-    detector.spec.suspects = [source.names[i] for i in suspects]
-
-
-def _view_metrics(
-    run: Run, detector: CalibratedEnsemble, view: View, validation: Evidence
-) -> dict[str, float]:
-    ensemble = detector.scorer.ensembles[view]
-    log_likelihoods, weights = validation.log_likelihoods.T, ensemble.weights
-    dimensions, bits = math.prod(ensemble.shape), ensemble.spec.bits if view == "pixels" else 0
-    in_bits = log_likelihoods / nats_per("bits_per_dim", dimensions)
-    return {
-        "held_out_waic": waic(in_bits, 1.0, weights).mean().item() - bits,
-        "held_out_waic_nats": waic(log_likelihoods, 1.0, weights).mean().item()
-        - bits * dimensions * math.log(2),
-        "bits_per_dim": bits_per_dimension(log_likelihoods.mean().item(), dimensions, bits),
-        "effective_size": 1 / weights.square().sum().item(),
-        "parameters": sum(parameter.numel() for parameter in ensemble.parameters()),
-        "search_seconds": read_json(run.result(SEARCH, view))["seconds"],
-    }
+@torch.no_grad()
+def _fitted_scores(run: Run, plan: Plan, view: str, ensemble: Ensemble) -> dict[str, FittedScore]:
+    batches = cached_batches(run, plan, plan.rows("validation"))
+    normal = Evidence.join([ensemble(batch.examples[view]) for batch in batches])
+    return {name: FittedScore.fit(score, normal) for name, score in ensemble.spec.scores.items()}

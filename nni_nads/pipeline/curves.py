@@ -4,25 +4,20 @@ import math
 from contextlib import AbstractContextManager
 from typing import Any
 
-from ..detection.spec import View
 from ..progress import Progress, Watcher
 from ..report.board import Board
+from ..settings import Unit
+from ..training.callbacks import Round
 from ..waic import nats_per
-from .callbacks import Round
 from .plan import Plan
 from .run import Run
 
 
 class Curves(AbstractContextManager["Curves"]):
     def __init__(
-        self, run: Run, plan: Plan, stage: str, view: View, steps: int, watch: Watcher
+        self, run: Run, plan: Plan, stage: str, view: str, steps: int, watch: Watcher
     ) -> None:
-        settings = plan.views[view]
-        dimensions = math.prod(plan.input.views[view])
-        self.bits = settings.bits if view == "pixels" else 0
-        self.to_bits = nats_per(settings.search_unit, dimensions) / nats_per(
-            "bits_per_dim", dimensions
-        )
+        self.view, self.search_unit = plan.input.views[view], plan.views[view].search_unit
         self.task, self.steps, self.watch = f"{stage} {view}", steps, watch
         self.board = Board(run.tensorboard / stage / view)
         self.pictured = 0  # a picture costs as much as many steps, so each quarter gets one
@@ -31,11 +26,12 @@ class Curves(AbstractContextManager["Curves"]):
     def __call__(self, finished: Round) -> None:
         figures = dict(finished.figures)
         loss = figures.pop("loss")
-        figures["bits_per_dim"] = self.bits + (
-            -figures["mean"] * self.to_bits if "mean" in figures else loss
-        )
+        if "mean" in figures:
+            figures["bits_per_dim"] = self._bits_per_dim(figures["mean"], self.search_unit)
+        else:
+            figures["bits_per_dim"] = self._bits_per_dim(-loss)
         if "held_out" in figures:
-            figures["held_out_bits_per_dim"] = self.bits + figures.pop("held_out")
+            figures["held_out_bits_per_dim"] = self._bits_per_dim(-figures.pop("held_out"))
         self.board.scalars(figures, finished.step)
         quarter = 4 * finished.step // self.steps
         if finished.probabilities is not None and quarter > self.pictured:
@@ -44,6 +40,9 @@ class Curves(AbstractContextManager["Curves"]):
         main = figures.get("held_out_bits_per_dim", figures["bits_per_dim"])
         self.last = {"default": main, **figures, "seconds": finished.seconds}
         self.watch(Progress(self.task, min(finished.step, self.steps), self.steps, self.last))
+
+    def _bits_per_dim(self, log_density: float, unit: Unit = "bits_per_dim") -> float:
+        return self.view.bits_per_dim(log_density * nats_per(unit, math.prod(self.view.shape)))
 
     def __exit__(self, *_: Any) -> None:
         self.board.close()

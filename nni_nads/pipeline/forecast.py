@@ -9,9 +9,9 @@ from functools import partial
 import torch
 
 from .. import hardware
-from ..detection.observer import Observer
 from ..errors import NadsError
 from ..flow import Flow
+from ..views.observer import Observer
 from .cache import cached_views
 from .plan import Plan, build_space
 from .run import Run
@@ -29,7 +29,7 @@ def forecast(run: Run, plan: Plan) -> None:
         images = torch.zeros(2, *plan.input.shape, dtype=torch.uint8, device=device)
         seconds += _timed(partial(Observer(plan.input), images)) * len(plan.items) / 2
     for view, settings in plan.views.items():
-        flow = build_space(settings, plan.input.views[view], depth=1).random().to(device)
+        flow = build_space(settings, plan.input.views[view].shape, depth=1).random().to(device)
         flow.accelerate()
         x = torch.rand(settings.batch_size, *flow.shape, device=device)
         per_example = settings.depth * _timed(partial(_step, flow, x)) / len(x)

@@ -4,28 +4,27 @@ from typing import Any
 
 import torch
 
-from ..detection.spec import View
 from ..detection.storage import read_tensors, serialised
 from ..files import write_bytes
 from ..progress import Watcher
-from .batches import Batches
-from .callbacks import KeepBest
+from ..training.batches import Batches
+from ..training.callbacks import KeepBest
+from ..training.loop import round_length, train
 from .curves import Curves
 from .plan import Plan, build_space
 from .run import SEARCH, Run
 from .search import examples_of, learned_distribution
-from .training import round_length, train
 
 
 def train_member_view(
-    run: Run, plan: Plan, stage: str, view: View, watch: Watcher
+    run: Run, plan: Plan, stage: str, view: str, watch: Watcher
 ) -> dict[str, Any]:
     settings, examples = plan.views[view], examples_of(run, plan, view)
     generator = torch.Generator().manual_seed(run.seed(stage, view, "architecture"))
     architecture = learned_distribution(run, view).sample(generator)
 
     torch.manual_seed(run.seed(stage, view))
-    space = build_space(settings, plan.input.views[view])
+    space = build_space(settings, plan.input.views[view].shape)
     if settings.warm_start and run.weights(SEARCH, view).exists():
         space.load_state_dict(read_tensors(run.weights(SEARCH, view)))
         flow = space.freeze(architecture)
@@ -41,8 +40,7 @@ def train_member_view(
         round_length(steps),
         run.seed(stage, view, "batches"),
     )
-    # A flow over features starts near its best and soon overfits. One over pixels gains to the end.
-    best = KeepBest(examples, plan.rows("validation"), stop_early=view != "pixels")
+    best = KeepBest(examples, plan.rows("validation"), stop_early=examples.view.overfits)
     with Curves(run, plan, stage, view, steps, watch) as curves:
         train(flow, settings, batches, steps, run.checkpoint(stage, view), curves, callbacks=[best])
     write_bytes(run.weights(stage, view), serialised(flow.state_dict()))

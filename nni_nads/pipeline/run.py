@@ -5,14 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from ..errors import NadsError
-from ..files import read_versioned, write_json
+from ..files import locked, read_versioned, write_json
 from ..presets import VARIES
 from ..settings import Settings
 
-FORMAT = 1
+FORMAT = 2
 SEARCH, ASSEMBLE = "search", "assemble"
 
 # These say where things are, what to evaluate on or how to compute; the detector is the same.
@@ -87,26 +85,11 @@ class Run:
                 f"{self.folder} is not a run folder and not empty (it holds {foreign[0].name}). "
                 "Choose another `out`."
             )
-        with self.locked("run"):
+        with locked(self.folder, "run"):
             if self.plan_file.exists():
                 self._check_unchanged(Run.open(self.folder).settings)
             write_json(record, {"format": FORMAT, "settings": self.settings.given()})
             yield
-
-    @contextmanager
-    def locked(self, name: str) -> Iterator[None]:
-        lock = FileLock(self.folder / f".{name}.lock", timeout=0)
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except Timeout:
-            raise NadsError(f"Another process is working in {self.folder}.") from None
-        except OSError as error:
-            raise NadsError(f"Cannot write {self.folder}: {error.strerror}.") from error
-        try:
-            yield
-        finally:
-            lock.release()
 
     def _check_unchanged(self, before: Settings) -> None:
         old, new = before.given(), self.settings.given()

@@ -5,21 +5,20 @@ from typing import Any
 import torch
 
 from ..data.source import Source
-from ..detection.spec import View
 from ..detection.storage import serialised
 from ..errors import NadsError
 from ..files import read_json, write_bytes, write_json
 from ..progress import Watcher
 from ..search.distribution import ArchitectureDistribution
 from ..search.mixed import candidate_values
-from .batches import Batches, Examples
+from ..training.batches import Batches, NormalExamples
+from ..training.loop import round_length, train
 from .cache import cached_views, fill_cache
 from .curves import Curves
 from .forecast import forecast
 from .plan import Plan, build_space, fingerprint, make_plan
 from .run import SEARCH, Run
 from .strategies import SEARCHES, OrderLogits, search_steps
-from .training import round_length, train
 
 
 def prepare(run: Run, source: Source, watch: Watcher) -> Plan:
@@ -39,18 +38,19 @@ def prepare(run: Run, source: Source, watch: Watcher) -> Plan:
     return plan
 
 
-def examples_of(run: Run, plan: Plan, view: View) -> Examples:
-    return Examples(cached_views(run, plan)[view], plan.rows("training"), plan.views[view].bits)
+def examples_of(run: Run, plan: Plan, view: str) -> NormalExamples:
+    cache = cached_views(run, plan)[view]
+    return NormalExamples(cache, plan.rows("training"), plan.input.views[view])
 
 
-def learned_distribution(run: Run, view: View) -> ArchitectureDistribution:
+def learned_distribution(run: Run, view: str) -> ArchitectureDistribution:
     return ArchitectureDistribution.from_json(read_json(run.result(SEARCH, view))["distribution"])
 
 
-def search_view(run: Run, plan: Plan, view: View, watch: Watcher) -> dict[str, Any]:
+def search_view(run: Run, plan: Plan, view: str, watch: Watcher) -> dict[str, Any]:
     settings = plan.views[view]
     torch.manual_seed(run.seed(SEARCH, view))
-    space = build_space(settings, plan.input.views[view])
+    space = build_space(settings, plan.input.views[view].shape)
     values = {label: candidate_values(choice) for label, choice in space.simplify().items()}
     if settings.strategy == "uniform" or not values:
         uniform = ArchitectureDistribution(values)

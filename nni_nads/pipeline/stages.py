@@ -8,12 +8,12 @@ import torch
 
 from ..data.reader import open_data
 from ..data.source import Source
-from ..detection.calibrated import CalibratedEnsemble
-from ..detection.spec import View
+from ..detection.fitted import FittedDetector
 from ..detection.storage import SPEC_FILE
-from ..files import read_json, write_json
+from ..files import locked, read_json, write_json
 from ..progress import Watcher, unwatched
-from .assemble import assemble, headline, measure
+from .assemble import assemble
+from .measure import headline, measure
 from .member import train_member_view
 from .plan import Plan
 from .run import ASSEMBLE, SEARCH, Run
@@ -51,7 +51,7 @@ def open_sources(run: Run, source: Source | None = None) -> Source:
 def _run_planned(
     run: Run, plan: Plan, stage: str, source: Source | None, watch: Watcher
 ) -> dict[str, float]:
-    with run.locked(stage), torch.random.fork_rng(devices=[]):
+    with locked(run.folder, stage), torch.random.fork_rng(devices=[]):
         if stage == ASSEMBLE:
             assert source is not None
             return headline(_assemble(run, plan, source, watch))
@@ -72,8 +72,8 @@ def _run_planned(
 def _once(
     run: Run,
     stage: str,
-    view: View,
-    work: Callable[[View, Watcher], dict[str, Any]],
+    view: str,
+    work: Callable[[str, Watcher], dict[str, Any]],
     watch: Watcher,
 ) -> dict[str, Any]:
     if not run.result(stage, view).exists():
@@ -84,11 +84,10 @@ def _once(
 
 def _assemble(run: Run, plan: Plan, source: Source, watch: Watcher) -> dict[str, Any]:
     if not (run.detector / SPEC_FILE).exists():
-        write_json(run.metrics_file, measure(run, plan, assemble(run, plan, source, watch), watch))
-    elif not _is_measured(run):
-        write_json(
-            run.metrics_file, measure(run, plan, CalibratedEnsemble.load(run.detector), watch)
-        )
+        assemble(run, plan, source, watch).save(run.detector)
+        run.metrics_file.unlink(missing_ok=True)
+    if not _is_measured(run):
+        write_json(run.metrics_file, measure(run, plan, FittedDetector.load(run.detector), watch))
     return read_json(run.metrics_file)
 
 

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 from pytorch_lightning import Callback, LightningModule, Trainer
 
-from ..flow.fast.mixture import Mixture, mixture_of
+from ..mixture import Mixture, mixture_of
 from ..search.distribution import ArchitectureDistribution
 from ..search.host import DARTS, DifferentiableMixedLayer, GumbelDARTS, OneShotStrategy
 from ..search.strategy import NADS
 from ..settings import Settings
-from .training import GRADIENT_CLIP
+from ..training.loop import GRADIENT_CLIP
 
 
 class Search(NamedTuple):

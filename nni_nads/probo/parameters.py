@@ -1,4 +1,8 @@
-"""One parameter of an NNI search space, as a map between its values and positions in [0, 1]."""
+"""One parameter of an NNI search space, as a map between its values and positions in [0, 1].
+
+NNI's `format_search_space` does not serve here: it checks nothing, and a bad entry fails
+in it without the parameter's name.
+"""
 
 import math
 from collections.abc import Callable

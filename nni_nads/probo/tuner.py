@@ -1,7 +1,6 @@
 """ProBO as an NNI tuner. NNI gives a tuner ten seconds to connect, so heavy imports wait."""
 
 import logging
-import os
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,6 +9,7 @@ from nni import NoMoreTrialError
 from nni.tuner import Tuner
 
 from ..errors import NadsError
+from ..web_ui import local_output, show_in_tensorboard
 from .catalog import build_model
 from .ledger import Ledger
 from .observations import Observation, observe
@@ -112,10 +112,9 @@ class ProBOTuner(Tuner):
     def _show_pictures_under(self, trial: str) -> None:
         """The web UI's TensorBoard button reads only the folders of trials."""
         if self._experiment and self._options["log_dir"]:
-            link = self._experiment / "trials" / trial / "output" / "tensorboard" / "probo"
+            output = local_output(self._experiment, trial)
             with suppress(OSError):  # Windows grants links to few, and the folder is still there
-                link.parent.mkdir(parents=True, exist_ok=True)
-                link.symlink_to(os.path.relpath(self._options["log_dir"], link.parent))
+                show_in_tensorboard(Path(self._options["log_dir"]), output, "probo")
 
 
 def _read(parameters: dict[str, Any], metric: Any) -> Observation:

@@ -10,7 +10,8 @@ import scipy.stats
 
 from ..data.source import Source
 from ..detection import conformal
-from ..detection.calibrated import CalibratedEnsemble, Scored
+from ..detection.fitted import FittedDetector
+from ..detection.scoring import Scored
 from ..evaluation.metrics import evaluate
 from ..progress import Watcher, unwatched
 from ..search.distribution import ArchitectureDistribution
@@ -34,7 +35,7 @@ class Judged(NamedTuple):
 
 
 def render(
-    detector: CalibratedEnsemble,
+    detector: FittedDetector,
     data: tuple[str, Source] | None = None,
     inliers: tuple[str, Source] | None = None,
     outliers: Mapping[str, Source] | None = None,
@@ -84,7 +85,7 @@ def render(
     return templates.get_template("page.html.jinja").render(context)
 
 
-def _verdict(detector: CalibratedEnsemble, judged: Judged) -> dict[str, Any]:
+def _verdict(detector: FittedDetector, judged: Judged) -> dict[str, Any]:
     count, normal = len(judged.scores), len(detector.calibration())
     rank = conformal.rank(normal, detector.spec.false_alarm_rate)
     by_chance = scipy.stats.betabinom(max(1, count), rank, normal + 1 - rank)
@@ -100,7 +101,7 @@ def _verdict(detector: CalibratedEnsemble, judged: Judged) -> dict[str, Any]:
     }
 
 
-def _most_unusual(detector: CalibratedEnsemble, judged: Judged) -> list[dict[str, Any]]:
+def _most_unusual(detector: FittedDetector, judged: Judged) -> list[dict[str, Any]]:
     ranked = np.argsort(-judged.scored.scores["default"], kind="stable")
     top = ranked[len(judged.scored.errors) :][:MAX_SHOWN]  # unreadable items rank first
     if not len(top):
@@ -124,7 +125,7 @@ def _most_unusual(detector: CalibratedEnsemble, judged: Judged) -> list[dict[str
     return cards
 
 
-def _suspects(detector: CalibratedEnsemble) -> list[dict[str, Any]]:
+def _suspects(detector: FittedDetector) -> list[dict[str, Any]]:
     thumbnails = detector.gallery.suspects
     return [
         {"name": name, "image": data_url(as_image(thumbnails[i])) if len(thumbnails) else None}
@@ -132,7 +133,7 @@ def _suspects(detector: CalibratedEnsemble) -> list[dict[str, Any]]:
     ]
 
 
-def _architectures(detector: CalibratedEnsemble) -> dict[str, list[str]]:
+def _architectures(detector: FittedDetector) -> dict[str, list[str]]:
     pictures: dict[str, list[str]] = {}
     for view, spec in detector.spec.ensembles.items():
         if probabilities := ArchitectureDistribution.from_json(spec.distribution).probabilities:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
 from ..errors import NadsError
-from ..flow.fast.mixture import Mixture, merged, mixture_of
+from ..mixture import Mixture, mixture_of
 from .host import BaseSuperNetModule, ChosenInputs, InputChoice, LayerChoice
 
 MAX_CANDIDATES = 1024
@@ -83,15 +83,10 @@ class MixedLayer(LayerChoice, MixedChoice):
         return None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self.draws is not None and not kwargs and len(args) == 1 and torch.is_tensor(args[0]):
-            x = args[0]
-            if self.draws.hard is not None:
-                parts = zip(self.draws.hard, self._by_draw(x), strict=True)
-                return tree_map(
-                    lambda *ys: torch.cat(ys), *(self._run(k, part) for k, part in parts)
-                )
-            if self.merge and x.ndim == 4 and (mixture := mixture_of(self)).is_known():
-                return merged(x, mixture.operations, self.draws.weights)
+        takes_one_tensor = not kwargs and len(args) == 1 and torch.is_tensor(args[0])
+        if self.draws is not None and self.draws.hard is not None and takes_one_tensor:
+            parts = zip(self.draws.hard, self._by_draw(args[0]), strict=True)
+            return tree_map(lambda *ys: torch.cat(ys), *(self._run(k, part) for k, part in parts))
         return self._mix(lambda k, *inputs: self._run(k, *inputs, **kwargs), *args)
 
     def _run(self, k: int, *args: Any, **kwargs: Any) -> Any:
@@ -103,7 +98,8 @@ def _(edge: MixedLayer) -> Mixture:
     if edge.draws is None:
         return Mixture([edge[edge.names[edge.likeliest]]], None)
     operations = list(edge)
-    return Mixture([operations[k] for k in edge.draws.candidates], edge.draws.weights)
+    used, weights, hard = edge.draws
+    return Mixture([operations[k] for k in used], weights, may_merge=edge.merge and hard is None)
 
 
 class MixedInput(InputChoice, MixedChoice):

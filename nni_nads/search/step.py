@@ -12,12 +12,11 @@ from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..errors import NadsError
-from ..flow.chain import Chain
 from ..settings import Unit
 from ..waic import moments, nats_per, waic
 from .distribution import Architecture
-from .evaluator import finite, log_likelihood_of
 from .host import BaseOneShotLightningModule, LightningModule
+from .likelihood import finite, log_likelihood_of
 from .mixed import Draws, MixedChoice
 from .sampler import ArchitectureSampler, lent, single
 
@@ -62,7 +61,7 @@ class NadsModule(BaseOneShotLightningModule):
 
         logit_optimizer: Any = self.architecture_optimizers()
         logit_optimizer.zero_grad()
-        with lent(draws, self._layers):  # a flow that recomputes needs them on the way back too
+        with lent(draws, self._layers):  # a model that recomputes needs them on the way back too
             log_likelihoods = self.log_likelihoods(batch, draws) / self._nats_per_unit(batch)
             objective = waic(log_likelihoods, options.variance_weight).mean()
             entropy = self.sampler.entropy()
@@ -96,8 +95,9 @@ class NadsModule(BaseOneShotLightningModule):
             with lent(draws, self._layers):
                 copies = apply_to_collection(batch, Tensor, lambda x: torch.cat([x] * count))
                 return log_likelihood(copies).view(count, -1)
-        if any(isinstance(module, Chain) and module.recompute for module in self.modules()):
-            raise NadsError("A flow that recomputes its activations needs NADS(batched=True).")
+        # Such a module runs again on the way back, when each pass's own draw is no longer lent.
+        if any(getattr(module, "recompute", False) is True for module in self.modules()):
+            raise NadsError("A model that recomputes its activations needs NADS(batched=True).")
         rows = []
         for m in range(count):
             with lent(single(draws, m), self._layers):

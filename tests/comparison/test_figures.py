@@ -4,7 +4,7 @@ import torch
 from PIL import Image
 
 from nni_nads.comparison.figures import growing_waic
-from nni_nads.detection.calibrated import CalibratedEnsemble
+from nni_nads.detection.fitted import FittedDetector
 from nni_nads.report.depth import shares_by_depth
 from nni_nads.report.ensemble_size import auroc_by_size
 
@@ -28,7 +28,7 @@ def test_outliers_need_inliers(digits_run, nads):
 
 
 def test_waic_as_the_ensemble_grows(digits_run):
-    ensemble = CalibratedEnsemble.load(digits_run).scorer.ensembles["pixels"]
+    ensemble = FittedDetector.load(digits_run).scorer.ensembles["pixels"]
     grown = growing_waic(torch.tensor([[1.0], [5.0]]).double(), ensemble)
     assert grown[..., 0].tolist() == [[1, 3 - 4], [5, 3 - 4]]
 

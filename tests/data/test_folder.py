@@ -5,7 +5,6 @@ import zlib
 
 import numpy as np
 import pytest
-import torch
 from PIL import Image
 
 from nni_nads.data.reader import open_data
@@ -114,9 +113,7 @@ def claim_size(png, side):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("threads", [1, 4])
-def test_unreadable_files_stay_items_with_their_cause(threads, images, tmp_path, monkeypatch):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+def test_unreadable_files_stay_items_with_their_cause(images, tmp_path):
     png = write_image(tmp_path / "good.png", images[0]).read_bytes()
     jpeg = write_image(tmp_path / "cut.jpg", images[0]).read_bytes()
     cases = {

@@ -88,14 +88,6 @@ def test_resizing_is_antialiased_bicubic_over_the_whole_image(size, images):
     assert (open_data(muted).read(range(6), (3, *size)).values - expected).abs().max() < 1.2
 
 
-def test_photos_are_files_and_pil_images(images, tmp_path):
-    photos = {kind for kind, data in forms(images, tmp_path).items() if open_data(data).is_photos}
-    assert photos == {
-        *("folder", "paths", "array of paths", "paths among images"),
-        *("PIL images", "Dataset of PIL images", "Dataset of dicts"),
-    }
-
-
 def test_one_image(images, tmp_path):
     path = write_image(tmp_path / "one.PNG", images[0])
     assert list(open_data(path).names) == ["one.PNG"]

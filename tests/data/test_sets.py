@@ -49,7 +49,7 @@ def ramps(split):
 def test_digits_are_scikit_learns():
     source, digits = open_data("digits"), load_digits()
     assert np.abs(everything(source) - digits.images * 255 / 16).max() <= 0.5
-    assert np.array_equal(source.labels, digits.target) and not source.is_photos
+    assert np.array_equal(source.labels, digits.target)
     kept = [label for label in digits.target if label in (0, 1, 2, 9)]
     assert open_data("digits@0-2,9").labels.tolist() == kept
 
@@ -73,7 +73,7 @@ def test_each_split_of_a_set_on_disk(name, root):
     sources = {split: open_data(f"{name}:{split}") for split in written}
     for split, source in sources.items():
         error = np.abs(everything(source) - written[split].astype(int))
-        assert error.mean() <= (2 if source.is_photos else 0)
+        assert error.mean() <= (2 if name in ("celeba", "dtd", "places365", "lsun") else 0)
         if name == "celeba" or (name, split) in [("lsun", "test"), ("places365", "test")]:
             assert source.labels is None
         else:

@@ -36,6 +36,18 @@ def test_it_tells_other_digits_apart(detector):
     assert (normal[:, None] > other).mean() > 0.9
 
 
+def test_simple_images_are_caught_where_likelihood_fails(tiny):
+    def noise(deviation, seed):
+        return np.random.default_rng(seed).normal(128, deviation, (300, 8, 8)).astype(np.uint8)
+
+    detector = Detector(features="none", **tiny).fit(noise(30, 0))
+    images, is_normal = np.concatenate([noise(30, 1), noise(8, 2)]), np.repeat([1, 0], 300)
+    auroc = {s: roc_auc_score(is_normal, detector.score_samples(images, s)) for s in SCORES}
+    assert auroc["likelihood"] < 0.01  # the flat images are the likelier ones
+    assert auroc["typicality"] > 0.99
+    assert auroc["default"] > 0.97
+
+
 def test_scores_follow_their_formulas(detector, images):
     ensemble = detector.ensemble_.scorer.ensembles["pixels"]
     x = dequantise(images.to(ensemble.noise.device), ensemble.noise, 4)
@@ -127,7 +139,7 @@ def test_the_nearest_normal_item_of_a_training_item_is_itself(detector):
 @pytest.mark.parametrize("kernel", [False, True])
 def test_bfloat16_keeps_the_ranking(kernel, digits_run, images, detector):
     half = Detector.load(digits_run)
-    half.ensemble_.spec.input.precision = "bfloat16"
+    half.ensemble_.scorer.ensembles["pixels"].rounded = True
     for member in half.ensemble_.scorer.ensembles["pixels"].members:
         member.accelerate(kernel=kernel)
     scores = [d.score_samples(images, "likelihood") for d in (detector, half)]
@@ -169,9 +181,11 @@ def test_an_exported_detector_is_served_by_torch_alone(detector, images, tmp_pat
     ("file", "change", "message"),
     [
         ("detector.json", lambda b: b[:100], "detector.json is damaged"),
-        ("detector.json", lambda b: b.replace(b'"format": 1', b'"format": 99'), "newer"),
+        ("detector.json", lambda b: b.replace(b'"format": 2', b'"format": 99'), "newer"),
         ("detector.json", lambda b: b.replace(b'"ensembles"', b'"other"'), "damaged at ensembles"),
         ("detector.json", lambda b: b.replace(b'"width": 16', b'"width": 8'), "do not match"),
+        ("detector.json", lambda b: b.replace(b'"kind": "waic"', b'"kind": "x"'), "No score 'x'"),
+        ("detector.json", lambda b: b.replace(b'"share"', b'"part"'), "damaged at ensembles"),
         ("weights.safetensors", lambda b: b[:-9], "damaged"),
         ("weights.safetensors", lambda b: b[:-1] + bytes([b[-1] ^ 1]), "its hash"),
     ],

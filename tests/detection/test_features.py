@@ -1,5 +1,6 @@
 """A detector on a backbone's features, joined with one on pixels."""
 
+import json
 import shutil
 
 import numpy as np
@@ -64,12 +65,64 @@ def test_the_export_holds_the_backbone(run, tmp_path):
     np.testing.assert_allclose(scores, -detector.score_samples(images), 1e-2, 1e-2)
 
 
-def test_other_weights_under_the_same_name_are_refused(run, backbone, tmp_path):
-    changed = shutil.copytree(backbone, tmp_path / "changed")
+@pytest.fixture
+def changed(run, backbone, tmp_path):
+    """A copy of the backbone, which the detector in `tmp_path` uses."""
+    copy = shutil.copytree(backbone, tmp_path / "changed")
+    spec = shutil.copytree(run / "detector", tmp_path / "detector") / "detector.json"
+    spec.write_text(spec.read_text().replace(str(backbone), str(copy)))
+    return copy
+
+
+def test_a_detector_keeps_the_preprocessing_that_it_was_fitted_with(run, changed, tmp_path):
+    (changed / "preprocessor_config.json").write_text('{"image_mean": [0.9, 0.9, 0.9]}')
+    before, after = (Detector.load(own).score_samples(textures(3, 3)) for own in (run, tmp_path))
+    assert np.array_equal(before, after)
+
+
+def test_another_configuration_of_the_same_weights_is_refused(changed, tmp_path):
+    config = json.loads((changed / "config.json").read_text())
+    (changed / "config.json").write_text(json.dumps(config | {"transformers_version": "4.0"}))
+    Detector.load(tmp_path)
+    (changed / "config.json").write_text(json.dumps(config | {"num_attention_heads": 4}))
+    with pytest.raises(NadsError, match=r"config\.json of .* has changed"):
+        Detector.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"space": "glow"}, "'glow' does not fit the view 'vector'.*--features none"),
+        ({"space": "feature-map"}, "does not fit the view 'vector'.*--views map"),
+        ({"space": "vector", "features": "none"}, "does not fit the view 'pixels'"),
+        ({"views": "map", "features": "none"}, "needs a backbone"),
+        ({"views": "pixels"}, "No view uses the backbone"),
+        ({"views": "mpa"}, "No view 'mpa'"),
+        ({"views": "map", "extra_scores": "wiac"}, "No score 'wiac'"),
+        ({"views": "map", "extra_operations": "conv"}, "No operation 'conv'"),
+    ],
+)
+def test_parts_that_do_not_fit_together_are_named(backbone, settings, message):
+    with pytest.raises(NadsError, match=message):
+        Detector(**{"features": backbone, "size": 32} | settings).fit(textures(40, 0))
+
+
+def test_a_space_takes_the_one_view_that_it_fits(backbone, tiny):
+    settings = tiny | {"features": backbone, "size": 16, "strategy": "uniform"}
+    detector = Detector(space="feature-map", views="map", **settings).fit(textures(40, 0))
+    assert list(detector.metrics_["views"]) == ["map"]
+    assert detector.predict(with_defect(textures(3, 1))).tolist() == [-1] * 3
+
+
+def test_a_space_alone_says_that_it_drops_the_backbone(nads, tmp_path):
+    np.save(tmp_path / "photos.npy", textures(40, 0))
+    words = ["--space", "glow", "--levels", 9, "--out", tmp_path / "run"]  # which ends it early
+    assert "with no backbone" in nads("fit", tmp_path / "photos.npy", *words)[2]
+
+
+def test_other_weights_under_the_same_name_are_refused(changed, tmp_path):
     weights = {k: v + 1 for k, v in load_file(changed / "model.safetensors").items()}
     save_file(weights, changed / "model.safetensors", {"format": "pt"})
-    spec = shutil.copytree(run / "detector", tmp_path / "detector") / "detector.json"
-    spec.write_text(spec.read_text().replace(str(backbone), str(changed)))
     with pytest.raises(NadsError, match="not the ones this detector was fitted with"):
         Detector.load(tmp_path)
 

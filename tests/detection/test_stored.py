@@ -1,12 +1,15 @@
 """Detectors that released versions saved."""
 
 import json
+import shutil
+from datetime import UTC, datetime
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from nni_nads import Detector
+from nni_nads import Detector, scores, views
 
 STORED = sorted(Path(__file__).with_name("stored").glob("*"))
 
@@ -31,3 +34,39 @@ def assert_as_pinned(detector, folder):
 def test_detectors_of_every_released_format_score_as_they_did(folder, needs_backbone_of):
     needs_backbone_of(folder / "detector.json")
     assert_as_pinned(Detector.load(folder), folder)
+
+
+@pytest.mark.parametrize("name", ["format-1-pixels", "format-1-rows"])
+def test_an_old_detector_is_saved_anew_and_calibrated_in_place(name, tmp_path):
+    folder = STORED[0].with_name(name)
+    Detector.load(folder).save(tmp_path / "anew")
+    assert_as_pinned(Detector.load(tmp_path / "anew"), folder)
+
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    Detector.load(copy).set_params(false_alarm_rate=0.25).save(copy)
+    assert Detector.load(copy).false_alarm_rate == 0.25
+    assert_as_pinned(Detector.load(copy), folder)
+
+
+def test_new_defaults_and_new_scores_change_no_stored_detector(monkeypatch, needs_backbone_of):
+    folder = STORED[0].with_name("format-1-dinov2")
+    needs_backbone_of(folder / "detector.json")
+
+    class Wider(scores.Local):
+        share: float = 0.5
+
+    class Deeper(views.BackboneMap):
+        depth: float = 1.0
+
+    monkeypatch.setattr(scores, "_OURS", {"new": Wider} | scores._OURS | {"local": Wider})
+    monkeypatch.setitem(views._OURS, "map", Deeper)
+    assert_as_pinned(Detector.load(folder), folder)
+
+
+def test_a_detector_records_its_origin_and_every_parameter(digits_run):
+    stored = json.loads((digits_run / "detector/detector.json").read_text())
+    assert stored["version"] == version("nni-nads")
+    assert (datetime.now(UTC) - datetime.fromisoformat(stored["fitted"])).days == 0
+    pixels = {"kind": "pixels", "shape": [1, 8, 8], "bits": 4, "compared_side": 16}
+    assert stored["input"]["views"] == {"pixels": pixels}
+    assert stored["ensembles"]["pixels"]["scores"]["local"] == {"kind": "local", "share": 0.01}

@@ -6,6 +6,7 @@ import pytest
 from nni_nads import Detector, NadsError, presets
 from nni_nads.pipeline.splits import split
 from nni_nads.settings import Settings
+from nni_nads.views.pixels import Pixels
 
 
 @pytest.mark.parametrize(("count", "rate"), [(37, 0.05), (200, 0.01), (50_000, 0.05)])
@@ -38,7 +39,7 @@ def test_duplicates_count_once_and_a_huge_set_is_sampled(tiny, tmp_path):
 
 
 def test_a_given_key_beats_the_preset_and_little_data_takes_fewer_steps():
-    paper = presets.for_view(Settings(preset="paper", width=8), "pixels", (3, 64, 64), 100)
+    paper = presets.for_view(Settings(preset="paper", width=8), Pixels(shape=(3, 64, 64)), 100)
     assert (paper.levels, paper.depth, paper.width, paper.member_steps) == (4, 32, 8, 150_000)
-    few, many = (presets.for_view(Settings(), "pixels", (1, 28, 28), n) for n in (100, 10**5))
+    few, many = (presets.for_view(Settings(), Pixels(shape=(1, 28, 28)), n) for n in (100, 10**5))
     assert few.member_steps < many.member_steps

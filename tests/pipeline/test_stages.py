@@ -15,9 +15,8 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from nni_nads import Detector, NadsError
+from nni_nads import Detector, NadsError, hardware
 from nni_nads.errors import DivergedError
-from nni_nads.pipeline import training
 from nni_nads.pipeline.run import Run
 from nni_nads.pipeline.search import learned_distribution
 from nni_nads.pipeline.stages import fit, run_stage
@@ -207,7 +206,7 @@ def test_recomputing_starts_by_itself_when_memory_is_short(new_run, monkeypatch)
         "nni_nads.flow.chain._Replay.__del__", lambda _: chosen.append(1), raising=False
     )
     for name, memory in (("roomy", 2**34), ("tight", 2**16)):
-        monkeypatch.setattr(training.hardware, "memory", lambda memory=memory: memory)
+        monkeypatch.setattr(hardware, "memory", lambda memory=memory: memory)
         with (run := new_run(name)).claimed():
             run_stage(run, "search")
         assert bool(chosen) == (name == "tight")

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from ...mixture import Mixture, mixture_of
 from ..operations import AveragePool, MaxPool, Projection, SeparableConv, Zero
 from . import build
-from .mixture import Mixture, mixture_of
+from .merged import are_known
 
 _KINDS = {nn.Identity: 0, AveragePool: 1, MaxPool: 2, Projection: 3, SeparableConv: 4}
 _FILTERS = {(3, 1), (3, 2), (5, 1), (5, 2)}  # (size, dilation)
@@ -61,7 +62,8 @@ def job_for(x: Tensor, cells: Sequence[Any]) -> Job | None:
         for layer in (*cell.stems, cell.head):
             weights += layer.weight, layer.bias
         for edge, mixture in enumerate(map(mixture_of, cell.edges)):
-            if not mixture.is_known() or not _FILTERS.issuperset(map(_filter, mixture.operations)):
+            filters = map(_filter, mixture.operations)
+            if not are_known(mixture.operations) or not _FILTERS.issuperset(filters):
                 return None
             mixtures.append(mixture)
             for operation in mixture.operations:
@@ -92,11 +94,11 @@ def _weights(operation: nn.Module) -> list[Tensor]:
 
 def _mix(mixtures: Sequence[Mixture], columns: Sequence[bool]) -> Tensor:
     """The weight of each candidate in each draw, where `columns` is true."""
-    draws = max((len(weights) for _, weights in mixtures if weights is not None), default=0)
+    draws = max((len(weights) for _, weights, _ in mixtures if weights is not None), default=0)
     if not draws:
         return torch.ones(1, sum(columns))
     one = torch.ones(draws, 1)
-    parts = [one if w is None else w if len(w) == draws else w * one for _, w in mixtures]
+    parts = [one if w is None else w if len(w) == draws else w * one for _, w, _ in mixtures]
     return torch.cat(parts, 1).float()[:, torch.tensor(columns)].contiguous()
 
 

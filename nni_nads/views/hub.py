@@ -3,24 +3,25 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..errors import NadsError
 from ..files import read_json
 
-__all__ = ["is_timm", "model_folder"]
+__all__ = ["is_timm", "model_folder", "revision_of"]
 
 ALIASES = {"dinov2-small": "facebook/dinov2-small", "resnet18": "timm/resnet18.a1_in1k"}
 # Nothing else is fetched, so neither code nor a pickle ever arrives.
 FILES = ["config.json", "preprocessor_config.json", "model.safetensors*", "model-*.safetensors"]
 
 
-def model_folder(name: str) -> Path:
+def model_folder(name: str, revision: str | None = None) -> Path:
     """The folder `name`, or the hub model of that name: from the cache, else downloaded."""
     folder = Path(name).expanduser()
     if name in ALIASES or not folder.is_dir():
-        folder = _fetch(_repository(name))
+        folder = _fetch(_repository(name), revision)
     if not (folder / "config.json").is_file():
         raise NadsError(f"The backbone {name} has no config.json.")
     if not _has_weights(folder):
@@ -29,6 +30,11 @@ def model_folder(name: str) -> Path:
             "Pickled weights (.bin, .pt, .pth) are never loaded."
         )
     return folder
+
+
+def revision_of(folder: Path) -> str | None:
+    """The hub's cache names each snapshot by its commit."""
+    return folder.name if folder.parent.name == "snapshots" else None
 
 
 def is_timm(folder: Path) -> bool:
@@ -54,18 +60,19 @@ def _repository(name: str) -> str:
     )
 
 
-def _fetch(repository: str) -> Path:
+def _fetch(repository: str, revision: str | None) -> Path:
     from huggingface_hub import snapshot_download
 
+    download = partial(snapshot_download, repository, revision=revision, allow_patterns=FILES)
     with suppress(OSError, ValueError):
-        cached = Path(snapshot_download(repository, allow_patterns=FILES, local_files_only=True))
+        cached = Path(download(local_files_only=True))
         if _has_weights(cached) and (
             is_timm(cached) or (cached / "preprocessor_config.json").is_file()
         ):
             return cached
     try:
         with _quiet_download():
-            return Path(snapshot_download(repository, allow_patterns=FILES))
+            return Path(download())
     except Exception as error:  # the hub's client lets its HTTP library's errors through
         cause = str(error).strip().partition("\n")[0]
         raise NadsError(

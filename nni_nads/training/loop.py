@@ -20,11 +20,11 @@ from .. import hardware
 from ..errors import NadsError
 from ..files import write_bytes
 from ..flow import Flow
-from ..search.evaluator import DensityEstimation
 from ..search.host import Lightning, OneShotStrategy, Trainer
 from ..settings import Settings
 from .batches import Batches
 from .callbacks import Round, Rounds, SaveRound
+from .evaluator import DensityEstimation
 
 GRADIENT_CLIP = 1.0
 _ROUNDS, _MIN_ROUND, _MAX_ROUND = 10, 5, 500

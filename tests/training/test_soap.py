@@ -5,8 +5,8 @@ import torch
 
 from nni_nads.errors import NadsError
 from nni_nads.search import soap
-from nni_nads.search.evaluator import DensityEstimation
-from nni_nads.search.soap import Soap
+from nni_nads.training.evaluator import DensityEstimation
+from nni_nads.training.soap import Soap
 
 BETAS = (0.9, 0.99)
 SHAPES = [(), (5,), (4, 1, 1), (3, 4), (3, 4), (4, 2, 3, 3), (4, 1, 3, 3)]

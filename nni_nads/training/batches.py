@@ -8,43 +8,35 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..flow.features import smoothing_noise
-from ..flow.quantisation import dequantise
-from .cache import CachedView
+from ..data.row_file import RowFile
+from ..views import View
 
 _MAX_VALUES = 2**25  # of the sample that a flow's start is fitted to
 
 
-class Examples:
+class NormalExamples:
     """One view of the normal items, made continuous: pixels dequantised, features smoothed."""
 
-    def __init__(self, cache: CachedView, training: range, bits: int) -> None:
-        self.cache, self.training, self.bits = cache, training, bits
-        self.noise = None if cache.dtype == "uint8" else smoothing_noise(self.sample())
+    def __init__(self, cache: RowFile, training: range, view: View) -> None:
+        self.cache, self.training, self.view = cache, training, view
+        self.noisy = view.training_noise(self.sample)
 
     def sample(self) -> Tensor:
         """As many training items as is cheap. They are stored in random order."""
         return self.held_out(self.training[: max(16, _MAX_VALUES // math.prod(self.cache.shape))])
 
     def held_out(self, rows: range) -> Tensor:
-        """As scoring sees them: features as they are, pixels with a fixed noise."""
+        """As scoring sees them: with no noise, or a fixed one."""
         x = self.cache[rows]
-        return self.noisy(x, torch.Generator().manual_seed(0)) if x.dtype == torch.uint8 else x
-
-    def noisy(self, x: Tensor, generator: torch.Generator) -> Tensor:
-        if x.dtype == torch.uint8:
-            return dequantise(x, torch.rand(x.shape, generator=generator), self.bits)
-        assert self.noise is not None
-        return x + self.noise.view(-1, *[1] * (x.ndim - 2)) * torch.randn(
-            x.shape, generator=generator
-        )
+        uniform = torch.rand(x.shape, generator=torch.Generator().manual_seed(0))
+        return self.view.continuous(x, uniform)
 
 
 class Batches:
     """The `steps` of one round of training. A checkpoint follows each round."""
 
     def __init__(
-        self, examples: Examples, rows: range, batch_size: int, steps: int, seed: int
+        self, examples: NormalExamples, rows: range, batch_size: int, steps: int, seed: int
     ) -> None:
         self.examples, self.rows = examples, rows
         self.batch_size, self.steps, self.seed = batch_size, steps, seed

@@ -12,7 +12,8 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.callbacks import Checkpoint
 from torch import Tensor
 
-from .batches import Batches, Examples
+from ..flow.quantisation import bits_per_dimension
+from .batches import Batches, NormalExamples
 
 _PATIENCE = 3  # rounds without a better held-out likelihood
 _MAX_HELD_OUT = 512
@@ -73,7 +74,7 @@ class Rounds(Callback):
 class KeepBest(Callback):
     """Ends with the weights of the best held-out likelihood, which may be the starting ones."""
 
-    def __init__(self, examples: Examples, rows: range, stop_early: bool) -> None:
+    def __init__(self, examples: NormalExamples, rows: range, stop_early: bool) -> None:
         self.examples, self.rows, self.stop_early = examples, rows[:_MAX_HELD_OUT], stop_early
         self.best: dict[str, Any] = {}
 
@@ -106,13 +107,13 @@ class KeepBest(Callback):
 
 
 @torch.no_grad()
-def held_out_loss(flow: torch.nn.Module, examples: Examples, rows: range) -> float:
+def held_out_loss(flow: torch.nn.Module, examples: NormalExamples, rows: range) -> float:
     """The mean negative log-density, in bits per dimension."""
     x, device = examples.held_out(rows), next(flow.parameters()).device
     total = sum(
         flow(batch.to(device)).sum().item() for batch in x.split(max(1, 2**18 // x[0].numel()))
     )
-    return -total / (x.numel() * math.log(2))
+    return bits_per_dimension(total / len(x), x[0].numel(), bits=0)
 
 
 class SaveRound(Checkpoint):

@@ -1,4 +1,4 @@
-"""Progress bars and messages, on standard error: standard output is for results."""
+"""What the user sees: progress bars and messages on standard error, results on standard output."""
 
 import logging
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from rich import progress
 from rich.console import Console
 
-from .progress import Progress, Watcher
+from ..progress import Progress, Watcher
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
@@ -46,3 +46,10 @@ def progress_bars() -> Iterator[Watcher]:
 
     with bars:
         yield watch
+
+
+def print_metrics(results: dict[str, dict[str, dict[str, float]]]) -> None:
+    for name, scores in results.items():
+        print(f"{name}\n  {'score':<14}{'AUROC':>8}{'AUPR':>8}{'FPR95':>8}")
+        for score, row in scores.items():
+            print(f"  {score:<14}" + "".join(f"{value:8.4f}" for value in row.values()))

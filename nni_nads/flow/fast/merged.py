@@ -1,31 +1,28 @@
-"""What the fast paths know of an edge: a weighted sum of operations."""
+"""A relaxed edge in a few matrix products: the fast path in plain torch."""
 
 from collections.abc import Sequence
-from functools import singledispatch
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ...mixture import mixture_of
 from ..operations import AveragePool, MaxPool, Projection, SeparableConv, Zero
 
 _KNOWN = {Zero, nn.Identity, AveragePool, MaxPool, Projection, SeparableConv}
 
 
-class Mixture(NamedTuple):
-    operations: Sequence[nn.Module]
-    weights: Tensor | None  # (draws, operations); None for a lone operation
-
-    def is_known(self) -> bool:
-        # Exact types: a subclass may compute anything.
-        return all(type(operation) in _KNOWN for operation in self.operations)
+def are_known(operations: Sequence[nn.Module]) -> bool:
+    # Exact types: a subclass may compute anything.
+    return all(type(operation) in _KNOWN for operation in operations)
 
 
-@singledispatch
-def mixture_of(edge: nn.Module) -> Mixture:
-    """What `edge` computes now. A strategy's mixed layer registers its own answer."""
-    return Mixture([edge], None)
+def run_edge(edge: nn.Module, x: Tensor) -> Tensor:
+    """What `edge(x)` gives."""
+    operations, weights, may_merge = mixture_of(edge)
+    if may_merge and weights is not None and x.ndim == 4 and are_known(operations):
+        return merged(x, operations, weights)
+    return edge(x)
 
 
 def merged(x: Tensor, operations: Sequence[nn.Module], weights: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""What NADS needs of an evaluator: a log-likelihood for each example."""
+"""The evaluator for densities."""
 
 import math
 from collections.abc import Callable
@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import nni
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..errors import DivergedError, NadsError
+from ..errors import NadsError
+from ..search.host import LightningModule
+from ..search.likelihood import finite
 from ..settings import Optimizer
 from ..waic import nats_per
-from .host import LightningModule, SupervisedLearningModule
 from .soap import Soap
 
 
@@ -82,39 +82,3 @@ def _examples(batch: Any) -> Tensor:
 
 def _warm_up_and_decay(step: int, steps: int, fall: float) -> float:
     return max(0.0, min((step + 1) / math.ceil(0.05 * steps), 1.0, (1 - step / steps) / fall))
-
-
-def finite(loss: Tensor) -> Tensor:
-    if not loss.isfinite():
-        raise DivergedError(f"The loss turned {loss.item()}. Try a lower learning_rate.")
-    return loss
-
-
-def log_likelihood_of(evaluator: nn.Module) -> Callable[[Any], Tensor]:
-    """The evaluator's own `log_likelihood`, or log p(y|x) for NNI's stock classifier."""
-    if callable(own := getattr(evaluator, "log_likelihood", None)):
-        return own
-    if isinstance(evaluator, SupervisedLearningModule) and isinstance(
-        evaluator.criterion, nn.CrossEntropyLoss
-    ):
-        return partial(_class_log_likelihood, evaluator)
-    raise NadsError(
-        f"NADS needs a log-likelihood for each example, which {type(evaluator).__name__} does not "
-        "give. Add a method log_likelihood(batch), or use NNI's Classification."
-    )
-
-
-def _class_log_likelihood(evaluator: SupervisedLearningModule, batch: Any) -> Tensor:
-    x, y = batch
-    logits = evaluator(x)
-    for name, metric in evaluator.metrics.items():  # its final report reads these
-        evaluator.log(f"train_{name}", metric(logits, y), prog_bar=True)
-    criterion = evaluator.criterion
-    return -F.cross_entropy(
-        logits,
-        y,
-        criterion.weight,
-        ignore_index=criterion.ignore_index,
-        reduction="none",
-        label_smoothing=criterion.label_smoothing,
-    )

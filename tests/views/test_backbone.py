@@ -10,8 +10,9 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from nni_nads.data.backbone import Backbone
 from nni_nads.errors import NadsError
+from nni_nads.views.backbone import Backbone
+from nni_nads.views.trunks import Layer
 
 MEAN, STD = [0.1, 0.5, 0.7], [0.2, 0.3, 0.4]
 VIT = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 32}
@@ -30,6 +31,7 @@ TRANSFORMERS = {
     ),
 }
 KINDS = [*TIMM, *TRANSFORMERS]
+BOTH = [None, Layer(depth=5 / 12, stride=16)]
 
 
 @pytest.fixture(scope="module")
@@ -85,7 +87,7 @@ def test_features_are_the_models_own(kind, saved, capfd):
     folder, model = saved[kind]
     images = noise(3, 3, 32, 32)
     x = (images / 255 - torch.tensor(MEAN).view(3, 1, 1)) / torch.tensor(STD).view(3, 1, 1)
-    features = Backbone(str(folder)).train()(images)
+    features = Backbone(str(folder)).train()(images, BOTH)
     torch.testing.assert_close(features, by_hand(kind, model, x), atol=1e-4, rtol=1e-4)
     assert not any(feature.requires_grad for feature in features)
     assert capfd.readouterr() == ("", "")
@@ -94,35 +96,49 @@ def test_features_are_the_models_own(kind, saved, capfd):
 @pytest.mark.parametrize("kind", KINDS)
 def test_grey_images_of_any_size_are_seen_whole(kind, saved):
     backbone, grey = Backbone(str(saved[kind][0])), noise(2, 1, 45, 78)
-    vector, feature_map = backbone(grey)
+    vector, feature_map = backbone(grey, BOTH)
     assert feature_map.shape[2:] == (3, 5)
-    assert torch.equal(backbone(grey.repeat(1, 3, 1, 1))[0], vector)
+    assert torch.equal(backbone(grey.repeat(1, 3, 1, 1), BOTH)[0], vector)
     grey[:, :, -3:, -3:] += 128
-    assert not torch.equal(backbone(grey)[1][..., -1, -1], feature_map[..., -1, -1])
+    assert not torch.equal(backbone(grey, BOTH)[1][..., -1, -1], feature_map[..., -1, -1])
 
 
 @pytest.mark.parametrize("kind", ["dinov2", "timm-cnn"])
 def test_export_with_any_batch_size(kind, saved):
     backbone, images = Backbone(str(saved[kind][0])), noise(5, 3, 45, 32)
+    both = torch.nn.Module()
+    both.backbone, both.forward = backbone, lambda images: backbone(images, BOTH)
     batch = {0: torch.export.Dim("batch", max=1024)}
-    program = torch.export.export(backbone, (images[:2],), dynamic_shapes=(batch,))
-    torch.testing.assert_close(program.module()(images), backbone(images))
+    program = torch.export.export(both, (images[:2],), dynamic_shapes=(batch,))
+    torch.testing.assert_close(program.module()(images), backbone(images, BOTH))
+
+
+@pytest.mark.parametrize("kind", ["dinov2", "vit", "timm-vit"])
+def test_no_block_runs_past_the_last_that_is_asked_for(kind, saved):
+    backbone, images, runs = Backbone(str(saved[kind][0])), noise(2, 3, 32, 32), []
+    backbone.trunk.blocks[1].register_forward_hook(lambda *_: runs.append(1))
+    (alone,) = backbone(images, BOTH[1:])
+    assert not runs
+    assert torch.equal(alone, backbone(images, BOTH)[1]) and runs
 
 
 def test_bfloat16_is_close_and_has_the_same_digest(saved):
     name, images = str(saved["dinov2"][0]), noise(2, 3, 32, 32)
     exact, fast = Backbone(name), Backbone(name, bfloat16=True)
-    torch.testing.assert_close(fast(images), exact(images), atol=0.1, rtol=0)
-    assert not torch.equal(fast(images)[0], exact(images)[0]) and fast.digest == exact.digest
+    torch.testing.assert_close(fast(images, BOTH), exact(images, BOTH), atol=0.1, rtol=0)
+    assert (
+        not torch.equal(fast(images, BOTH)[0], exact(images, BOTH)[0])
+        and fast.spec.digest == exact.spec.digest
+    )
 
 
 def test_the_digest_follows_the_weights(saved, tmp_path):
     copy = shutil.copytree(saved["timm-cnn"][0], tmp_path / "copy")
-    digest = Backbone(str(saved["timm-cnn"][0])).digest
-    assert Backbone(str(copy)).digest == digest
+    digest = Backbone(str(saved["timm-cnn"][0])).spec.digest
+    assert Backbone(str(copy)).spec.digest == digest
     weights = load_file(copy / "model.safetensors")
     save_file(weights | {"bn1.bias": weights["bn1.bias"] + 1e-6}, copy / "model.safetensors")
-    assert Backbone(str(copy)).digest != digest
+    assert Backbone(str(copy)).spec.digest != digest
 
 
 def test_loading_leaves_the_random_state_alone(saved):
@@ -144,7 +160,11 @@ def test_a_cached_model_needs_no_network(name, repository, kind, saved, tmp_path
     shutil.copytree(saved[kind][0], cached / "snapshots" / ("0" * 40))
     (cached / "refs").mkdir()
     (cached / "refs" / "main").write_text("0" * 40)
-    assert Backbone(name).digest == Backbone(str(saved[kind][0])).digest
+    assert Backbone(name).spec.revision == "0" * 40
+    (cached / "refs" / "main").write_text("1" * 40)  # the hub has moved on
+    assert (
+        Backbone(name, revision="0" * 40).spec.digest == Backbone(str(saved[kind][0])).spec.digest
+    )
 
 
 @pytest.mark.parametrize(
@@ -192,11 +212,11 @@ def test_a_missing_extra_is_named(saved, monkeypatch):
 
 def test_float_images_are_refused(saved):
     with pytest.raises(NadsError, match="uint8"):
-        Backbone(str(saved["timm-cnn"][0]))(torch.zeros(1, 3, 32, 32))
+        Backbone(str(saved["timm-cnn"][0]))(torch.zeros(1, 3, 32, 32), BOTH)
 
 
 def test_a_size_that_the_model_cannot_take_is_named(tmp_path):
     config = transformers.ConvNextConfig(hidden_sizes=[4] * 4, depths=[1] * 4)
     transformers.ConvNextModel(config).save_pretrained(tmp_path)
     with pytest.raises(NadsError, match="failed on images of 8x8"):
-        Backbone(str(tmp_path))(noise(1, 3, 8, 8))
+        Backbone(str(tmp_path))(noise(1, 3, 8, 8), BOTH)

@@ -1,0 +1,106 @@
+"""A fitted detector: what `Detector`, the command line and the reports all run."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .. import hardware
+from ..data.source import Source
+from ..errors import NadsError
+from ..flow.quantisation import quantise
+from ..progress import Watcher, unwatched
+from ..views.observer import Observer
+from . import conformal, storage
+from .gallery import Gallery
+from .scorer import Scorer
+from .scoring import Scored, observe, score_batches
+from .spec import DetectorSpec
+
+
+class Explanation(NamedTuple):
+    heat: np.ndarray | None  # (items, height, width), in deviations above the usual
+    nearest: list[list[str]]  # the names of each item's nearest normal items
+    nearest_indices: np.ndarray  # the same, as positions among the references
+
+
+@dataclass
+class FittedDetector:
+    spec: DetectorSpec
+    observer: Observer
+    scorer: Scorer
+    gallery: Gallery
+
+    @classmethod
+    def load(cls, path: Path | str) -> "FittedDetector":
+        folder = storage.locate(path)
+        spec, tensors = storage.load(folder)
+        try:
+            gallery = Gallery(*(tensors.pop(f"gallery.{name}") for name in Gallery._fields))
+            scorer = Scorer.restore(spec, tensors)
+        except (KeyError, RuntimeError, TypeError) as error:
+            raise NadsError(f"{folder} is damaged: its JSON and weights do not match.") from error
+        return cls(spec, Observer(spec.input), scorer.to(hardware.device()), gallery)
+
+    def save(self, folder: Path) -> None:
+        gallery = {f"gallery.{name}": tensor for name, tensor in self.gallery._asdict().items()}
+        storage.save(folder, self.spec, self.scorer.state_dict() | gallery)
+
+    def score(
+        self, source: Source, watch: Watcher = unwatched, task: str = "score", **keep: bool
+    ) -> Scored:
+        batches = observe(source, self.spec.input, self.observer)
+        return score_batches(self.scorer, batches, len(source), watch, task, **keep)
+
+    def calibration(self, score: str = "default") -> np.ndarray:
+        if score not in self.spec.calibration:
+            raise NadsError(
+                f"Unknown score {score!r}. There are: {', '.join(self.spec.calibration)}."
+            )
+        return np.array(self.spec.calibration[score])
+
+    def p_values(self, scored: Scored, score: str = "default") -> np.ndarray:
+        normal = self.calibration(score)
+        return conformal.p_values(scored.scores[score], normal)
+
+    def threshold(self, score: str = "default", rate: float | None = None) -> float:
+        rate = self.spec.false_alarm_rate if rate is None else rate
+        return conformal.threshold(self.calibration(score), rate)
+
+    def recalibrate(self, scored: Scored, rate: float | None = None) -> None:
+        """Take the p-values from other normal items, which training must not have seen."""
+        rate = self.spec.false_alarm_rate if rate is None else rate
+        calibration = conformal.calibration(scored.readable(), rate)
+        self.spec = self.spec.model_copy(
+            update={"calibration": calibration, "false_alarm_rate": rate}
+        )
+
+    def explain(self, source: Source, neighbours: int = 3) -> Explanation:
+        scored = self.score(source, heat=True, embeddings=True)
+        for index, cause in scored.errors.items():
+            raise NadsError(f"Cannot read {source.names[index]}: {cause}")
+        heat = None
+        if scored.heat:
+            grids = torch.stack(scored.heat)[:, None]
+            heat = F.interpolate(grids, self.spec.input.shape[1:], mode="bilinear")[:, 0].numpy()
+        indices = torch.cat([self.gallery.nearest(e, neighbours) for e in scored.embeddings])
+        names = [[self.spec.references[i] for i in row] for row in indices.tolist()]
+        return Explanation(heat, names, indices.numpy())
+
+    def sample(self, count: int, temperature: float = 0.7, seed: int = 0) -> Tensor:
+        """uint8 images, from each member in turn."""
+        if "pixels" not in self.scorer.ensembles:
+            raise NadsError(
+                "This detector models no pixels, so it cannot draw images. "
+                "Fit one with --features none, or with +pixels after the backbone's name."
+            )
+        members = self.scorer.ensembles["pixels"].flows
+        generator = torch.Generator().manual_seed(seed)
+        shares = zip(members, torch.arange(count).chunk(len(members)), strict=False)
+        return quantise(
+            torch.cat([m.sample(len(s), temperature, generator) for m, s in shares])
+        ).cpu()

@@ -1,0 +1,89 @@
+"""A finished detector's figures, for metrics.json and for TensorBoard."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..data.reader import open_data
+from ..detection.ensemble import Ensemble
+from ..detection.fitted import FittedDetector
+from ..detection.scoring import Scored, score_batches
+from ..evaluation.metrics import evaluate
+from ..files import read_json
+from ..progress import Watcher
+from ..report.board import Board
+from ..waic import nats_per, waic
+from .cache import cached_batches
+from .plan import Plan
+from .run import ASSEMBLE, SEARCH, Run
+
+
+def measure(run: Run, plan: Plan, detector: FittedDetector, watch: Watcher) -> dict[str, Any]:
+    def score(name: str) -> Scored:
+        return detector.score(open_data(name), watch, f"score {Path(name).name}")
+
+    rows = plan.rows("validation")
+    validation = score_batches(detector.scorer, cached_batches(run, plan, rows), len(rows))
+    inliers = score(run.settings.inliers) if run.settings.inliers else None
+    outliers = {name: score(name).readable() for name in run.settings.outliers}
+    views = {
+        view: _view_metrics(run, view, ensemble, validation, inliers)
+        for view, ensemble in detector.scorer.ensembles.items()
+    }
+    metrics = {
+        "held_out_waic": sum(own["held_out_waic"] for own in views.values()),
+        "views": views,
+        "inliers": run.settings.inliers,
+        "outliers": evaluate(inliers.readable(), outliers) if inliers else {},
+    }
+    with Board(run.tensorboard / ASSEMBLE) as board:
+        board.histograms("calibration", {k: detector.calibration(k) for k in validation.scores})
+        if "pixels" in plan.views:
+            board.images("samples", detector.sample(40))
+        if inliers:
+            board.separation(inliers.readable(), outliers)
+        board.hparams(next(iter(plan.views.values())).model_dump(), headline(metrics))
+    return metrics
+
+
+def headline(metrics: dict[str, Any]) -> dict[str, float]:
+    """The metrics as one flat row. "default" is the mean AUROC, or without outliers the WAIC."""
+    row = {"held_out_waic": metrics["held_out_waic"]}
+    for view, own in metrics["views"].items():
+        row |= {f"{view}_{name}": own[name] for name in ("bits_per_dim", "effective_size")}
+    sets = list(metrics["outliers"].values())
+    for score in sets[0] if sets else ():
+        row[f"auroc_{score}"] = float(np.mean([scores[score]["auroc"] for scores in sets]))
+    return {"default": row.get("auroc_default", row["held_out_waic"]), **row}
+
+
+def _view_metrics(
+    run: Run, view: str, ensemble: Ensemble, validation: Scored, inliers: Scored | None
+) -> dict[str, float]:
+    bits_per_dim, waic_bits, waic_nats = _density_figures(ensemble, view, validation)
+    metrics = {
+        "held_out_waic": waic_bits,
+        "held_out_waic_nats": waic_nats,
+        "bits_per_dim": bits_per_dim,
+        "effective_size": 1 / ensemble.weights.square().sum().item(),
+        "parameters": sum(parameter.numel() for parameter in ensemble.parameters()),
+        "search_seconds": read_json(run.result(SEARCH, view))["seconds"],
+    }
+    if inliers:  # the validation items also pick each member's checkpoint, and these do not
+        names = ("test_bits_per_dim", "test_waic", "test_waic_nats")
+        metrics |= zip(names, _density_figures(ensemble, view, inliers), strict=True)
+    return metrics
+
+
+def _density_figures(ensemble: Ensemble, view: str, scored: Scored) -> tuple[float, float, float]:
+    """Bits per dimension, and WAIC in those and in nats. For pixels, of the discrete values."""
+    nats, weights = scored.readable_log_likelihoods(view), ensemble.weights.cpu()
+    unit = nats_per("bits_per_dim", math.prod(ensemble.view.shape))
+    bits_per_dim = ensemble.view.bits_per_dim
+    return (
+        bits_per_dim(nats.mean().item()),
+        -bits_per_dim(waic(nats / unit, 1.0, weights).mean().item() * unit),
+        -bits_per_dim(waic(nats, 1.0, weights).mean().item()) * unit,
+    )

@@ -1,0 +1,47 @@
+"""What NADS needs of an evaluator: a log-likelihood for each example."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..errors import DivergedError, NadsError
+from .host import SupervisedLearningModule
+
+
+def finite(loss: Tensor) -> Tensor:
+    if not loss.isfinite():
+        raise DivergedError(f"The loss turned {loss.item()}. Try a lower learning_rate.")
+    return loss
+
+
+def log_likelihood_of(evaluator: nn.Module) -> Callable[[Any], Tensor]:
+    """The evaluator's own `log_likelihood`, or log p(y|x) for NNI's stock classifier."""
+    if callable(own := getattr(evaluator, "log_likelihood", None)):
+        return own
+    if isinstance(evaluator, SupervisedLearningModule) and isinstance(
+        evaluator.criterion, nn.CrossEntropyLoss
+    ):
+        return partial(_class_log_likelihood, evaluator)
+    raise NadsError(
+        f"NADS needs a log-likelihood for each example, which {type(evaluator).__name__} does not "
+        "give. Add a method log_likelihood(batch), or use NNI's Classification."
+    )
+
+
+def _class_log_likelihood(evaluator: SupervisedLearningModule, batch: Any) -> Tensor:
+    x, y = batch
+    logits = evaluator(x)
+    for name, metric in evaluator.metrics.items():  # its final report reads these
+        evaluator.log(f"train_{name}", metric(logits, y), prog_bar=True)
+    criterion = evaluator.criterion
+    return -F.cross_entropy(
+        logits,
+        y,
+        criterion.weight,
+        ignore_index=criterion.ignore_index,
+        reduction="none",
+        label_smoothing=criterion.label_smoothing,
+    )

@@ -1,0 +1,1 @@
+"""Maximum likelihood under Lightning: the evaluator, the optimiser, batches and the loop."""

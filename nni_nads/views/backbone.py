@@ -1,0 +1,157 @@
+"""A frozen pretrained network that turns images into features."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import BaseModel
+from safetensors import safe_open
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ..errors import NadsError
+from ..files import read_json
+from .hub import model_folder, revision_of
+from .trunks import Layer, Trunk, load_trunk
+
+__all__ = ["Backbone", "BackboneSpec"]
+
+# Saving a model again changes these keys of config.json, and none of its features.
+_INCIDENTAL = {"transformers_version", "_name_or_path", "torch_dtype", "dtype"}
+
+
+class BackboneSpec(BaseModel):
+    """All that decides a backbone's features. Format 1 recorded only the first two."""
+
+    name: str
+    digest: str  # SHA-256 of the weights as float32, whatever the precision and the device
+    config_digest: str | None = None
+    revision: str | None = None  # the hub's commit; a folder has none
+    mean: tuple[float, ...] | None = None  # of each channel, from 0 to 1
+    std: tuple[float, ...] | None = None
+
+
+class Backbone(nn.Module):
+    """Features of whole images: one vector for each, and maps.
+
+    A vision transformer gives its last class token and the patch tokens of its blocks.
+    A network of stages gives its pooled last stage and its stages.
+
+    Arguments:
+        name: `dinov2-small`, `resnet18`, a timm name, a hub name or a local folder.
+        revision: The hub's commit, in place of the newest that is at hand.
+        mean, std: The preprocessing, in place of the model's own.
+        bfloat16: Compute in bfloat16. The features are float32 either way.
+        device: Where the network runs and its features arrive.
+    """
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        revision: str | None = None,
+        mean: tuple[float, ...] | None = None,
+        std: tuple[float, ...] | None = None,
+        bfloat16: bool = False,
+        device: torch.device | str = "cpu",
+    ) -> None:
+        super().__init__()
+        self.name = name
+        self.dtype = torch.bfloat16 if bfloat16 else torch.float32
+        try:
+            folder = model_folder(name, revision)
+            self.trunk = _load(name, folder).to(self.dtype)
+        except ImportError as error:
+            raise NadsError(
+                f"The backbone {name} needs the extra `features`: "
+                f'pip install "nni-nads[features]" ({error}).'
+            ) from error
+        self.spec = BackboneSpec(
+            name=name,
+            digest=_digest(folder),
+            config_digest=_config_digest(folder),
+            revision=revision_of(folder),
+            mean=mean or tuple(self.trunk.mean),
+            std=std or tuple(self.trunk.std),
+        )
+        self.register_buffer("mean", 255 * torch.tensor(self.spec.mean).view(-1, 1, 1))
+        self.register_buffer("std", 255 * torch.tensor(self.spec.std).view(-1, 1, 1))
+        self.requires_grad_(False).eval().to(device)
+
+    @classmethod
+    def as_recorded(cls, spec: BackboneSpec, **options: Any) -> "Backbone":
+        """The backbone that a detector was fitted with, or an error that says what differs."""
+        self = cls(spec.name, revision=spec.revision, mean=spec.mean, std=spec.std, **options)
+        if self.spec.digest != spec.digest:
+            raise NadsError(
+                f"The weights of {spec.name} are not the ones this detector was fitted with "
+                f"(SHA-256 {spec.digest[:12]}, now {self.spec.digest[:12]}). "
+                "Restore them, or fit again."
+            )
+        if spec.config_digest not in (None, self.spec.config_digest):
+            raise NadsError(
+                f"The config.json of {spec.name} has changed since this detector was fitted. "
+                "Restore it, or fit again."
+            )
+        return self
+
+    def forward(self, images: Tensor, layers: Sequence[Layer | None]) -> list[Tensor]:
+        """From uint8 `(n, 1 or 3, H, W)`, a map `(n, C, h, w)` for each layer.
+
+        For None it is the vector `(n, D)`.
+        """
+        if images.dtype != torch.uint8 or images.ndim != 4 or images.shape[1] not in (1, 3):
+            raise NadsError(
+                "A backbone takes uint8 images of shape (n, 1 or 3, height, width), "
+                f"not {images.dtype} of shape {tuple(images.shape)}."
+            )
+        x = (images.to(self.mean.device).expand(-1, 3, -1, -1) - self.mean) / self.std
+        size = self.trunk.input_size(*x.shape[2:])
+        if size != x.shape[2:]:
+            x = functional.interpolate(x, size, mode="bicubic", antialias=True)
+        try:
+            features = self.trunk(x.to(self.dtype, memory_format=torch.channels_last), layers)
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, AssertionError) as error:  # some models take only certain sizes
+            raise NadsError(
+                f"The backbone {self.name} failed on images of {size[0]}x{size[1]}: {error}"
+            ) from error
+        return [own.float().contiguous() for own in features]
+
+    def train(self, mode: bool = True) -> "Backbone":
+        """Stay in evaluation mode, even inside a module that trains."""
+        return super().train(False)
+
+
+def _load(name: str, folder: Path) -> Trunk:
+    try:
+        with torch.random.fork_rng(devices=[]):  # building a model draws its initial weights
+            return load_trunk(folder)
+    except ImportError:
+        raise
+    except Exception as error:  # neither library has an error type for a model it cannot load
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        raise NadsError(f"Cannot load the backbone {name}: {cause}.") from error
+
+
+def _config_digest(folder: Path) -> str:
+    config = {k: v for k, v in read_json(folder / "config.json").items() if k not in _INCIDENTAL}
+    return hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()
+
+
+def _digest(folder: Path) -> str:
+    # Hash what is stored, since the libraries rename and fuse weights from version to version.
+    digest = hashlib.sha256()
+    for path in sorted(folder.glob("model*.safetensors")):
+        with safe_open(path, framework="pt") as weights:
+            for key in sorted(weights.keys()):
+                digest.update(key.encode())
+                digest.update(weights.get_tensor(key).float().numpy().tobytes())
+    return digest.hexdigest()

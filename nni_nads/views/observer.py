@@ -1,0 +1,43 @@
+"""From a batch of items to each view's examples, with one pass of the backbone."""
+
+import math
+from typing import Literal
+
+from pydantic import BaseModel
+from torch import Tensor, nn
+
+from .. import hardware
+from ..data.source import Shape
+from . import StoredView
+from .backbone import Backbone, BackboneSpec
+
+Examples = dict[str, Tensor]  # by the view's name
+
+
+class InputSpec(BaseModel):
+    """How an item becomes the views that flows are fitted to."""
+
+    shape: Shape  # items are read at this shape
+    views: dict[str, StoredView]  # by the name that files and metrics go by
+    backbone: BackboneSpec | None = None
+    precision: Literal["float32", "bfloat16"] = "float32"
+
+    @property
+    def batch_size(self) -> int:
+        """About a quarter of a million values, which keeps a batch's activations small."""
+        return max(4, min(256, 2**18 // math.prod(self.shape)))
+
+
+class Observer(nn.Module):
+    def __init__(self, spec: InputSpec) -> None:
+        super().__init__()
+        self.views = spec.views
+        self.backbone = spec.backbone and Backbone.as_recorded(
+            spec.backbone, bfloat16=hardware.uses_bfloat16(spec.precision), device=hardware.device()
+        )
+
+    def forward(self, items: Tensor) -> Examples:
+        layers = {name: view.layer for name, view in self.views.items() if view.uses_backbone}
+        features = self.backbone(items, list(layers.values())) if self.backbone and layers else []
+        inputs = dict(zip(layers, features, strict=True))
+        return {name: view.extract(inputs.get(name, items)) for name, view in self.views.items()}

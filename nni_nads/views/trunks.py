@@ -1,0 +1,229 @@
+"""timm's and transformers' image models behind one contract: pixels in, features out."""
+
+import inspect
+import logging
+import math
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from ..errors import NadsError
+from ..files import read_json
+from .hub import is_timm
+
+__all__ = ["Layer", "Trunk", "load_trunk"]
+
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+TIMM_TOKEN_FAMILIES = ("vision_transformer", "deit", "eva")  # those that take any image size
+
+
+class Layer(NamedTuple):
+    """Where a map is taken, in the terms of either kind of network."""
+
+    depth: float  # the share of a transformer's blocks that it has passed
+    stride: int  # of the stage, in a network of stages
+
+    def block(self, blocks: int) -> int:
+        """Counted from 0."""
+        return math.ceil(round(self.depth * blocks, 6)) - 1
+
+
+class Trunk(nn.Module):
+    """Maps normalised images `(n, 3, H, W)` to a map for each layer, or a vector for None."""
+
+    def __init__(
+        self, model: Any, mean: Sequence[float], std: Sequence[float], patch: int = 1
+    ) -> None:
+        super().__init__()
+        self.model, self.mean, self.std, self.patch = model, mean, std, patch
+
+    def input_size(self, height: int, width: int) -> tuple[int, int]:
+        """The nearest size of which the model sees every pixel."""
+        patch = self.patch
+        return max(1, round(height / patch)) * patch, max(1, round(width / patch)) * patch
+
+
+class Tokens(Trunk):
+    """A vision transformer. No block runs past the last that is asked for."""
+
+    @property
+    def blocks(self) -> Sequence[nn.Module]:
+        raise NotImplementedError
+
+    def last_tokens(self, images: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def norm(self, tokens: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def forward(self, images: Tensor, layers: Sequence[Layer | None]) -> list[Tensor]:
+        h, w = images.shape[2] // self.patch, images.shape[3] // self.patch
+        blocks = self.blocks
+        wanted = {layer: blocks[layer.block(len(blocks))] for layer in layers if layer}
+        features: dict[Layer | None, Tensor] = {}
+        with _outputs_of(set(wanted.values()), stop=None not in layers) as outputs:
+            tokens = self.last_tokens(images)
+            # The class token, or the mean token where there is none.
+            features[None] = tokens[:, 0] if tokens.shape[1] > h * w else tokens.mean(1)
+        for layer, block in wanted.items():
+            if outputs[block].shape[1] < h * w:
+                raise NadsError(f"{type(self.model).__name__} gives no token for each patch.")
+            patches = self.norm(outputs[block][:, -h * w :])
+            features[layer] = patches.transpose(1, 2).unflatten(2, (h, w))
+        return [features[layer] for layer in layers]
+
+
+class Stages(Trunk):
+    def stages(self, images: Tensor) -> Sequence[Tensor]:
+        raise NotImplementedError
+
+    def forward(self, images: Tensor, layers: Sequence[Layer | None]) -> list[Tensor]:
+        stages = self.stages(images)
+
+        def nearest(stride: int) -> Tensor:
+            wanted = math.ceil(images.shape[3] / stride)
+            # On tiny images several strides give one width, and the shallowest is the right one.
+            order = stages if wanted == 1 else stages[::-1]
+            return min(order, key=lambda stage: abs(math.log(stage.shape[3] / wanted)))
+
+        return [nearest(own.stride) if own else stages[-1].float().mean((2, 3)) for own in layers]
+
+
+class TimmTokens(Tokens):
+    @property
+    def blocks(self) -> Sequence[nn.Module]:
+        return self.model.blocks
+
+    def last_tokens(self, images: Tensor) -> Tensor:
+        return self.model.forward_features(images)
+
+    def norm(self, tokens: Tensor) -> Tensor:
+        return self.model.norm(tokens)
+
+
+class TimmStages(Stages):
+    def input_size(self, height: int, width: int) -> tuple[int, int]:
+        config = self.model.pretrained_cfg
+        return tuple(config["input_size"][1:]) if config["fixed_input_size"] else (height, width)
+
+    def stages(self, images: Tensor) -> Sequence[Tensor]:
+        stages = self.model(images)
+        if getattr(self.model, "output_fmt", None) == "NHWC":
+            return [stage.permute(0, 3, 1, 2) for stage in stages]
+        return stages
+
+
+class TransformersTokens(Tokens):
+    @property
+    def blocks(self) -> Any:
+        lists = (own for own in self.model.modules() if isinstance(own, nn.ModuleList))
+        return next(own for own in lists if len(own) == self.model.config.num_hidden_layers)
+
+    def last_tokens(self, images: Tensor) -> Tensor:
+        asks = "interpolate_pos_encoding" in inspect.signature(self.model.forward).parameters
+        options = {"interpolate_pos_encoding": True} if asks else {}
+        return self.model(images, **options).last_hidden_state
+
+    def norm(self, tokens: Tensor) -> Tensor:
+        return getattr(self.model, "layernorm", nn.Identity())(tokens)
+
+
+class TransformersStages(Stages):
+    def stages(self, images: Tensor) -> Sequence[Tensor]:
+        output = self.model(images, output_hidden_states=True)
+        return output.get("reshaped_hidden_states", output.hidden_states)
+
+
+class _Enough(Exception):
+    pass
+
+
+@contextmanager
+def _outputs_of(blocks: set[nn.Module], stop: bool) -> Iterator[dict[nn.Module, Tensor]]:
+    """Collect what the blocks give. With `stop`, the pass ends once they all have run."""
+    outputs: dict[nn.Module, Tensor] = {}
+    thread = threading.get_ident()
+
+    def keep(block: nn.Module, _: Any, output: Any) -> None:
+        if threading.get_ident() == thread:  # others may be scoring with the same model
+            outputs[block] = output[0] if isinstance(output, tuple) else output
+            if stop and len(outputs) == len(blocks):
+                raise _Enough
+
+    with ExitStack() as hooks, suppress(_Enough):
+        for block in blocks:
+            hooks.enter_context(block.register_forward_hook(keep))
+        yield outputs
+
+
+def load_trunk(folder: Path) -> Trunk:
+    return _load_timm(folder) if is_timm(folder) else _load_transformers(folder)
+
+
+def _load_timm(folder: Path) -> Trunk:
+    import timm
+
+    architecture = read_json(folder / "config.json")["architecture"]
+    create: Any = partial(timm.create_model, f"local-dir:{folder}", pretrained=True)
+    if timm.models.is_model_in_modules(architecture, TIMM_TOKEN_FAMILIES):
+        model = create(dynamic_img_size=True)
+        config = model.pretrained_cfg
+        return TimmTokens(model, config["mean"], config["std"], model.patch_embed.patch_size[0])
+    # Load it whole first: with `features_only`, timm leaves missing weights random, in silence.
+    config = create().pretrained_cfg
+    with _quiet_timm():
+        return TimmStages(create(features_only=True), config["mean"], config["std"])
+
+
+def _load_transformers(folder: Path) -> Trunk:
+    import transformers
+
+    with _quiet_transformers():
+        model, loading = transformers.AutoModel.from_pretrained(
+            folder, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+        )
+    # A classifier's checkpoint has no pooler, and no feature passes through one.
+    if missing := sorted(key for key in loading["missing_keys"] if "pooler" not in key):
+        raise NadsError(f"its weights lack {missing[0]}")
+    if model.main_input_name != "pixel_values":
+        raise NadsError(f"{type(model).__name__} is not a model of images alone")
+
+    preprocessor = folder / "preprocessor_config.json"
+    settings = read_json(preprocessor) if preprocessor.is_file() else {}
+    mean, std = settings.get("image_mean", IMAGENET_MEAN), settings.get("image_std", IMAGENET_STD)
+    if hasattr(model.config, "patch_size") and not hasattr(model.config, "depths"):
+        return TransformersTokens(model, mean, std, model.config.patch_size)
+    return TransformersStages(model, mean, std)
+
+
+@contextmanager
+def _quiet_timm() -> Iterator[None]:
+    """Hide the warning on a classifier's unused head."""
+    logger = logging.getLogger("timm")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+@contextmanager
+def _quiet_transformers() -> Iterator[None]:
+    """Hide the progress bar, and the report on a classifier's unused head."""
+    from transformers.utils import logging as output
+
+    verbosity, had_bars = output.get_verbosity(), output.is_progress_bar_enabled()
+    output.set_verbosity_error()
+    output.disable_progress_bar()
+    try:
+        yield
+    finally:
+        output.set_verbosity(verbosity)
+        if had_bars:
+            output.enable_progress_bar()

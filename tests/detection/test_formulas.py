@@ -1,0 +1,71 @@
+"""Scores and their joining, against values worked by hand."""
+
+import math
+
+import pytest
+import torch
+
+from nni_nads.detection.scorer import FittedScore, Scorer
+from nni_nads.detection.spec import Term
+from nni_nads.scores import Evidence
+from nni_nads.scores.likelihood import Likelihood
+from nni_nads.scores.local import Local
+from nni_nads.scores.typicality import Typicality
+
+
+def evidence(log_likelihoods=None, log_dets=None, norms=None, surprise=None):
+    """Of one member with one level."""
+    count = len(log_likelihoods or log_dets or surprise)
+    columns = [own or [0] * count for own in (log_likelihoods, log_dets, norms)]
+    log_likelihoods, *statistics = torch.tensor(columns, dtype=torch.float64)
+    return Evidence(
+        log_likelihoods[:, None],
+        torch.stack(statistics, dim=1).view(count, 1, 2, 1),
+        torch.tensor(surprise or [[[0.0]]] * count),
+        torch.ones(1, dtype=torch.float64),
+        dimensions=1,
+    )
+
+
+def test_typicality_is_the_log_distance_in_deviations():
+    # The nearest other point is 1, 1, 2, 4 and 8 away: 0, 0, 1, 2 and 3 in units of log 2.
+    # Their median is 1, and their 16% and 84% quantiles are 0 and 2.36, so a deviation is 1.18.
+    score = FittedScore.fit(Typicality(neighbours=1), evidence(log_dets=[0, 1, 3, 7, 15]))
+    values = score(evidence(log_dets=[17, 31, -16, 7.5]))  # 2, 16, 16 and 1/2 away
+    assert values.tolist() == pytest.approx([0, 3 / 1.18, 3 / 1.18, -2 / 1.18])
+    assert score.scale.tolist() == [0, 1]
+
+
+def test_typicality_averages_its_neighbours_distances():
+    # The mean distances to the two nearest others are 2, 1.5, 2.5, 5 and 10.
+    score = FittedScore.fit(Typicality(neighbours=2), evidence(log_dets=[0, 1, 3, 7, 15]))
+    low = 0.36 * math.log(1.5) + 0.64 * math.log(2)
+    high = 0.64 * math.log(5) + 0.36 * math.log(10)
+    expected = math.log((5 + 13) / 2 / 2.5) / ((high - low) / 2)
+    assert score(evidence(log_dets=[20])).item() == pytest.approx(expected)
+
+
+def test_typicality_takes_the_worse_of_the_volume_and_all_statistics():
+    # Only the norms vary among the normal items, so the volume alone sees nothing.
+    normal = evidence(log_dets=[4] * 5, norms=[0, 1, 3, 7, 15])
+    score = FittedScore.fit(Typicality(neighbours=1), normal)
+    values = score(evidence(log_dets=[4, 4], norms=[31, 7.5]))
+    assert values.tolist() == pytest.approx([3 / 1.18, 0])
+
+
+def test_local_is_the_mean_of_the_hottest_share():
+    score = FittedScore.fit(Local(share=0.5), evidence(surprise=[[[8.0, 10, 12]]]))  # 10 ± 2
+    assert score(evidence(surprise=[[[10.0, 20], [6, 12]]])).item() == pytest.approx((5 + 1) / 2)
+
+
+def test_views_are_joined_by_the_largest_deviation_and_a_lone_term_keeps_its_unit():
+    # From 0 to 100, the median is 50 and the quantiles lie 34 either side of it.
+    normal = {"a": [-x for x in range(101)], "b": [-1000 - 10 * x for x in range(101)]}
+    scores = {
+        view: {"likelihood": FittedScore.fit(Likelihood(), evidence(values))}
+        for view, values in normal.items()
+    }
+    new = {"a": evidence([-118, -50, -16]), "b": evidence([-1840, -2520, -820])}
+    joined = Scorer({}, scores, [Term(view="b", score="likelihood")]).joined(new)
+    assert joined["likelihood"].tolist() == pytest.approx([max(2, 1), max(0, 3), max(-1, -2)])
+    assert joined["default"].tolist() == [1840, 2520, 820]
