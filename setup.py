@@ -62,6 +62,7 @@ setup(
             "glow = search_spaces.glow:GlowSpace",
             "plain-glow = search_spaces.glow:PlainGlowSpace",
             "feature-map = search_spaces.features:FeatureMapSpace",
+            "defects = search_spaces.defects:DefectSpace",
             "vector = search_spaces.features:VectorSpace",
         ],
     },

@@ -29,13 +29,15 @@ class StoredBackbone(Backbone):
     def forward(self, images: Tensor, layers: Sequence[Layer | None]) -> list[Tensor]:
         paths = [[self._path(image, layer) for layer in layers] for image in images]
         misses = [i for i, own in enumerate(paths) if not all(map(Path.exists, own))]
-        computed = super().forward(images[misses], layers) if misses else []
-        for column, features in enumerate(computed):
+        # Others will be asked for later, and one pass gives them all.
+        stored = list(dict.fromkeys([*layers, *self.trunk.inspected_layers().values()]))
+        computed = super().forward(images[misses], stored) if misses else []
+        for layer, features in zip(stored, computed, strict=False):
             for i, own in zip(misses, features, strict=True):
                 # A draft of its own, since another process may be writing the same entry.
                 draft = self.folder / f".draft-{uuid.uuid4().hex}"
                 save_file({"features": own.half() if own.ndim == 3 else own.clone()}, draft)
-                draft.replace(paths[i][column])
+                draft.replace(self._path(images[i], layer))
         return [
             torch.stack([load_file(path)["features"] for path in column]).to(self.mean)
             for column in zip(*paths, strict=True)

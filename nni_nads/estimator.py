@@ -32,7 +32,7 @@ class Detector(OutlierMixin, BaseEstimator):
         false_alarm_rate: The share of fresh normal items that `predict` flags.
         seed: Decides the splits, the search and the training.
         out: The run folder. With one, an interrupted `fit` resumes; without, nothing is kept.
-        **settings: Any other setting, such as `members` or `size`.
+        **settings: Any other setting, such as `members`, `smallest_defect` or `defects`.
 
     Attributes:
         offset_: `decision_function` is `score_samples` less this.
@@ -60,7 +60,7 @@ class Detector(OutlierMixin, BaseEstimator):
         return super().get_params(deep) | self._settings
 
     def set_params(self, **params: Any) -> "Detector":
-        Settings.parse(self.get_params() | params)
+        Settings.parse(self.get_params() | params | {"defects": None})  # those may be arrays
         named = {key: params.pop(key) for key in self._get_param_names() if key in params}
         self._settings = self._settings | params
         return super().set_params(**named)
@@ -71,13 +71,15 @@ class Detector(OutlierMixin, BaseEstimator):
             values = self.get_params()
             values["out"] = self.out or stack.enter_context(tempfile.TemporaryDirectory())
             values["data"] = X if isinstance(X, str | Path) else None
+            named = isinstance(values.get("defects"), str | Path)
+            defects = None if named else values.pop("defects", None)
             settings = Settings.parse(values).anchored(Path.cwd())
             source = open_data(X)
 
             from .pipeline.run import Run
             from .pipeline.stages import fit  # brings NNI and Lightning, which scoring does without
 
-            run = Run(settings)
+            run = Run(settings, defects)
             self.metrics_ = fit(run, source)
             self.ensemble_ = FittedDetector.load(run.detector)
         return self
@@ -89,7 +91,7 @@ class Detector(OutlierMixin, BaseEstimator):
         settings = {
             k: v
             for k, v in ensemble.spec.settings.items()
-            if k not in ("data", "inliers", "outliers")
+            if k not in ("data", "inliers", "outliers", "defects")
         }
         settings["false_alarm_rate"] = ensemble.spec.false_alarm_rate
         detector = cls(**settings)

@@ -1,6 +1,6 @@
 """What each preset means for each view of the data. A key that the user set always wins."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .settings import Preset, Settings
 
@@ -55,6 +55,35 @@ MAP: Recipes = {
     "paper": _PAPER | {"space": "feature-map"},
 }  # fmt: skip
 
+# The search for defects. Its table is small, so a step costs little. The floor on the entropy keeps
+# enough architectures likely for the members to differ.
+_WHERE = {
+    "search_steps": 200, "search_batch_size": 64, "samples": 8,
+    "estimator": "hard", "search_unit": "nats", "arc_learning_rate": 0.05, "entropy_floor": 0.7,
+    "learning_rate": 0.05, "optimizer": "adam", "decay": False, "recompute": False,
+}  # fmt: skip
+WHERE: Recipes = {"quick": _WHERE, "standard": _WHERE | {"search_steps": 600}, "paper": _WHERE}
+# Each member's flow, over crops of what its base density leaves.
+_REMAINDERS = _MAP | {"estimator": "hard", "search_batch_size": 2, "batch_size": 4}
+REMAINDERS: Recipes = {
+    "quick": _REMAINDERS | {"search_steps": 20, "member_steps": 150},
+    "standard": _REMAINDERS | {"depth": 4, "width": 64, "search_steps": 200, "member_steps": 1500},
+    "paper": MAP["paper"],
+}
+
+
+class Budget(NamedTuple):
+    """What the search for defects spends."""
+
+    training_patches: int  # at each scale
+    validation_patches: int  # at the finest
+    made: int  # outliers
+    remembered: int  # patches in a member's memory
+
+
+_STANDARD = Budget(400_000, 150_000, 280, 32_768)
+BUDGETS = {"quick": Budget(90_000, 50_000, 70, 16_384), "standard": _STANDARD, "paper": _STANDARD}
+
 # Keys for which leaving them out may mean something other than the default of `Settings`.
 VARIES = {"max_items"}.union(*PIXELS.values(), *VECTOR.values(), *MAP.values())
 
@@ -75,6 +104,10 @@ def max_items(settings: Settings, has_backbone: bool) -> int:
     if "max_items" in settings.model_fields_set:
         return settings.max_items
     return _MAX_ITEMS[settings.preset][has_backbone]
+
+
+def filled(settings: Settings, recipes: Recipes, **fixed: Any) -> Settings:
+    return Settings(**recipes[settings.preset] | settings.given() | fixed)
 
 
 def for_view(settings: Settings, view: "View", examples: int) -> Settings:

@@ -30,6 +30,15 @@ class Settings(BaseModel):
     inliers: str | None = Field(default=None, description="Normal data to evaluate on.")
     outliers: tuple[str, ...] = ()
     out: str | None = None
+    defects: str | None = Field(
+        default=None, description="A few known bad photos, which guide the search."
+    )
+    smallest_defect: Annotated[float, Field(ge=1)] | None = Field(
+        default=None, description="The width, in pixels, of the smallest defect to find."
+    )
+    objective: Literal["auto", "defects", "likelihood"] = Field(
+        default="auto", description="What the search raises: defects or likelihood (the paper's)."
+    )
     preset: Preset = Field(default="quick", description="quick, standard or paper.")
     seed: Annotated[int, Field(ge=0)] = 0
     features: str = Field(
@@ -56,7 +65,7 @@ class Settings(BaseModel):
     )
 
     # The search
-    strategy: Literal["nads", "darts", "gumbel-darts", "uniform"] = "nads"
+    strategy: Literal["nads", "darts", "gumbel-darts", "uniform", "fixed"] = "nads"
     search_steps: Count = 1500
     search_batch_size: Count = 8
     samples: Count = 4
@@ -93,7 +102,7 @@ class Settings(BaseModel):
     precision: Literal["float32", "bfloat16"] = "float32"
     recompute: bool | None = None
 
-    @field_validator("data", "inliers", "out", "features", mode="before")
+    @field_validator("data", "inliers", "defects", "out", "features", mode="before")
     @classmethod
     def _path_as_text(cls, value: Any) -> Any:
         return str(value) if isinstance(value, Path) else value
@@ -141,7 +150,7 @@ class Settings(BaseModel):
     def anchored(self, base: Path) -> "Settings":
         """With relative paths taken from `base`, so that they hold in any working directory."""
         values = self.given()
-        for key in ("data", "inliers"):
+        for key in ("data", "inliers", "defects"):
             if key in values:
                 values[key] = resolve(values[key], base)
         if self.outliers:

@@ -44,6 +44,8 @@ def score(
         with atomic(out) as draft, draft.open("w", encoding="utf-8", newline="") as file:
             write_csv(file, source.names, scores, p, flags)
     console.print(f"Flagged {flags.sum()} of {len(flags)}, {len(scored.errors)} as unreadable.")
+    if detector.spec.estimate:
+        console.print(detector.spec.estimate.note, style="yellow")
 
 
 def evaluate(
@@ -113,5 +115,5 @@ def export(
 
     detector = load_detector(run)
     export.export(detector, out, score)
-    shape = ", ".join(map(str, detector.spec.input.shape))
+    shape = ", ".join(map(str, detector.reader.shape))
     print(f"{out} maps a batch of shape (n, {shape}) to scores and p-values.")

@@ -18,9 +18,9 @@ from ..evaluation.made_outliers import made_outliers
 from ..evaluation.metrics import evaluate
 from ..files import write_json
 from ..pipeline.cache import cached_views
-from ..pipeline.plan import Plan, make_plan
+from ..pipeline.plan import Plan
+from ..pipeline.prepare import plan_views, prepare
 from ..pipeline.run import Run
-from ..pipeline.search import prepare
 from ..pipeline.stages import open_sources
 from ..progress import Progress, Watcher
 from ..report.board import Board
@@ -46,7 +46,7 @@ def fit_classifier(run: Run, method: str, auxiliary: str | None, watch: Watcher)
     labels = torch.from_numpy(check_labels(source))
     with run.claimed(), torch.random.fork_rng(devices=[]):
         if not run.plan_file.exists():  # or `prepare` would forecast the time of a search
-            write_json(run.plan_file, make_plan(run, source, watch).model_dump())
+            write_json(run.plan_file, plan_views(run, source, watch).model_dump())
         plan = prepare(run, source, watch)
         shape, cache = plan.input.shape, cached_views(run, plan)["pixels"]
         training, validation = (cache[plan.rows(part)] for part in ("training", "validation"))

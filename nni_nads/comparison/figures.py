@@ -22,7 +22,7 @@ from ..files import write_bytes
 from ..flow.quantisation import quantise
 from ..pipeline.run import SEARCH, Run
 from ..progress import Watcher, unwatched
-from ..report.architecture import likeliest_cells
+from ..report.architecture import choice_bars, likeliest_cells
 from ..report.depth import operations_by_depth
 from ..report.ensemble_size import auroc_by_size, growing_histograms
 from ..report.pictures import as_image, png
@@ -83,6 +83,9 @@ def growing_waic(log_likelihoods: Tensor, ensemble: Ensemble) -> np.ndarray:
 
 
 def _of_architectures(detector: FittedDetector) -> Pictures:
+    if inspection := detector.spec.inspection:
+        distribution = ArchitectureDistribution.from_json(inspection.distribution)
+        yield "photo-choices", choice_bars(distribution.probabilities)
     for view, spec in detector.spec.ensembles.items():
         probabilities = ArchitectureDistribution.from_json(spec.distribution).probabilities
         if probabilities:

@@ -61,6 +61,7 @@ class Comparison(BaseModel):
             key = str(problem["loc"][0])
             raise NadsError(f"Bad setting {key}={own[key]!r}: {problem['msg']}.") from None
         searches = [name for name, method in METHODS.items() if not method.is_classifier]
+        searches.remove("fixed")  # which only the search for defects has
         self.methods = list(dict.fromkeys(self.methods or [*searches, *self.variants]))
         self.variants = {
             name: Settings.parse(changes).anchored(base).given()

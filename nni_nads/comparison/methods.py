@@ -17,6 +17,7 @@ METHODS = {
     "nads": Method({"strategy": "nads"}),
     "nads-no-variance": Method({"strategy": "nads", "search_lambda": 0.0}),
     "uniform": Method({"strategy": "uniform"}),
+    "fixed": Method({"strategy": "fixed"}),
     "darts": Method({"strategy": "darts"}),
     "darts-single": Method(_ONE, parent="darts"),
     "gumbel-darts": Method({"strategy": "gumbel-darts"}),

@@ -2,17 +2,22 @@
 
 import multiprocessing
 import sys
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from ..errors import NadsError
 from .source import Shape, Source
 
+T = TypeVar("T")
+
 _MAX_WORKERS = 8  # each holds one image at its full size
+_MAX_WORKERS_OF_WHOLE = 2  # a backbone is slower than any decoder
+_ANY_SIZE = (224, 224)
 _MIN_FILES = 32  # for fewer, starting workers takes longer than decoding
 
 
@@ -28,28 +33,49 @@ def spans(count: int, size: int) -> list[range]:
 
 def read_batches(source: Source, shape: Shape, size: int) -> Iterator[Batch]:
     source.read([], shape)  # a shape that does not fit is refused here, and not in a worker
-    batches, workers = spans(len(source), size), _workers(source)
-    loader = DataLoader(
-        _Reads(source, shape),
-        batch_size=None,
-        sampler=batches,
-        num_workers=workers,
-        collate_fn=tuple,
-        multiprocessing_context="fork" if workers else None,
-        generator=torch.Generator(),  # or it would draw from the caller's random numbers
-    )
-    for indices, (values, errors) in zip(batches, loader, strict=True):
+
+    def read(indices: range) -> tuple[np.ndarray, dict[int, str]]:
+        values, errors = source.read(indices, shape)
+        return values.numpy(), errors  # a tensor would need shared memory, which containers lack
+
+    batches = spans(len(source), size)
+    loaded = _ahead(read, batches, _workers(source))
+    for indices, (values, errors) in zip(batches, loaded, strict=True):
         causes = {indices[position]: cause for position, cause in errors.items()}
         yield Batch(indices, torch.from_numpy(values), causes)
 
 
-class _Reads(Dataset):
-    def __init__(self, source: Source, shape: Shape) -> None:
-        self.source, self.shape = source, shape
+def read_whole(source: Source, prepare: Callable[[np.ndarray], T]) -> Iterator[T | NadsError]:
+    """`prepare` of each image at its own size, or else why it cannot be read."""
+    source.read([], (3, *_ANY_SIZE))  # refuses rows
 
-    def __getitem__(self, indices: Any) -> tuple[np.ndarray, dict[int, str]]:
-        values, errors = self.source.read(indices, self.shape)
-        return values.numpy(), errors  # a tensor would need shared memory, which containers lack
+    def read(index: int) -> T | NadsError:
+        try:
+            return prepare(source.whole(index))
+        except NadsError as error:
+            return error
+
+    return _ahead(read, range(len(source)), min(_workers(source), _MAX_WORKERS_OF_WHOLE))
+
+
+def _ahead(read: Callable[[Any], T], keys: Sequence[Any], workers: int) -> Iterator[T]:
+    yield from DataLoader(
+        _Reads(read),
+        batch_size=None,
+        sampler=keys,
+        num_workers=workers,
+        collate_fn=lambda result: result,
+        multiprocessing_context="fork" if workers else None,
+        generator=torch.Generator(),  # or it would draw from the caller's random numbers
+    )
+
+
+class _Reads(Dataset):
+    def __init__(self, read: Callable[[Any], Any]) -> None:
+        self.read = read
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.read(key)
 
 
 def _workers(source: Source) -> int:

@@ -32,6 +32,16 @@ class Pictures(Source):
     def _pixels(self, index: int) -> np.ndarray:
         """One image as uint8 `(H, W, C)`. Whatever this raises becomes that item's error."""
 
+    def whole(self, index: int) -> np.ndarray:
+        def opaque(pixels: np.ndarray) -> np.ndarray:
+            height, width, channels = pixels.shape
+            return conform(pixels[None], (min(channels, 3), height, width))[0].transpose(1, 2, 0)
+
+        images, errors = self._each(np.array([index]), opaque)
+        if errors:
+            raise NadsError(errors[0])
+        return images[0]
+
     def _shape(self, indices: np.ndarray) -> Shape:
         sample = spread(indices)
         sizes, errors = self._each(sample, np.shape)

@@ -86,7 +86,7 @@ def conform(images: np.ndarray, shape: Shape) -> np.ndarray:
         images = _reduce_channels(images, channels)
     if images.shape[1:3] != (height, width):
         resized = [
-            _pil(image).resize((width, height), Image.Resampling.BICUBIC) for image in images
+            as_pil(image).resize((width, height), Image.Resampling.BICUBIC) for image in images
         ]
         images = np.stack([np.atleast_3d(np.asarray(image)) for image in resized])
     return np.broadcast_to(images.transpose(0, 3, 1, 2), (len(images), *shape))
@@ -94,12 +94,12 @@ def conform(images: np.ndarray, shape: Shape) -> np.ndarray:
 
 def _reduce_channels(images: np.ndarray, channels: int) -> np.ndarray:
     # Both steps work pixel by pixel, so the batch passes as one tall image.
-    tall = _pil(images.reshape(-1, *images.shape[2:]))
+    tall = as_pil(images.reshape(-1, *images.shape[2:]))
     if tall.mode == "RGBA":
         tall = Image.alpha_composite(Image.new("RGBA", tall.size, "white"), tall)
     reduced = np.asarray(tall.convert("L" if channels == 1 else "RGB"))
     return reduced.reshape(*images.shape[:3], channels)
 
 
-def _pil(image: np.ndarray) -> Image.Image:
+def as_pil(image: np.ndarray) -> Image.Image:
     return Image.fromarray(image[..., 0] if image.shape[2] == 1 else image)

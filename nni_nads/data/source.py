@@ -64,6 +64,14 @@ class Source(ABC):
         """The items at `indices`. Images are converted and resized to `shape`, never cropped."""
         return self._read(self._checked(indices), tuple(shape))
 
+    def whole(self, index: int) -> np.ndarray:
+        """One image at its own size, as uint8 `(H, W, 1 or 3)`. Raises if it cannot be read."""
+        check_image_shape(self.shape)
+        values, errors = self.read([index], self.shape)
+        if errors:
+            raise NadsError(errors[0])
+        return values[0].permute(1, 2, 0).numpy()
+
     def fingerprint(self) -> str:
         """A hash of every item's content, whatever its location or modification time."""
         digest = hashlib.sha256()
@@ -101,17 +109,20 @@ class Subset(Source):
             groups=Mapped(whole.groups.__getitem__, indices),
             labels=None if whole.labels is None else whole.labels[indices],
         )
-        self.whole, self.indices = whole, indices
+        self.parent, self.indices = whole, indices
         self.decodes_files = whole.decodes_files
 
+    def whole(self, index: int) -> np.ndarray:
+        return self.parent.whole(int(self.indices[index]))
+
     def _shape(self, indices: np.ndarray) -> Shape:
-        return self.whole._shape(self.indices[indices])
+        return self.parent._shape(self.indices[indices])
 
     def _read(self, indices: np.ndarray, shape: Shape) -> Loaded:
-        return self.whole._read(self.indices[indices], shape)
+        return self.parent._read(self.indices[indices], shape)
 
     def _content(self, indices: np.ndarray) -> Iterator[bytes]:
-        return self.whole._content(self.indices[indices])
+        return self.parent._content(self.indices[indices])
 
 
 class Mapped(Sequence[str]):

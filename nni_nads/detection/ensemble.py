@@ -55,10 +55,12 @@ class Ensemble(nn.Module):
         log_likelihoods, statistics, surprise = (
             torch.stack(parts, dim=1) for parts in zip(*seen, strict=True)
         )
+        surprise = surprise.mean(1).nan_to_num(_WORST).clamp(-_WORST, _WORST)
         return Evidence(
             log_likelihoods.nan_to_num(-_WORST).clamp(-_WORST, _WORST),
             statistics.nan_to_num(_WORST).clamp(-_WORST, _WORST),
-            surprise.mean(1).nan_to_num(_WORST).clamp(-_WORST, _WORST),
+            surprise,
+            surprise.amax((1, 2)),
             self.weights,
             math.prod(self.view.shape),
         )

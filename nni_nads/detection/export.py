@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from ..files import write_bytes
-from ..views.observer import Observer
 from .conformal import tensor_p_values
 from .fitted import FittedDetector
+from .readers import reader_for
 
 
 class Served(nn.Module):
@@ -20,7 +20,8 @@ class Served(nn.Module):
         super().__init__()
         self.score = score
         # The serving machine is unknown, so it gets float32 on the CPU.
-        self.observer = Observer(detector.spec.input.model_copy(update={"precision": "float32"}))
+        exact = detector.spec.input.model_copy(update={"precision": "float32"})
+        self.reader = reader_for(exact, detector.spec.inspection)
         self.scorer = copy.deepcopy(detector.scorer)
         for ensemble in self.scorer.ensembles.values():
             ensemble.rounded = False
@@ -28,15 +29,16 @@ class Served(nn.Module):
         self.register_buffer("calibration", ascending)
 
     def forward(self, items: Tensor) -> tuple[Tensor, Tensor]:
-        scores = self.scorer(self.observer(items)).scores[self.score]
+        scores = self.scorer(self.reader(items)).scores[self.score]
         return scores, tensor_p_values(scores, self.calibration)
 
 
 def export(detector: FittedDetector, path: Path, score: str = "default") -> None:
     """The program maps a batch of items, at the detector's shape, to scores and p-values."""
-    shape = detector.spec.input.shape
+    shape = detector.reader.shape
     example = torch.zeros(2, *shape, dtype=torch.uint8 if len(shape) == 3 else torch.float32)
-    any_batch = [{0: torch.export.Dim.DYNAMIC}]
+    free = (0, 2, 3) if detector.spec.inspection else (0,)  # an inspection resizes by itself
+    any_batch = [dict.fromkeys(free, torch.export.Dim.DYNAMIC)]
     program = torch.export.export(
         Served(detector, score).cpu(), (example,), dynamic_shapes=any_batch
     )

@@ -1,5 +1,6 @@
 """A fitted detector: what `Detector`, the command line and the reports all run."""
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -14,12 +15,14 @@ from ..data.source import Source
 from ..errors import NadsError
 from ..flow.quantisation import quantise
 from ..progress import Watcher, unwatched
-from ..views.observer import Observer
 from . import conformal, storage
 from .gallery import Gallery
+from .readers import Reader, reader_for
 from .scorer import Scorer
-from .scoring import Scored, observe, score_batches
+from .scoring import Scored, score_batches
 from .spec import DetectorSpec
+
+log = logging.getLogger(__name__)
 
 
 class Explanation(NamedTuple):
@@ -31,7 +34,7 @@ class Explanation(NamedTuple):
 @dataclass
 class FittedDetector:
     spec: DetectorSpec
-    observer: Observer
+    reader: Reader
     scorer: Scorer
     gallery: Gallery
 
@@ -44,7 +47,9 @@ class FittedDetector:
             scorer = Scorer.restore(spec, tensors)
         except (KeyError, RuntimeError, TypeError) as error:
             raise NadsError(f"{folder} is damaged: its JSON and weights do not match.") from error
-        return cls(spec, Observer(spec.input), scorer.to(hardware.device()), gallery)
+        return cls(
+            spec, reader_for(spec.input, spec.inspection), scorer.to(hardware.device()), gallery
+        )
 
     def save(self, folder: Path) -> None:
         gallery = {f"gallery.{name}": tensor for name, tensor in self.gallery._asdict().items()}
@@ -53,8 +58,11 @@ class FittedDetector:
     def score(
         self, source: Source, watch: Watcher = unwatched, task: str = "score", **keep: bool
     ) -> Scored:
-        batches = observe(source, self.spec.input, self.observer)
-        return score_batches(self.scorer, batches, len(source), watch, task, **keep)
+        batches = self.reader.observe(source)
+        scored = score_batches(self.scorer, batches, len(source), watch, task, **keep)
+        for index, cause in scored.errors.items():
+            log.warning(f"Cannot read {source.names[index]}: {cause}")
+        return scored
 
     def calibration(self, score: str = "default") -> np.ndarray:
         if score not in self.spec.calibration:
@@ -76,7 +84,7 @@ class FittedDetector:
         rate = self.spec.false_alarm_rate if rate is None else rate
         calibration = conformal.calibration(scored.readable(), rate)
         self.spec = self.spec.model_copy(
-            update={"calibration": calibration, "false_alarm_rate": rate}
+            update={"calibration": calibration, "false_alarm_rate": rate, "estimate": None}
         )
 
     def explain(self, source: Source, neighbours: int = 3) -> Explanation:

@@ -11,7 +11,8 @@ from ..scores import Evidence, Score, State
 from ..scores.local import Local
 from ..views.observer import Examples
 from .ensemble import Ensemble
-from .spec import DetectorSpec, Term
+from .inspector import Inspector
+from .spec import PHOTO, DetectorSpec, Term
 from .storage import under
 
 
@@ -57,8 +58,10 @@ class Scorer(nn.Module):
         ensembles: Mapping[str, Ensemble],
         scores: Mapping[str, Mapping[str, FittedScore]],
         default: Sequence[Term],
+        inspector: Inspector | None = None,
     ) -> None:
         super().__init__()
+        self.inspector = inspector
         self.ensembles = dict(ensembles)
         self.scores = {view: dict(own) for view, own in scores.items()}
         # The same again as torch's containers, which name the stored tensors but lose the types.
@@ -78,22 +81,30 @@ class Scorer(nn.Module):
             own, flows = spec.ensembles[name], under(f"flows.{name}.", tensors)
             members = [under(f"members.{i}.", flows) for i in range(len(own.architectures))]
             ensembles[name] = Ensemble(own, view, members, flows["noise"], bfloat16)
-            stored = {key: under(f"fitted.{name}.{key}.", tensors) for key in own.scores}
+        for name, part in spec.parts.items():
+            stored = {key: under(f"fitted.{name}.{key}.", tensors) for key in part.scores}
             scores[name] = {
                 key: FittedScore(score, under("state_", stored[key]), stored[key]["scale"])
-                for key, score in own.scores.items()
+                for key, score in part.scores.items()
             }
-        scorer = cls(ensembles, scores, spec.default)
+        inspector = None
+        if spec.inspection is not None:
+            inspector = Inspector.restore(spec.inspection, under("inspector.", tensors))
+        scorer = cls(ensembles, scores, spec.default, inspector)
         scorer.load_state_dict(tensors)  # refuses tensors that are left over
         return scorer
 
     def forward(self, examples: Examples) -> Findings:
         evidence = {view: ensemble(examples[view]) for view, ensemble in self.ensembles.items()}
-        first = next(iter(self.ensembles))
+        if self.inspector is None:
+            first = next(iter(self.ensembles))
+            embedding = self.ensembles[first].view.embed(examples[first])
+        else:
+            evidence[PHOTO], embedding = self.inspector(examples[PHOTO])
         return Findings(
             self.joined(evidence),
             self._heat(evidence),
-            self.ensembles[first].view.embed(examples[first]),
+            embedding,
             {view: own.log_likelihoods for view, own in evidence.items()},
         )
 

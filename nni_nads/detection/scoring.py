@@ -1,22 +1,16 @@
 """The one scoring loop: from batches of examples, read or cached, to arrays."""
 
-import logging
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .. import hardware
-from ..data.batches import read_batches
-from ..data.source import Source
 from ..progress import Progress, Watcher, unwatched
-from ..views.observer import Examples, InputSpec, Observer
+from ..views.observer import Examples
 from .scorer import Scorer
-
-log = logging.getLogger(__name__)
 
 
 class Observed(NamedTuple):
@@ -39,13 +33,6 @@ class Scored(NamedTuple):
         """Of shape (members, items)."""
         values = self.log_likelihoods[view]
         return values[np.delete(np.arange(len(values)), list(self.errors))].T
-
-
-def observe(source: Source, spec: InputSpec, observer: Observer) -> Iterator[Observed]:
-    for indices, items, errors in read_batches(source, spec.shape, spec.batch_size):
-        for index, cause in errors.items():
-            log.warning(f"Cannot read {source.names[index]}: {cause}")
-        yield Observed(indices, observer(items.to(hardware.device())), errors)
 
 
 @torch.no_grad()

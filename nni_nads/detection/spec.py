@@ -1,13 +1,16 @@
 """The JSON half of a stored detector. It alone, with the weights, decides every score."""
 
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
 
 from ..scores import StoredScore
 from ..views.observer import InputSpec
+from ..views.optics import Optics
+from ..views.trunks import Layer
 
 FORMAT = 2
+PHOTO = "photo"  # what the inspection goes by, among the views
 
 
 class EnsembleSpec(BaseModel):
@@ -18,6 +21,51 @@ class EnsembleSpec(BaseModel):
     distribution: dict[str, Any]
     smoothing: float  # the share of a position's surprise that is the mean of the 3x3 around it
     scores: dict[str, StoredScore]
+
+
+class FlowSpec(BaseModel):
+    space: str
+    sizes: dict[str, Any]
+    architecture: dict[str, Any]
+
+
+class MemberSpec(BaseModel, frozen=True):
+    """Where and how one member of an inspection looks."""
+
+    scale: int
+    layer: str
+    context: Literal["alone", "neighbours", "position", "whole-image"]
+    base: str
+    pooling: Literal["peak", "area", "mean"]
+    flow: FlowSpec | None = None  # None where the base density alone finds defects as well
+
+    def __str__(self) -> str:
+        choices = f"{self.layer} at {self.scale}, {self.context}, {self.base}, {self.pooling}"
+        return choices + ", with a flow" * (self.flow is not None)
+
+
+class InspectionSpec(BaseModel):
+    optics: Optics
+    layers: dict[str, Layer]
+    members: list[MemberSpec] = Field(min_length=1)
+    hottest: int = Field(ge=1)  # how many positions a peak averages
+    heat_size: tuple[int, int]
+    smallest_defect: float  # about the smallest that it sees, in pixels of a typical photo
+    distribution: dict[str, Any]
+    scores: dict[str, StoredScore]
+
+    @property
+    def wanted(self) -> dict[int, list[str]]:
+        """The layers that the members need at each scale."""
+        scales = sorted({member.scale for member in self.members})
+        return {s: sorted({m.layer for m in self.members if m.scale == s}) for s in scales}
+
+
+class Estimate(BaseModel):
+    """Why the false-alarm rate is an estimate and no guarantee."""
+
+    items: int
+    note: str
 
 
 class Term(BaseModel):
@@ -34,20 +82,24 @@ class DetectorSpec(BaseModel):
     settings: dict[str, Any]  # as the user gave them, for the record
     input: InputSpec
     ensembles: dict[str, EnsembleSpec]  # by view
+    inspection: InspectionSpec | None = None
     default: list[Term]
     false_alarm_rate: float = Field(gt=0, lt=1)
     calibration: dict[str, list[float]]  # each score of the calibration items
+    estimate: Estimate | None = None
     references: list[str]  # the names of the normal items kept for comparison
     suspects: list[str]  # the names of the most unusual normal items
+
+    @property
+    def parts(self) -> dict[str, EnsembleSpec | InspectionSpec]:
+        """Whatever has members, a distribution and scores, by the name of its view."""
+        return {**self.ensembles, **({PHOTO: self.inspection} if self.inspection else {})}
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:
         if self.ensembles.keys() != self.input.views.keys():
             raise ValueError("its views and its ensembles differ")
         for term in self.default:
-            if (
-                term.view not in self.ensembles
-                or term.score not in self.ensembles[term.view].scores
-            ):
+            if term.view not in self.parts or term.score not in self.parts[term.view].scores:
                 raise ValueError(f"the default score needs {term.score} on {term.view}")
         return self

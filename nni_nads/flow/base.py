@@ -11,7 +11,8 @@ from .cell import Cell
 from .chain import Chain
 
 # An image has values in [0, 1]; a map is (channels, height, width) too, with any values.
-Form = Literal["image", "map", "vector"]
+# A photo is maps of any size, at several scales, which no single flow takes.
+Form = Literal["image", "map", "vector", "photo"]
 
 
 class Latent(NamedTuple):

@@ -2,6 +2,7 @@
 
 from datetime import UTC, datetime
 from importlib.metadata import version
+from typing import Any
 
 import torch
 
@@ -10,6 +11,7 @@ from ..data.source import Source
 from ..detection import conformal
 from ..detection.ensemble import Ensemble
 from ..detection.fitted import FittedDetector
+from ..detection.readers import ViewReader
 from ..detection.scorer import FittedScore, Scorer
 from ..detection.scoring import score_batches
 from ..detection.spec import DetectorSpec, EnsembleSpec, Term
@@ -17,7 +19,6 @@ from ..detection.storage import read_tensors
 from ..files import read_json
 from ..progress import Watcher
 from ..scores import Evidence, planned_scores
-from ..views.observer import Observer
 from .cache import cached_batches
 from .plan import Plan, space_sizes
 from .run import Run
@@ -37,20 +38,24 @@ def assemble(run: Run, plan: Plan, source: Source, watch: Watcher) -> FittedDete
     batches = cached_batches(run, plan, range(count))
     scored = score_batches(scorer, batches, count, watch, "calibrate", embeddings=True)
     held_out = {name: values[plan.rows("calibration")] for name, values in scored.scores.items()}
-    gallery, references, suspects = make_gallery(plan, source, scored, default)
-    spec = DetectorSpec(
+    gallery, names = make_gallery(plan, source, scored, default)
+    specs = {view: ensemble.spec for view, ensemble in ensembles.items()}
+    calibration = conformal.calibration(held_out, rate)
+    spec = detector_spec(
+        run, plan, ensembles=specs, default=default, calibration=calibration, **names
+    )
+    return FittedDetector(spec, ViewReader(plan.input), scorer, gallery)
+
+
+def detector_spec(run: Run, plan: Plan, **parts: Any) -> DetectorSpec:
+    return DetectorSpec(
         version=version("nni-nads"),
         fitted=datetime.now(UTC).isoformat(timespec="seconds"),
         settings={k: v for k, v in run.settings.given().items() if k != "out"},
         input=plan.input,
-        ensembles={view: ensemble.spec for view, ensemble in ensembles.items()},
-        default=default,
-        false_alarm_rate=rate,
-        calibration=conformal.calibration(held_out, rate),
-        references=references,
-        suspects=suspects,
+        false_alarm_rate=run.settings.false_alarm_rate,
+        **parts,
     )
-    return FittedDetector(spec, Observer(plan.input), scorer, gallery)
 
 
 def _default_terms(plan: Plan) -> list[Term]:
@@ -73,7 +78,7 @@ def _ensemble(run: Run, plan: Plan, name: str) -> Ensemble:
         weights=log_weights.softmax(0).tolist(),
         distribution=distribution.to_json(),
         smoothing=_SMOOTHING,
-        scores=planned_scores(settings, view),
+        scores=planned_scores(settings, view.form),
     )
     states = [read_tensors(run.weights(stage, name)) for stage in run.members]
     noise = torch.rand(view.shape, generator=torch.Generator().manual_seed(0))

@@ -4,22 +4,19 @@ import math
 from contextlib import AbstractContextManager
 from typing import Any
 
-from ..progress import Progress, Watcher
+from ..progress import Progress
 from ..report.board import Board
 from ..settings import Unit
 from ..training.callbacks import Round
 from ..waic import nats_per
-from .plan import Plan
-from .run import Run
+from .job import Job
 
 
 class Curves(AbstractContextManager["Curves"]):
-    def __init__(
-        self, run: Run, plan: Plan, stage: str, view: str, steps: int, watch: Watcher
-    ) -> None:
-        self.view, self.search_unit = plan.input.views[view], plan.views[view].search_unit
-        self.task, self.steps, self.watch = f"{stage} {view}", steps, watch
-        self.board = Board(run.tensorboard / stage / view)
+    def __init__(self, job: Job, steps: int) -> None:
+        self.view, self.search_unit = job.examples.view, job.settings.search_unit
+        self.task, self.steps, self.watch = f"{job.stage} {job.name}", steps, job.watch
+        self.board = Board(job.run.tensorboard / job.stage / job.name)
         self.pictured = 0  # a picture costs as much as many steps, so each quarter gets one
         self.last: dict[str, float] = {}
 

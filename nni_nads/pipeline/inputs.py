@@ -36,6 +36,11 @@ def plan_input(settings: Settings, native: Shape) -> InputSpec:
     )
 
 
+def open_backbone(name: str, settings: Settings) -> Backbone:
+    bfloat16 = hardware.uses_bfloat16(settings.precision)
+    return Backbone(name, bfloat16=bfloat16, device=hardware.device())
+
+
 def _rows(settings: Settings, native: Shape) -> tuple[Scene, tuple[str, ...]]:
     of_images = {"pixels", "map", "vector"}.intersection(settings.views)
     if settings.features not in ("auto", "none") or settings.size or of_images:
@@ -49,8 +54,7 @@ def _rows(settings: Settings, native: Shape) -> tuple[Scene, tuple[str, ...]]:
 def _images(settings: Settings, native: Shape) -> tuple[Scene, tuple[str, ...]]:
     if "rows" in settings.views:
         raise NadsError("The view rows applies to rows of numbers, but the data holds images.")
-    is_open = settings.features == "auto"
-    features = _default_features(settings, native) if is_open else settings.features
+    features = features_for(settings, native)
     if features in ("none", "pixels"):
         kinds = settings.views or ("pixels",)
         if needy := [kind for kind in kinds if find_view(kind).uses_backbone]:
@@ -63,13 +67,14 @@ def _images(settings: Settings, native: Shape) -> tuple[Scene, tuple[str, ...]]:
     plain = [kind for kind in kinds if not find_view(kind).uses_backbone]
     if len(plain) == len(kinds):
         raise NadsError(f"No view uses the backbone {name}. Add the view map or vector.")
-    bfloat16 = hardware.uses_bfloat16(settings.precision)
-    backbone = Backbone(name, bfloat16=bfloat16, device=hardware.device())
+    backbone = open_backbone(name, settings)
     size = settings.size or (presets.BACKBONE_SIDE, presets.BACKBONE_SIDE)
     return Scene(settings, native, (native[0] if plain else 3, *size), backbone), kinds
 
 
-def _default_features(settings: Settings, native: Shape) -> str:
+def features_for(settings: Settings, native: Shape) -> str:
+    if settings.features != "auto":
+        return settings.features
     if settings.views:
         needed = any(find_view(kind).uses_backbone for kind in settings.views)
         return presets.DEFAULT_BACKBONE if needed else "none"

@@ -10,12 +10,14 @@ from ..data.reader import open_data
 from ..detection.ensemble import Ensemble
 from ..detection.fitted import FittedDetector
 from ..detection.scoring import Scored, score_batches
+from ..detection.spec import PHOTO
 from ..evaluation.metrics import evaluate
 from ..files import read_json
 from ..progress import Watcher
 from ..report.board import Board
 from ..waic import nats_per, waic
 from .cache import cached_batches
+from .inspection.assemble import inspection_metrics
 from .plan import Plan
 from .run import ASSEMBLE, SEARCH, Run
 
@@ -24,14 +26,17 @@ def measure(run: Run, plan: Plan, detector: FittedDetector, watch: Watcher) -> d
     def score(name: str) -> Scored:
         return detector.score(open_data(name), watch, f"score {Path(name).name}")
 
-    rows = plan.rows("validation")
-    validation = score_batches(detector.scorer, cached_batches(run, plan, rows), len(rows))
     inliers = score(run.settings.inliers) if run.settings.inliers else None
     outliers = {name: score(name).readable() for name in run.settings.outliers}
-    views = {
-        view: _view_metrics(run, view, ensemble, validation, inliers)
-        for view, ensemble in detector.scorer.ensembles.items()
-    }
+    if plan.inspection:
+        views, settings = {PHOTO: inspection_metrics(run, detector)}, plan.inspection.search
+    else:
+        rows, settings = plan.rows("validation"), next(iter(plan.views.values()))
+        validation = score_batches(detector.scorer, cached_batches(run, plan, rows), len(rows))
+        views = {
+            view: _view_metrics(run, view, ensemble, validation, inliers)
+            for view, ensemble in detector.scorer.ensembles.items()
+        }
     metrics = {
         "held_out_waic": sum(own["held_out_waic"] for own in views.values()),
         "views": views,
@@ -39,12 +44,12 @@ def measure(run: Run, plan: Plan, detector: FittedDetector, watch: Watcher) -> d
         "outliers": evaluate(inliers.readable(), outliers) if inliers else {},
     }
     with Board(run.tensorboard / ASSEMBLE) as board:
-        board.histograms("calibration", {k: detector.calibration(k) for k in validation.scores})
+        board.histograms("calibration", {k: detector.calibration(k) for k in detector.scorer.terms})
         if "pixels" in plan.views:
             board.images("samples", detector.sample(40))
         if inliers:
             board.separation(inliers.readable(), outliers)
-        board.hparams(next(iter(plan.views.values())).model_dump(), headline(metrics))
+        board.hparams(settings.model_dump(), headline(metrics))
     return metrics
 
 

@@ -6,42 +6,47 @@ import torch
 
 from ..detection.storage import read_tensors, serialised
 from ..files import write_bytes
+from ..flow import Flow
 from ..progress import Watcher
 from ..training.batches import Batches
-from ..training.callbacks import KeepBest
+from ..training.callbacks import KeepBest, held_out_loss
 from ..training.loop import round_length, train
 from .curves import Curves
+from .job import Job
 from .plan import Plan, build_space
 from .run import SEARCH, Run
-from .search import examples_of, learned_distribution
+from .search import job_of, learned_distribution
 
 
 def train_member_view(
     run: Run, plan: Plan, stage: str, view: str, watch: Watcher
 ) -> dict[str, Any]:
-    settings, examples = plan.views[view], examples_of(run, plan, view)
-    generator = torch.Generator().manual_seed(run.seed(stage, view, "architecture"))
+    job = job_of(run, plan, stage, view, watch)
+    generator = torch.Generator().manual_seed(job.seed("architecture"))
     architecture = learned_distribution(run, view).sample(generator)
 
-    torch.manual_seed(run.seed(stage, view))
-    space = build_space(settings, plan.input.views[view].shape)
-    if settings.warm_start and run.weights(SEARCH, view).exists():
+    torch.manual_seed(job.seed())
+    space = build_space(job.settings, job.examples.view.shape)
+    if job.settings.warm_start and run.weights(SEARCH, view).exists():
         space.load_state_dict(read_tensors(run.weights(SEARCH, view)))
         flow = space.freeze(architecture)
     else:
         flow = space.freeze(architecture)
-        flow.initialize(examples.sample())
-
-    steps = settings.member_steps
-    batches = Batches(
-        examples,
-        plan.rows("training"),
-        settings.batch_size,
-        round_length(steps),
-        run.seed(stage, view, "batches"),
-    )
-    best = KeepBest(examples, plan.rows("validation"), stop_early=examples.view.overfits)
-    with Curves(run, plan, stage, view, steps, watch) as curves:
-        train(flow, settings, batches, steps, run.checkpoint(stage, view), curves, callbacks=[best])
+        flow.initialize(job.examples.sample())
+    figures = train_flow(job, flow)
     write_bytes(run.weights(stage, view), serialised(flow.state_dict()))
-    return {**curves.last, "architecture": architecture}
+    return {**figures, "architecture": architecture}
+
+
+def train_flow(job: Job, flow: Flow) -> dict[str, float]:
+    """Leaves `flow` at the weights of its best held-out likelihood, and gives its figures."""
+    settings, examples, steps = job.settings, job.examples, job.settings.member_steps
+    batches = Batches(
+        examples, examples.training, settings.batch_size, round_length(steps), job.seed("batches")
+    )
+    best = KeepBest(examples, job.validation, stop_early=examples.view.overfits)
+    with Curves(job, steps) as curves:
+        train(flow, settings, batches, steps, job.checkpoint, curves, callbacks=[best])
+    held_out = held_out_loss(flow, examples, best.rows)  # of those weights, not of the last round
+    kept = examples.view.bits_per_dim(0.0) + held_out
+    return curves.last | {"default": kept, "held_out_bits_per_dim": kept}

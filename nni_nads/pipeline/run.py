@@ -14,7 +14,7 @@ FORMAT = 2
 SEARCH, ASSEMBLE = "search", "assemble"
 
 # These say where things are, what to evaluate on or how to compute; the detector is the same.
-_MAY_CHANGE = {"data", "out", "inliers", "outliers", "recompute"}
+_MAY_CHANGE = {"data", "defects", "out", "inliers", "outliers", "recompute"}
 
 
 def member_stage(index: int) -> str:
@@ -22,10 +22,12 @@ def member_stage(index: int) -> str:
 
 
 class Run:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, defects: object = None) -> None:
+        """`defects` stands in for that setting, where the photos are in memory."""
         if settings.out is None:
             raise NadsError("Name the run folder with the setting `out`.")
         self.settings = settings
+        self.defects = settings.defects if defects is None else defects
         self.folder = Path(settings.out)
         self.plan_file = self.folder / "plan.json"
         self.metrics_file = self.folder / "metrics.json"

@@ -1,41 +1,22 @@
-"""The first stage: plan the run, cache its views, and learn p(a) for each."""
+"""The first stage: learn p(a) for each view."""
 
 from typing import Any
 
 import torch
 
-from ..data.source import Source
 from ..detection.storage import serialised
-from ..errors import NadsError
-from ..files import read_json, write_bytes, write_json
+from ..files import read_json, write_bytes
 from ..progress import Watcher
 from ..search.distribution import ArchitectureDistribution
 from ..search.mixed import candidate_values
 from ..training.batches import Batches, NormalExamples
 from ..training.loop import round_length, train
-from .cache import cached_views, fill_cache
+from .cache import cached_views
 from .curves import Curves
-from .forecast import forecast
-from .plan import Plan, build_space, fingerprint, make_plan
+from .job import Job
+from .plan import Plan, build_space
 from .run import SEARCH, Run
 from .strategies import SEARCHES, OrderLogits, search_steps
-
-
-def prepare(run: Run, source: Source, watch: Watcher) -> Plan:
-    """Make the plan and the cache, or check that the data is still what they were made from."""
-    if run.plan_file.exists():
-        plan = Plan.read(run.plan_file)
-        if fingerprint(source) != plan.fingerprint:
-            raise NadsError(
-                f"The data has changed since the run in {run.folder} was started. "
-                "Restore it, or choose another `out`."
-            )
-    else:
-        plan = make_plan(run, source, watch)
-        forecast(run, plan)
-        write_json(run.plan_file, plan.model_dump())
-    fill_cache(run, plan, source, watch)
-    return plan
 
 
 def examples_of(run: Run, plan: Plan, view: str) -> NormalExamples:
@@ -47,39 +28,49 @@ def learned_distribution(run: Run, view: str) -> ArchitectureDistribution:
     return ArchitectureDistribution.from_json(read_json(run.result(SEARCH, view))["distribution"])
 
 
+def job_of(run: Run, plan: Plan, stage: str, view: str, watch: Watcher) -> Job:
+    examples = examples_of(run, plan, view)
+    return Job(run, stage, view, plan.views[view], examples, plan.rows("validation"), watch)
+
+
 def search_view(run: Run, plan: Plan, view: str, watch: Watcher) -> dict[str, Any]:
-    settings = plan.views[view]
-    torch.manual_seed(run.seed(SEARCH, view))
-    space = build_space(settings, plan.input.views[view].shape)
-    values = {label: candidate_values(choice) for label, choice in space.simplify().items()}
-    if settings.strategy == "uniform" or not values:
+    job = job_of(run, plan, SEARCH, view, watch)
+    torch.manual_seed(job.seed())
+    space = build_space(job.settings, job.examples.view.shape)
+    if not is_searched(job, space):
+        return search(job, space)
+    space.initialize(job.examples.sample())
+    shared = list(space.state_dict())  # before a strategy adds its logits
+    result = search(job, space)
+    weights = space.state_dict()
+    write_bytes(run.weights(SEARCH, view), serialised({name: weights[name] for name in shared}))
+    return result
+
+
+def is_searched(job: Job, space: Any) -> bool:
+    return job.settings.strategy in SEARCHES and bool(space.simplify())
+
+
+def search(job: Job, space: Any) -> dict[str, Any]:
+    """Learn p(a) over `space`, which becomes the supernet. Gives it, with the last figures."""
+    if not is_searched(job, space):
+        values = {label: candidate_values(choice) for label, choice in space.simplify().items()}
         uniform = ArchitectureDistribution(values)
         return {"default": 0.0, "seconds": 0.0, "distribution": uniform.to_json()}
 
-    examples = examples_of(run, plan, view)
-    space.initialize(examples.sample())
-    shared = list(space.state_dict())  # before a strategy adds its logits
-    steps = search_steps(settings)
+    settings, steps = job.settings, search_steps(job.settings)
     length = round_length(steps)
     strategy, learned = SEARCHES[settings.strategy](settings, -(-steps // length))
     space = strategy.mutate_model(space)
     batches, held_out = (
-        Batches(
-            examples,
-            plan.rows(part),
-            settings.search_batch_size,
-            length,
-            run.seed(SEARCH, view, part),
-        )
-        for part in ("training", "validation")
+        Batches(job.examples, rows, settings.search_batch_size, length, job.seed(part))
+        for part, rows in (("training", job.examples.training), ("validation", job.validation))
     )
-    with Curves(run, plan, SEARCH, view, steps, watch) as curves:
+    with Curves(job, steps) as curves:
         module = train(
-            space, settings, batches, steps, run.checkpoint(SEARCH, view), curves,
+            space, settings, batches, steps, job.checkpoint, curves,
             strategy=strategy, held_out=held_out, callbacks=[OrderLogits()],
         )  # fmt: skip
         distribution = learned(module)
         curves.board.cells(distribution.probabilities, steps)
-    weights = space.state_dict()
-    write_bytes(run.weights(SEARCH, view), serialised({name: weights[name] for name in shared}))
     return {**curves.last, "distribution": distribution.to_json()}

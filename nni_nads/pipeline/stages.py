@@ -9,15 +9,21 @@ import torch
 from ..data.reader import open_data
 from ..data.source import Source
 from ..detection.fitted import FittedDetector
+from ..detection.spec import PHOTO
 from ..detection.storage import SPEC_FILE
 from ..files import locked, read_json, write_json
 from ..progress import Watcher, unwatched
 from .assemble import assemble
+from .inspection.assemble import assemble_inspection
+from .inspection.member import fit_member
+from .inspection.search import search_where
+from .job import once
 from .measure import headline, measure
 from .member import train_member_view
 from .plan import Plan
+from .prepare import prepare
 from .run import ASSEMBLE, SEARCH, Run
-from .search import prepare, search_view
+from .search import search_view
 
 
 def fit(run: Run, source: Source | None = None, watch: Watcher = unwatched) -> dict[str, Any]:
@@ -56,35 +62,28 @@ def _run_planned(
             assert source is not None
             return headline(_assemble(run, plan, source, watch))
         if not run.is_done(stage):
-            work = (
-                partial(search_view, run, plan)
-                if stage == SEARCH
-                else partial(train_member_view, run, plan, stage)
-            )
-            results = [_once(run, stage, view, work, watch) for view in plan.views]
-            figures = {
-                name: value for name, value in results[0].items() if isinstance(value, float)
-            }
+            first, *_ = [once(run, stage, *job) for job in _jobs(run, plan, stage, watch).items()]
+            figures = {name: value for name, value in first.items() if isinstance(value, float)}
             write_json(run.summary(stage), figures)
         return read_json(run.summary(stage))
 
 
-def _once(
-    run: Run,
-    stage: str,
-    view: str,
-    work: Callable[[str, Watcher], dict[str, Any]],
-    watch: Watcher,
-) -> dict[str, Any]:
-    if not run.result(stage, view).exists():
-        write_json(run.result(stage, view), work(view, watch))
-    run.checkpoint(stage, view).unlink(missing_ok=True)
-    return read_json(run.result(stage, view))
+def _jobs(
+    run: Run, plan: Plan, stage: str, watch: Watcher
+) -> dict[str, Callable[[], dict[str, Any]]]:
+    if plan.inspection and stage == SEARCH:
+        return {PHOTO: partial(search_where, run, plan, watch)}
+    if plan.inspection:
+        return {PHOTO: partial(fit_member, run, plan, stage, watch)}
+    if stage == SEARCH:
+        return {view: partial(search_view, run, plan, view, watch) for view in plan.views}
+    return {view: partial(train_member_view, run, plan, stage, view, watch) for view in plan.views}
 
 
 def _assemble(run: Run, plan: Plan, source: Source, watch: Watcher) -> dict[str, Any]:
     if not (run.detector / SPEC_FILE).exists():
-        assemble(run, plan, source, watch).save(run.detector)
+        build = assemble_inspection if plan.inspection else assemble
+        build(run, plan, source, watch).save(run.detector)
         run.metrics_file.unlink(missing_ok=True)
     if not _is_measured(run):
         write_json(run.metrics_file, measure(run, plan, FittedDetector.load(run.detector), watch))

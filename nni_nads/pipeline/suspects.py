@@ -19,8 +19,8 @@ _NEIGHBOURS = 5
 
 def make_gallery(
     plan: Plan, source: Source, scored: Scored, default: Sequence[Term]
-) -> tuple[Gallery, list[str], list[str]]:
-    """Given the scores of `plan.items`: the gallery, and its references' and suspects' names."""
+) -> tuple[Gallery, dict[str, list[str]]]:
+    """Given the scores of `plan.items`."""
     references = plan.training[:MAX_REFERENCES]
     embeddings = torch.cat(scored.embeddings)[: len(references)].clone()
 
@@ -30,15 +30,23 @@ def make_gallery(
     measures = [] if all(is_vector[term.view] for term in default) else [scored.scores["default"]]
     if any(is_vector.values()):
         measures.append(np.concatenate([_isolation(e, embeddings) for e in scored.embeddings]))
-    suspects = [plan.items[row] for row in _in_turn(measures)[:MAX_SUSPECTS]]
+    suspects = [plan.items[row] for row in _in_turn(measures)]
+    return gallery_of(plan, source, references, embeddings, suspects)
+
+
+def gallery_of(
+    plan: Plan, source: Source, references: list[int], embeddings: Tensor, suspects: list[int]
+) -> tuple[Gallery, dict[str, list[str]]]:
+    """The gallery, and the names of its "references" and "suspects"."""
+    kept = {"references": references[:MAX_REFERENCES], "suspects": suspects[:MAX_SUSPECTS]}
 
     def thumbnails(items: list[int]) -> Tensor:
         if len(plan.input.shape) == 1:
             return torch.zeros(0)
         return source.read(items, thumbnail_shape(plan.input.shape)).values
 
-    gallery = Gallery(embeddings, thumbnails(references), thumbnails(suspects))
-    return gallery, [source.names[i] for i in references], [source.names[i] for i in suspects]
+    gallery = Gallery(embeddings[:MAX_REFERENCES], *map(thumbnails, kept.values()))
+    return gallery, {part: [source.names[i] for i in items] for part, items in kept.items()}
 
 
 def _isolation(embeddings: Tensor, references: Tensor) -> Tensor:

@@ -28,6 +28,18 @@ def probability_map(probabilities: Probabilities) -> Figure:
     return figure
 
 
+def choice_bars(probabilities: Probabilities) -> Figure:
+    """A panel for each choice, where the choices have different candidates."""
+    figure = Figure(figsize=(2.1 * len(probabilities), 2.6), layout="constrained")
+    panels = figure.subplots(1, len(probabilities), sharey=True, squeeze=False)[0]
+    for axes, (label, choice) in zip(panels, probabilities.items(), strict=True):
+        axes.bar([str(name) for name in choice], list(choice.values()))
+        axes.set(title=label, ylim=(0, 1))
+        axes.tick_params(axis="x", labelrotation=35, labelsize=8)
+    panels[0].set_ylabel("probability")
+    return figure
+
+
 def level_means(probabilities: Probabilities) -> dict[int, dict[tuple[int, int], dict[Any, float]]]:
     """level -> edge -> operation -> its mean probability over the level's steps."""
     grouped: dict[int, dict[tuple[int, int], list[Mapping[Any, float]]]] = defaultdict(dict)

@@ -1,6 +1,6 @@
 """A stage's TensorBoard events."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from torch.utils.tensorboard import SummaryWriter
 from torchvision.utils import make_grid
 
 from ..evaluation.metrics import Scores, labelled
-from .architecture import Probabilities, likeliest_cells, probability_map
+from .architecture import Probabilities, choice_bars, likeliest_cells, probability_map
 
 
 class Board(AbstractContextManager["Board"]):
@@ -32,6 +32,10 @@ class Board(AbstractContextManager["Board"]):
     def cells(self, probabilities: Probabilities, step: int) -> None:
         if (figure := likeliest_cells(probabilities)) is not None:
             self.writer.add_figure("likeliest_cells", figure, step, close=False)
+
+    def choices(self, probabilities: Probabilities, members: Sequence[str]) -> None:
+        self.writer.add_figure("choices", choice_bars(probabilities), close=False)
+        self.writer.add_text("members", "\n".join(f"- {member}" for member in members))
 
     def images(self, name: str, images: Tensor) -> None:
         self.writer.add_image(name, make_grid(images, nrow=8))

@@ -12,11 +12,12 @@ from ..data.source import Source
 from ..detection import conformal
 from ..detection.fitted import FittedDetector
 from ..detection.scoring import Scored
+from ..detection.spec import PHOTO
 from ..evaluation.metrics import evaluate
 from ..progress import Watcher, unwatched
 from ..search.distribution import ArchitectureDistribution
 from . import plots
-from .architecture import likeliest_cells, probability_map
+from .architecture import choice_bars, likeliest_cells, probability_map
 from .pictures import as_image, data_url, with_heat
 
 MAX_SHOWN = 24
@@ -139,4 +140,7 @@ def _architectures(detector: FittedDetector) -> dict[str, list[str]]:
         if probabilities := ArchitectureDistribution.from_json(spec.distribution).probabilities:
             figures = (probability_map(probabilities), likeliest_cells(probabilities))
             pictures[view] = [data_url(figure) for figure in figures if figure is not None]
+    if inspection := detector.spec.inspection:
+        probabilities = ArchitectureDistribution.from_json(inspection.distribution).probabilities
+        pictures[PHOTO] = [data_url(choice_bars(probabilities))]
     return pictures

@@ -4,13 +4,14 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, SerializeAsAny
 
+from ..flow.base import Form
 from ..parts import find, restored
 from ..settings import Settings
-from ..views import View
 from .base import Evidence, Score, State
 from .disagreement import Disagreement
 from .likelihood import Likelihood
 from .local import Local
+from .peak import Peak
 from .typicality import Typicality
 from .waic import Waic
 
@@ -22,6 +23,7 @@ _OURS: dict[str, type[Score]] = {
     "disagreement": Disagreement,
     "typicality": Typicality,
     "local": Local,
+    "peak": Peak,
 }
 
 StoredScore = Annotated[
@@ -29,11 +31,11 @@ StoredScore = Annotated[
 ]
 
 
-def planned_scores(settings: Settings, view: View) -> dict[str, Score]:
-    """Ours and the user's, as far as they apply to `view`."""
+def planned_scores(settings: Settings, form: Form) -> dict[str, Score]:
+    """Ours and the user's, as far as they apply to a view of that form."""
     kinds = {name: find("score", name, _OURS) for name in (*_OURS, *settings.extra_scores)}
     return {
         name: kind.plan(settings).model_copy(update={"kind": name})
         for name, kind in kinds.items()
-        if view.form in kind.takes
+        if form in kind.takes
     }

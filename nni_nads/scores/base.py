@@ -20,6 +20,7 @@ class Evidence(NamedTuple):
     log_likelihoods: Tensor  # (batch, members), in nats
     statistics: Tensor  # (batch, members, 2, levels): log-determinants, and log latent norms
     surprise: Tensor  # (batch, height, width): the negative log-density of each position
+    peak: Tensor  # (batch,): how hot the hottest place is
     weights: Tensor  # (members,), which sum to one
     dimensions: int  # of one example
 
@@ -29,14 +30,14 @@ class Evidence(NamedTuple):
 
     @classmethod
     def join(cls, batches: Sequence["Evidence"]) -> "Evidence":
-        by_item = [torch.cat(parts) for parts in zip(*(b[:3] for b in batches), strict=True)]
-        return cls._make([*by_item, *batches[0][3:]])
+        by_item = [torch.cat(parts) for parts in zip(*(b[:4] for b in batches), strict=True)]
+        return cls._make([*by_item, *batches[0][4:]])
 
 
 class Score(Part):
     """Define `forward`, and `fit` if it learns. A detector stores the fields and the state."""
 
-    takes: ClassVar[tuple[Form, ...]] = ("image", "map", "vector")
+    takes: ClassVar[tuple[Form, ...]] = ("image", "map", "vector", "photo")
 
     @classmethod
     def plan(cls, settings: Settings) -> Self:

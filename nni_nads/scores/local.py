@@ -9,7 +9,7 @@ from .base import Evidence, Score, State
 class Local(Score):
     share: float = 0.01  # of the positions
 
-    takes = ("image", "map")
+    takes = ("image", "map", "photo")
 
     def fit(self, normal: Evidence) -> State:
         std, mean = torch.std_mean(normal.surprise)

@@ -17,17 +17,17 @@ _MAX_VALUES = 2**25  # of the sample that a flow's start is fitted to
 class NormalExamples:
     """One view of the normal items, made continuous: pixels dequantised, features smoothed."""
 
-    def __init__(self, cache: RowFile, training: range, view: View) -> None:
+    def __init__(self, cache: RowFile | Tensor, training: range, view: View) -> None:
         self.cache, self.training, self.view = cache, training, view
         self.noisy = view.training_noise(self.sample)
 
     def sample(self) -> Tensor:
         """As many training items as is cheap. They are stored in random order."""
-        return self.held_out(self.training[: max(16, _MAX_VALUES // math.prod(self.cache.shape))])
+        return self.held_out(self.training[: max(16, _MAX_VALUES // math.prod(self.view.shape))])
 
     def held_out(self, rows: range) -> Tensor:
         """As scoring sees them: with no noise, or a fixed one."""
-        x = self.cache[rows]
+        x = self.cache[np.asarray(rows)]
         uniform = torch.rand(x.shape, generator=torch.Generator().manual_seed(0))
         return self.view.continuous(x, uniform)
 

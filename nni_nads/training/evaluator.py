@@ -58,7 +58,7 @@ class DensityEstimation(LightningModule):
             return self.model(x)
 
     def dimensions(self, batch: Any) -> int:
-        return _examples(batch)[0].numel()
+        return getattr(self.model, "dimensions", None) or _examples(batch)[0].numel()
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         unit = nats_per("bits_per_dim", self.dimensions(batch))

@@ -36,7 +36,7 @@ def round_length(steps: int) -> int:
 
 
 def train(
-    flow: Flow,
+    model: torch.nn.Module,
     settings: Settings,
     batches: Batches,
     steps: int,
@@ -47,14 +47,17 @@ def train(
     held_out: Batches | None = None,
     callbacks: Sequence[Callback] = (),
 ) -> Any:
-    """Train `flow` in place, and return the Lightning module that did.
+    """Train `model` in place, and return the Lightning module that did.
 
-    With a `strategy`, the flow is the supernet that it has mutated.
+    With a `strategy`, the model is the supernet that it has mutated.
     """
     rounds = math.ceil(steps / batches.steps)
-    copies = batches.batch_size * (settings.samples * _MIXING_OVERHEAD if strategy else 1)
-    recompute = _would_not_fit(flow, copies) if settings.recompute is None else settings.recompute
-    flow.accelerate(recompute=recompute)
+    if isinstance(model, Flow):
+        copies = batches.batch_size * (settings.samples * _MIXING_OVERHEAD if strategy else 1)
+        recompute = settings.recompute
+        model.accelerate(
+            recompute=_would_not_fit(model, copies) if recompute is None else recompute
+        )
     module = DensityEstimation(
         settings.learning_rate,
         decay_steps=rounds * batches.steps if settings.decay else None,
@@ -82,7 +85,7 @@ def train(
         if strategy is not None:
             # Not through NasExperiment, which would swallow the metrics of the trial around it.
             evaluator = strategy.mutate_evaluator(evaluator)
-        evaluator.evaluate(flow)
+        evaluator.evaluate(model)
     return evaluator.module
 
 

@@ -1,7 +1,7 @@
 """From a batch of items to each view's examples, with one pass of the backbone."""
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel
 from torch import Tensor, nn
@@ -11,7 +11,7 @@ from ..data.source import Shape
 from . import StoredView
 from .backbone import Backbone, BackboneSpec
 
-Examples = dict[str, Tensor]  # by the view's name
+Examples = dict[str, Any]  # by the view's name: a tensor, or a photo's `Looks`
 
 
 class InputSpec(BaseModel):
@@ -27,14 +27,17 @@ class InputSpec(BaseModel):
         """About a quarter of a million values, which keeps a batch's activations small."""
         return max(4, min(256, 2**18 // math.prod(self.shape)))
 
+    def load_backbone(self) -> Backbone:
+        assert self.backbone is not None
+        bfloat16 = hardware.uses_bfloat16(self.precision)
+        return Backbone.as_recorded(self.backbone, bfloat16=bfloat16, device=hardware.device())
+
 
 class Observer(nn.Module):
     def __init__(self, spec: InputSpec) -> None:
         super().__init__()
         self.views = spec.views
-        self.backbone = spec.backbone and Backbone.as_recorded(
-            spec.backbone, bfloat16=hardware.uses_bfloat16(spec.precision), device=hardware.device()
-        )
+        self.backbone = spec.load_backbone() if spec.backbone else None
 
     def forward(self, items: Tensor) -> Examples:
         layers = {name: view.layer for name, view in self.views.items() if view.uses_backbone}

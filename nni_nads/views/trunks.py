@@ -18,6 +18,7 @@ from .hub import is_timm
 
 __all__ = ["Layer", "Trunk", "load_trunk"]
 
+_INSPECTED_TWELFTHS, _INSPECTED_STRIDES = (5, 8, 9, 10), (8, 16)
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 TIMM_TOKEN_FAMILIES = ("vision_transformer", "deit", "eva")  # those that take any image size
 
@@ -47,9 +48,26 @@ class Trunk(nn.Module):
         patch = self.patch
         return max(1, round(height / patch)) * patch, max(1, round(width / patch)) * patch
 
+    @property
+    def cell(self) -> int:
+        """The side, in pixels, of one position of the finest inspected layer."""
+        return min(_INSPECTED_STRIDES)
+
+    def inspected_layers(self) -> dict[str, Layer]:
+        """By name, the layers among which the search for defects chooses, shallow ones first."""
+        return {f"stride{stride}": Layer(1.0, stride) for stride in _INSPECTED_STRIDES}
+
 
 class Tokens(Trunk):
     """A vision transformer. No block runs past the last that is asked for."""
+
+    @property
+    def cell(self) -> int:
+        return self.patch
+
+    def inspected_layers(self) -> dict[str, Layer]:
+        layers = [Layer(twelfths / 12, self.patch) for twelfths in _INSPECTED_TWELFTHS]
+        return {f"block{1 + layer.block(len(self.blocks))}": layer for layer in layers}
 
     @property
     def blocks(self) -> Sequence[nn.Module]:

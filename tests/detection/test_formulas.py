@@ -22,6 +22,7 @@ def evidence(log_likelihoods=None, log_dets=None, norms=None, surprise=None):
         log_likelihoods[:, None],
         torch.stack(statistics, dim=1).view(count, 1, 2, 1),
         torch.tensor(surprise or [[[0.0]]] * count),
+        torch.zeros(count),
         torch.ones(1, dtype=torch.float64),
         dimensions=1,
     )

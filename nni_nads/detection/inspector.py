@@ -1,0 +1,137 @@
+"""An ensemble of patch densities that differ in where and how they look, and its joined maps."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..scores import Evidence
+from ..views.optics import Size, Tile
+from ..views.patches import Looks
+from .patch_density import PatchDensity, box_mean
+from .spaces import build_flow
+from .spec import InspectionSpec, MemberSpec
+from .storage import under
+
+_WORST = 1e18  # stands for what overflowed, on input far from anything seen
+
+# What is made of a member's map, (batch, h, w), before the hottest positions give the score.
+POOLINGS: dict[str, Callable[[Tensor], Tensor]] = {
+    "peak": lambda x: x,
+    "area": box_mean,
+    "mean": lambda x: x.mean((1, 2), keepdim=True).expand_as(x),
+}
+
+
+def surprise_maps(
+    members: Sequence[MemberSpec],
+    densities: Sequence[PatchDensity],
+    looks: Looks,
+    without: int | None = None,
+) -> tuple[list[Tensor], Tensor]:
+    """Each member's map of a photo, stitched from its tiles; and the first one's mean feature."""
+    seen: list[list[tuple[Tile, Tensor]]] = [[] for _ in members]
+    means = []
+    for tile, features in looks:
+        for member, density, own in zip(members, densities, seen, strict=True):
+            if member.scale == tile.scale:
+                own.append((tile, density(features[member.layer], tile, without)))
+        if members[0].scale == tile.scale:
+            means.append(features[members[0].layer].mean((2, 3)))
+    return [stitched(own) for own in seen], torch.stack(means).mean(0)
+
+
+def stitched(tiles: Sequence[tuple[Tile, Tensor]]) -> Tensor:
+    bands = defaultdict(list)
+    for (_, rows, columns), surprise in tiles:
+        bands[rows.kept.start].append(surprise[:, rows.kept_of_seen, columns.kept_of_seen])
+    whole = torch.cat([torch.cat(band, dim=2) for band in bands.values()], dim=1)
+    return whole.nan_to_num(_WORST).clamp_max(_WORST)
+
+
+def usual_of(maps: Sequence[Tensor], pooling: str) -> Tensor:
+    """The mean and the deviation of normal photos' maps: as they are, and pooled. Shape (2, 2)."""
+    rows = []
+    for pool in (POOLINGS["peak"], POOLINGS[pooling]):
+        std, mean = torch.std_mean(torch.cat([pool(own).flatten() for own in maps]), correction=0)
+        rows.append(torch.stack([mean, std.clamp_min(1e-4 * (1 + mean.abs()))]))
+    return torch.stack(rows)
+
+
+def pooled(surprise: Tensor, pooling: str, usual: Tensor) -> Tensor:
+    return (POOLINGS[pooling](surprise) - usual[1, 0]) / usual[1, 1]
+
+
+def joined_peak(maps: Sequence[Tensor], scales: Sequence[int], hottest: int) -> Tensor:
+    """The members' pooled maps as one score.
+
+    Those of one scale are averaged first, so that what only one member finds odd fades. Scales
+    are joined after their peaks are taken: a small defect shows on the fine grid alone.
+    """
+    peaks = []
+    for scale in dict.fromkeys(scales):
+        own = [x for x, its in zip(maps, scales, strict=True) if its == scale]
+        total = torch.stack(own).sum(0).flatten(1)
+        peaks.append(total.topk(min(hottest, total.shape[1])).values.mean(1))
+    return torch.stack(peaks).sum(0) / len(maps)
+
+
+class Inspector(nn.Module):
+    usual: Tensor  # (members, 2, 2); see `usual_of`
+
+    def __init__(
+        self, spec: InspectionSpec, densities: Sequence[PatchDensity], usual: Tensor
+    ) -> None:
+        super().__init__()
+        self.spec, self.densities = spec, list(densities)
+        self.members = nn.ModuleList(densities)
+        self.register_buffer("usual", usual)
+        self.requires_grad_(False).eval()
+
+    @classmethod
+    def restore(cls, spec: InspectionSpec, tensors: Mapping[str, Tensor]) -> "Inspector":
+        states = [under(f"members.{i}.", tensors) for i in range(len(spec.members))]
+        return cls(spec, list(map(restored_density, spec.members, states)), tensors["usual"])
+
+    def forward(self, looks: Looks) -> tuple[Evidence, Tensor]:
+        """The evidence, and the embedding by which the nearest normal photos are found."""
+        maps, embedding = surprise_maps(self.spec.members, self.densities, looks)
+        return self.evidence(maps), embedding
+
+    def evidence(self, maps: Sequence[Tensor]) -> Evidence:
+        """Likelihoods of different features do not compare, so all are in deviations."""
+        members, usual = self.spec.members, self.usual
+        heats = [(x - usual[m, 0, 0]) / usual[m, 0, 1] for m, x in enumerate(maps)]
+        ready = [pooled(x, members[m].pooling, usual[m]) for m, x in enumerate(maps)]
+        means = torch.stack([heat.mean((1, 2)) for heat in heats], dim=1).double()
+        maxima = torch.stack([heat.amax((1, 2)) for heat in heats], dim=1).double()
+        finest = max((heat.shape[1:] for heat in heats), key=torch.Size.numel)
+        heat = torch.stack([_on_grid(own, (finest[0], finest[1])) for own in heats]).mean(0)
+        return Evidence(
+            log_likelihoods=-means,
+            statistics=torch.stack([means, maxima], dim=2)[..., None],
+            surprise=_on_grid(heat, self.spec.heat_size),
+            peak=joined_peak(ready, [member.scale for member in members], self.spec.hottest),
+            weights=means.new_full((len(maps),), 1 / len(maps)),
+            dimensions=1,
+        )
+
+
+def restored_density(member: MemberSpec, state: Mapping[str, Tensor]) -> PatchDensity:
+    flow = None
+    if member.flow is not None:
+        with torch.random.fork_rng(devices=[]):
+            shape = (state["centres"].shape[1], 1, 1)  # it is alike at every position
+            flow = build_flow(member.flow.space, shape, member.flow.sizes, member.flow.architecture)
+        flow.load_state_dict(under("flow.", state))
+        flow.accelerate()
+    return PatchDensity(member.context, state, flow)
+
+
+def _on_grid(heat: Tensor, size: Size) -> Tensor:
+    """Shrinking keeps the maxima, or a small defect would be averaged away."""
+    fewer = (min(heat.shape[1], size[0]), min(heat.shape[2], size[1]))
+    heat = heat if fewer == heat.shape[1:] else F.adaptive_max_pool2d(heat, fewer)
+    return F.interpolate(heat[:, None], size, mode="bilinear")[:, 0]

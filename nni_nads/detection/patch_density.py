@@ -1,0 +1,94 @@
+"""The density of a patch's features: a context, a base density, and perhaps a flow on top.
+
+All base densities have one form. A patch is measured from its nearest centre, and what remains is
+scaled to be standard normal. A Gaussian has one centre, a mixture has a few dozen, and a memory
+has thousands of normal patches. The flow then models those remainders.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..flow import Flow
+from ..views.optics import Span, Tile
+
+
+def box_mean(x: Tensor) -> Tensor:
+    return F.avg_pool2d(x, 3, 1, 1, count_include_pad=False)
+
+
+class Context(NamedTuple):
+    describe: Callable[[Tensor], Tensor]  # from features to features, (batch, C, h, w)
+    waves: int = 1  # along each axis, of the mean's change with the position
+
+
+CONTEXTS = {
+    "alone": Context(lambda x: x),
+    "neighbours": Context(box_mean),
+    "position": Context(lambda x: x, waves=6),
+    "whole-image": Context(lambda x: x - x.mean((2, 3), keepdim=True)),
+}
+
+
+def patches_of(features: Tensor, tile: Tile, context: str, waves: int) -> tuple[Tensor, Tensor]:
+    """The patches `(batch, h * w, C)` in their context, and the cosines of their places."""
+
+    def along(span: Span, count: int) -> Tensor:
+        places = span.seen.start + (torch.arange(count) + 0.5) * len(span.seen) / count
+        return (math.pi * places[:, None] / span.whole * torch.arange(waves)).cos()
+
+    down, across = along(tile.rows, features.shape[2]), along(tile.columns, features.shape[3])
+    patches = CONTEXTS[context].describe(features).flatten(2).transpose(1, 2)
+    return patches, torch.kron(down, across).to(features)
+
+
+def nearest(points: Tensor, centres: Tensor, barred: Tensor | None = None) -> Tensor:
+    """The index of each point's nearest centre, leaving out those that are `barred`."""
+    closeness = F.linear(points, centres, -0.5 * centres.square().sum(1))
+    return (closeness if barred is None else closeness.masked_fill(barred, -math.inf)).argmax(-1)
+
+
+class PatchDensity(nn.Module):
+    trend: Tensor  # (waves**2, C): the mean, as a function of the position
+    centres: Tensor  # (K, C), in float16
+    owners: Tensor  # (K,): the group of photos that a centre was taken from, or -1
+    axes: Tensor  # (C, fewer): the main directions, along which the nearest centre is sought
+    scaling: Tensor  # (C, C), or one number
+    keys: Tensor
+
+    NAMES = ("trend", "centres", "owners", "axes", "scaling")
+
+    def __init__(self, context: str, state: Mapping[str, Tensor], flow: Flow | None = None) -> None:
+        super().__init__()
+        self.context, self.flow = context, flow
+        for name in self.NAMES:
+            self.register_buffer(name, state[name])
+        self.register_buffer("keys", self.centres.float() @ self.axes, persistent=False)
+
+    def with_flow(self, flow: Flow | None) -> "PatchDensity":
+        return PatchDensity(self.context, {name: getattr(self, name) for name in self.NAMES}, flow)
+
+    def remainders(self, features: Tensor, tile: Tile, without: int | None = None) -> Tensor:
+        """Standard normal under the base density. `without` forgets one group's patches."""
+        patches, cosines = patches_of(features, tile, self.context, math.isqrt(len(self.trend)))
+        x = patches - cosines @ self.trend
+        barred = None if without is None else self.owners == without
+        x = x - self.centres[nearest(x @ self.axes, self.keys, barred)]
+        z = x @ self.scaling if self.scaling.ndim else x * self.scaling
+        return z.transpose(1, 2).unflatten(2, features.shape[2:])
+
+    def forward(self, features: Tensor, tile: Tile, without: int | None = None) -> Tensor:
+        """The negative log-density at each position of the tile, but for a constant."""
+        z = self.remainders(features, tile, without)
+        if self.flow is None:
+            surprise = 0.5 * z.square().sum(1)
+        else:
+            surprise = -self.flow.encode(z)[0].log_density()
+        grid = (len(tile.rows.seen), len(tile.columns.seen))
+        if surprise.shape[1:] == grid:
+            return surprise
+        return F.interpolate(surprise[:, None], grid, mode="bilinear")[:, 0]  # a coarser layer's

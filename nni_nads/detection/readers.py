@@ -1,0 +1,63 @@
+"""From a source to the examples that a detector scores."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from torch import Tensor, nn
+
+from .. import hardware
+from ..data.batches import read_batches, read_whole
+from ..data.source import Shape, Source
+from ..errors import NadsError
+from ..views.observer import Examples, InputSpec, Observer
+from ..views.optics import resized
+from ..views.patches import PatchObserver
+from .scoring import Observed
+from .spec import PHOTO, InspectionSpec
+
+
+class ViewReader(nn.Module):
+    """Reads all items at one shape."""
+
+    def __init__(self, spec: InputSpec) -> None:
+        super().__init__()
+        self.spec, self.observer = spec, Observer(spec)
+        self.shape: Shape = spec.shape
+
+    def forward(self, items: Tensor) -> Examples:
+        return self.observer(items)
+
+    def observe(self, source: Source) -> Iterator[Observed]:
+        for indices, items, errors in read_batches(source, self.shape, self.spec.batch_size):
+            yield Observed(indices, self(items.to(hardware.device())), errors)
+
+
+class PhotoReader(nn.Module):
+    """Reads each photo in its own proportions."""
+
+    def __init__(self, spec: InputSpec, inspection: InspectionSpec) -> None:
+        super().__init__()
+        self.optics, self.wanted = inspection.optics, inspection.wanted
+        self.observer = PatchObserver(spec.load_backbone(), self.optics, inspection.layers)
+        self.shape: Shape = (3, *self.optics.typical)
+
+    def forward(self, items: Tensor) -> Examples:
+        """A batch is taken for photos of the typical size, and resized if it is not."""
+        typical = self.optics.typical
+        items = resized(items, self.optics.read_size(typical))
+        return {PHOTO: self.observer(items, typical, self.wanted)}
+
+    def observe(self, source: Source) -> Iterator[Observed]:
+        for index, photo in enumerate(read_whole(source, self.optics.read)):
+            errors = {}
+            if isinstance(photo, NadsError):
+                errors[index], photo = str(photo), self.optics.read(np.zeros((2, 2, 1), np.uint8))
+            looks = self.observer(photo.batch(), photo.size, self.wanted)
+            yield Observed(range(index, index + 1), {PHOTO: looks}, errors)
+
+
+Reader = ViewReader | PhotoReader
+
+
+def reader_for(spec: InputSpec, inspection: InspectionSpec | None) -> Reader:
+    return ViewReader(spec) if inspection is None else PhotoReader(spec, inspection)

@@ -1,0 +1,141 @@
+"""Each base density's maps of the photos that judge the search, and their verdict on a set."""
+
+from collections.abc import Mapping, Sequence
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+import scipy.stats
+import torch
+from sklearn.linear_model import LogisticRegression
+from torch import Tensor
+
+from ... import hardware
+from ...detection.inspector import POOLINGS, joined_peak, pooled, stitched, usual_of
+from ...detection.patch_density import CONTEXTS, PatchDensity
+from ...detection.spec import MemberSpec
+from ...detection.storage import read_tensors, serialised
+from ...files import write_bytes
+from ...progress import Progress, Watcher
+from ...views.optics import Tile
+from ..plan import InspectionPlan
+from ..run import Run
+from .bases import BASES, sample_patches
+from .features import FeatureCache
+
+HOTTEST = 3
+_SAMPLE, _REMEMBERED = 16_000, 4096  # patches; a member is fitted again, to more
+_COST = 0.03  # nats a photo, for running every scale to the deepest layer
+_KNOWN_HALF = 3  # so many known defects weigh as much as all made ones
+
+Maps = Sequence[Tensor]  # one member's, for each judged photo
+
+
+class Jury(NamedTuple):
+    """The judged photos: good ones first."""
+
+    names: list[str]
+    labels: np.ndarray  # -1 for a good photo, and 1 for an outlier
+    weights: np.ndarray  # their mean is 1, and the good photos have half
+
+    @classmethod
+    def of(cls, judged: Mapping[str, list[str]]) -> "Jury":
+        known = len(judged["known"]) / (len(judged["known"]) + _KNOWN_HALF)
+        shares = {"good": 0.5, "made": 0.5 * (1 - known), "known": 0.5 * known}
+        kinds = [kind for kind in shares for _ in judged[kind]]
+        weights = np.array([len(kinds) * shares[kind] / len(judged[kind]) for kind in kinds])
+        labels = np.array([-1 if kind == "good" else 1 for kind in kinds])
+        return cls([name for kind in shares for name in judged[kind]], labels, weights)
+
+    @property
+    def good(self) -> int:
+        return int((self.labels < 0).sum())
+
+    def ready(self, maps: Maps, pooling: str) -> list[Tensor]:
+        usual = usual_of(maps[: self.good], pooling)
+        return [pooled(own, pooling, usual) for own in maps]
+
+    def scores(self, ready: Sequence[Maps], scales: Sequence[int]) -> np.ndarray:
+        """A set's, in deviations from the good photos', with far ones drawn in."""
+        peaks = [joined_peak(own, scales, HOTTEST).item() for own in zip(*ready, strict=True)]
+        normal = peaks[: self.good]
+        return np.arcsinh((peaks - np.mean(normal)) / max(1e-3, float(np.std(normal))))
+
+    @staticmethod
+    def is_gain(differences: np.ndarray) -> bool:
+        """Whether these differences of log-likelihoods exceed their standard error."""
+        return bool(differences.mean() > scipy.stats.sem(differences))
+
+    def log_likelihoods(self, scores: np.ndarray) -> np.ndarray:
+        """Each photo's weighted log p(y | score), under the logistic function that fits best."""
+        model = LogisticRegression().fit(scores[:, None], self.labels, self.weights)
+        # A score that ranks outliers lowest detects nothing.
+        logits = model.decision_function(scores[:, None]) * (model.coef_.item() > 0)
+        return -self.weights * np.logaddexp(0, -self.labels * logits)
+
+
+def choices_of(plan: InspectionPlan) -> dict[str, list[str]]:
+    return {
+        "scale": [str(scale) for scale in plan.scales],
+        "layer": list(plan.layers),
+        "context": list(CONTEXTS),
+        "base": list(BASES),
+        "pooling": list(POOLINGS),
+    }
+
+
+def cost(plan: InspectionPlan, members: Sequence[MemberSpec]) -> float:
+    """In nats. Members at one scale share a pass of the backbone, which is nearly all the work."""
+    depths: dict[int, float] = {}
+    for member in members:
+        depths[member.scale] = max(depths.get(member.scale, 0), plan.layers[member.layer].depth)
+    most = max(layer.depth for layer in plan.layers.values()) * sum(s**2 for s in plan.scales)
+    return _COST * sum(depth * scale**2 for scale, depth in depths.items()) / most
+
+
+@torch.no_grad()
+def maps_of(
+    cache: FeatureCache,
+    names: Sequence[str],
+    scale: int,
+    layer: str,
+    densities: Sequence[PatchDensity],
+) -> list[Maps]:
+    """Each density's. A tile that a made outlier shares with its photo is looked at once."""
+    densities = [density.to(hardware.device()) for density in densities]
+    seen: dict[tuple[Tile, str], list[Tensor]] = {}
+    maps: list[list[Tensor]] = [[] for _ in densities]
+    for name in names:
+        tiles = cache.tiles(name, scale)
+        for tile, key in tiles:
+            if (tile, key) not in seen:
+                features = cache.features(key, layer)
+                seen[tile, key] = [density(features, tile).cpu() for density in densities]
+        for k, own in enumerate(maps):
+            own.append(stitched([(tile, seen[tile, key][k]) for tile, key in tiles]))
+    return list(maps)
+
+
+def try_densities(
+    run: Run, cache: FeatureCache, jury: Jury, watch: Watcher
+) -> dict[tuple[int, str, str, str], Maps]:
+    """The maps under each scale, layer, context and base."""
+    sights, kinds = (
+        list(product(cache.own.scales, cache.own.layers)),
+        list(product(CONTEXTS, BASES)),
+    )
+    tried = {}
+    for done, (scale, layer) in enumerate(sights, 1):
+        path = run.cache / "maps" / f"{layer}-at-{scale}.safetensors"
+        if not path.exists():
+            items, seed = cache.training(scale), run.seed("patches", scale, layer)
+            samples = sample_patches(cache, items, scale, layer, list(CONTEXTS), _SAMPLE, seed)
+            densities = [fit(sample, _REMEMBERED) for sample in samples for fit in BASES.values()]
+            by_photo = zip(*maps_of(cache, jury.names, scale, layer, densities), strict=True)
+            stacks = dict(zip(jury.names, map(torch.stack, by_photo), strict=True))
+            write_bytes(path, serialised(stacks))
+        stacks = read_tensors(path)
+        for k, (context, base) in enumerate(kinds):
+            tried[scale, layer, context, base] = [stacks[name][k] for name in jury.names]
+        watch(Progress("densities", done, len(sights)))
+    return tried

@@ -1,0 +1,82 @@
+"""Whether a run searches for defects, or for likelihood as the paper does."""
+
+import importlib.util
+import logging
+
+import numpy as np
+import torch.nn.functional as F
+
+from ... import presets
+from ...data.source import Source
+from ...detection.conformal import items_needed
+from ...errors import NadsError
+from ...views.backbone import Backbone
+from ..inputs import open_backbone
+from ..run import Run
+from ..splits import MIN_TRAINING, MIN_VALIDATION
+
+log = logging.getLogger(__name__)
+
+_MIN_SIDE = 64  # a smaller image shows no small defects
+_COMPARED = 16
+# The cosine of a photo's vector with that of its nearest among 16. With DINOv2 the median is 0.74
+# or more on inspection sets, and 0.53 or less within a class of everyday photos.
+_ONE_PRODUCT = 0.62
+
+
+def backbone_for_defects(run: Run, source: Source) -> Backbone | None:
+    """The backbone to search for defects with, or None for the paper's objective."""
+    settings, asked, obstacle = run.settings, _asked_by(run), _obstacle(run, source)
+    if asked and obstacle:
+        raise NadsError(f"{asked} needs the search for defects, but {obstacle}.")
+    if not asked:
+        is_small = min(source.shape[1:], default=0) < _MIN_SIDE
+        lacks_extra = settings.features == "auto" and not importlib.util.find_spec("transformers")
+        if obstacle or is_small or lacks_extra or settings.preset == "paper":
+            return None
+
+    name = presets.DEFAULT_BACKBONE if settings.features == "auto" else settings.features
+    backbone = open_backbone(name, settings)
+    fewest = items_needed(settings.false_alarm_rate) + MIN_TRAINING + MIN_VALIDATION
+    if not asked and len(source) >= fewest and _is_varied(source, backbone):
+        log.info(
+            "These photos vary too much to show one product, so whole photos are modelled by "
+            "likelihood. To search for small defects all the same, pass --objective defects."
+        )
+        return None
+    return backbone
+
+
+def _asked_by(run: Run) -> str | None:
+    settings = run.settings
+    requests = {
+        "`objective`": settings.objective == "defects",
+        "`defects`": run.defects is not None,
+        "`smallest_defect`": settings.smallest_defect is not None,
+        "The strategy fixed": settings.strategy == "fixed",
+        "The space defects": settings.space == "defects",
+    }
+    return next((name for name, is_made in requests.items() if is_made), None)
+
+
+def _obstacle(run: Run, source: Source) -> str | None:
+    settings = run.settings
+    obstacles = {
+        "the data is rows of numbers": len(source.shape) == 1,
+        "the objective is likelihood": settings.objective == "likelihood",
+        "`features` asks for pixels": settings.features == "none"
+        or settings.features.rpartition("+")[2] == "pixels",
+        "`views` is set": bool(settings.views),
+        "`space` is set": "space" in settings.model_fields_set and settings.space != "defects",
+    }
+    return next((cause for cause, holds in obstacles.items() if holds), None)
+
+
+def _is_varied(source: Source, backbone: Backbone) -> bool:
+    chosen = np.random.default_rng(0).permutation(len(source))[:_COMPARED]
+    images, errors = source.read(chosen, (3, presets.BACKBONE_SIDE, presets.BACKBONE_SIDE))
+    images = images[[i not in errors for i in range(len(images))]]
+    if len(images) < 2:
+        return False
+    vectors = F.normalize(backbone(images, [None])[0])
+    return (vectors @ vectors.T).fill_diagonal_(-1).amax(1).median().item() < _ONE_PRODUCT

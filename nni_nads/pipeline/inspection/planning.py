@@ -1,0 +1,214 @@
+"""The plan of a search for defects: the scales, the groups of near duplicates and the splits."""
+
+import logging
+import math
+import shutil
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from scipy.cluster.hierarchy import DisjointSet
+
+from ... import presets
+from ...data import duplicates
+from ...data.batches import read_whole
+from ...data.pixels import conform
+from ...data.reader import open_data
+from ...data.source import Source
+from ...detection.conformal import items_needed
+from ...errors import NadsError
+from ...flow.operations import extended
+from ...progress import Watcher
+from ...scores import planned_scores
+from ...settings import Settings
+from ...views.backbone import Backbone
+from ...views.observer import InputSpec
+from ...views.optics import Optics, Size, side_of
+from ..plan import InspectionPlan, Plan, fingerprint
+from ..run import Run
+from ..survey import digest, distinct_readable, sampled
+
+log = logging.getLogger(__name__)
+
+SEEN_SHARE = 0.5  # of a position's side, which a defect must span to be seen
+MAX_DEFECTS = 200
+_SCALES = (224, 448)
+_MAX_POSITIONS = 300_000  # of one photo
+_MAX_SIZE_RATIO = 2  # of a photo's side to the typical one, before it is zoomed differently
+_CALIBRATION_SHARE, _VALIDATION_SHARE = 0.15, 0.25
+_MIN_LEFT = 60  # photos to fit on; with fewer, holding any out costs more than a guarantee is worth
+_MIN_GROUPS_TO_SEARCH = 6
+
+
+def plan_inspection(run: Run, source: Source, backbone: Backbone, watch: Watcher) -> Plan:
+    settings = run.settings
+    planned_scores(settings, "photo")  # these two refuse an unknown name
+    extended({}, settings.extra_operations)
+    known = None if run.defects is None else open_data(run.defects)
+    items, sizes, groups, unreadable = _survey(run, source, known, watch)
+
+    heights, widths = zip(*sizes.values(), strict=True)
+    typical = (round(np.median(heights)), round(np.median(widths)))
+    sides, side = [side_of(size) for size in sizes.values()], side_of(typical)
+    scales = _scales(settings, side, backbone.trunk.cell)
+    optics = Optics(
+        typical=typical,
+        sides=(max(min(sides), side / _MAX_SIZE_RATIO), min(max(sides), side * _MAX_SIZE_RATIO)),
+        finest=scales[-1],
+        cell=backbone.trunk.cell,
+    )
+    inspection = InspectionPlan(
+        optics=optics,
+        scales=scales,
+        layers=backbone.trunk.inspected_layers(),
+        groups=groups,
+        sizes=sizes,
+        budget=presets.BUDGETS[settings.preset],
+        search=presets.filled(settings, presets.WHERE, space="defects"),
+        flows=presets.filled(settings, presets.REMAINDERS, space="feature-map"),
+        defects=None if known is None else fingerprint(known),
+    )
+    training, validation, calibration = _split(run, inspection, items)
+    if known is not None and not validation:
+        log.warning("With so few good photos there is no search, so the known defects go unused.")
+    heat_size = settings.size or (presets.BACKBONE_SIDE, presets.BACKBONE_SIDE)
+    plan = Plan(
+        fingerprint=fingerprint(source),
+        input=InputSpec(
+            shape=(3, *heat_size), views={}, backbone=backbone.spec, precision=settings.precision
+        ),
+        views={},
+        training=training,
+        validation=validation,
+        calibration=calibration,
+        unreadable=unreadable,
+        inspection=inspection,
+    )
+    _check_disk(run, plan, inspection, backbone, len(known or ()))
+    use = f"{len(calibration):,} for calibration" if calibration else "all for cross-validation"
+    log.info(
+        f"Searching for defects. {len(items):,} photos, in {len(set(groups.values())):,} groups of "
+        f"near duplicates: {len(validation):,} to judge the search by, and {use}."
+    )
+    return plan
+
+
+def _survey(
+    run: Run, source: Source, known: Source | None, watch: Watcher
+) -> tuple[list[int], dict[int, Size], dict[int, int], dict[str, str]]:
+    """The distinct readable items, their sizes and their groups; and the unreadable ones."""
+
+    def glance(pixels: np.ndarray) -> tuple[bytes, Size, np.ndarray]:
+        thumbnail = conform(pixels[None], (1, duplicates.SIDE, duplicates.SIDE))[0]
+        return digest(pixels), pixels.shape[:2], thumbnail.copy()
+
+    bad = _known_defects(known) if known is not None else {}
+    chosen, sizes, thumbnails = sampled(run, source, has_backbone=True), {}, {}
+
+    def contents() -> Iterator[bytes | NadsError]:
+        for item, seen in zip(chosen, read_whole(source.subset(chosen), glance), strict=True):
+            if not isinstance(seen, NadsError):
+                content, sizes[item], thumbnails[item] = seen
+                if content in bad:
+                    raise NadsError(
+                        f"The known defect {bad[content]} is also among the good photos, as "
+                        f"{source.names[item]}. Remove it from one of the two."
+                    )
+            yield seen if isinstance(seen, NadsError) else content
+
+    items, unreadable = distinct_readable(source, chosen, contents(), watch)
+    if not items:
+        raise NadsError("None of the photos can be read.")
+    alike = duplicates.near_duplicates(torch.from_numpy(np.stack([thumbnails[i] for i in items])))
+    labellings: list[Sequence[object]] = [alike]
+    if run.settings.keep_folders:
+        labellings.append([source.groups[i] for i in items])
+    return items, {i: sizes[i] for i in items}, _joined(items, labellings), unreadable
+
+
+def _known_defects(known: Source) -> dict[bytes, str]:
+    if len(known) > MAX_DEFECTS:
+        raise NadsError(f"Give at most {MAX_DEFECTS} known defects, not {len(known):,}.")
+    names = {}
+    for name, content in zip(known.names, read_whole(known, digest), strict=True):
+        if isinstance(content, NadsError):
+            raise NadsError(f"Cannot read the known defect {name}: {content}")
+        names[content] = name
+    return names
+
+
+def _joined(items: list[int], labellings: Sequence[Sequence[object]]) -> dict[int, int]:
+    """Items that share a label in any labelling are one group, which goes by one of them."""
+    groups = DisjointSet(items)
+    for labels in labellings:
+        first_of: dict[object, int] = {}
+        for item, label in zip(items, labels, strict=True):
+            groups.merge(first_of.setdefault(label, item), item)
+    return {item: groups[item] for item in items}
+
+
+def _scales(settings: Settings, side: float, cell: int) -> list[int]:
+    usual = (round(side_of(settings.size)),) if settings.size else _SCALES
+    if settings.smallest_defect is None:
+        return list(usual)
+    needed = math.ceil(SEEN_SHARE * cell * side / settings.smallest_defect)
+    if (positions := (needed / cell) ** 2) > _MAX_POSITIONS:
+        least = math.ceil(SEEN_SHARE * side / math.sqrt(_MAX_POSITIONS))
+        raise NadsError(
+            f"Defects of {settings.smallest_defect:g} pixels would take {positions:,.0f} "
+            f"patches a photo, and the limit is {_MAX_POSITIONS:,}. Raise smallest_defect to "
+            f"{least}, or crop the photos."
+        )
+    finest = next((scale for scale in usual if scale >= needed), needed)
+    return [*(scale for scale in usual if 1.4 * scale < finest), finest]
+
+
+def _split(run: Run, plan: InspectionPlan, items: list[int]) -> tuple[list[int], ...]:
+    """Training, validation and calibration items. Few photos give no calibration items."""
+    by_group = defaultdict(list)
+    for item in items:
+        by_group[plan.groups[item]].append(item)
+    rng = np.random.default_rng(run.seed("split"))
+    bundles = [rng.permutation(own).tolist() for own in by_group.values()]
+    bundles = [bundles[i] for i in rng.permutation(len(bundles))]
+
+    # Near duplicates count once towards the guarantee.
+    needed = items_needed(run.settings.false_alarm_rate)
+    held = max(needed, round(_CALIBRATION_SHARE * len(bundles)))
+    if sum(map(len, bundles[held:])) < _MIN_LEFT:
+        held = 0
+    calibration, bundles = _in_turn(bundles[:held]), bundles[held:]
+    if len(bundles) < _MIN_GROUPS_TO_SEARCH:
+        return _in_turn(bundles), [], calibration
+
+    # Up to two photos of a group: more would add little, and each costs features at every scale.
+    most = round(_VALIDATION_SHARE * len(bundles))
+    offered = [item for bundle in bundles[:most] for item in bundle[:2]]
+    validation = plan.within(offered, plan.scales[-1], plan.budget.validation_patches, at_least=4)
+    taken = {plan.groups[item] for item in validation}
+    training = _in_turn([bundle for bundle in bundles if plan.groups[bundle[0]] not in taken])
+    return training, validation, calibration
+
+
+def _in_turn(bundles: list[list[int]]) -> list[int]:
+    """One item of each group, then a second of each: where a budget ends, variety came first."""
+    ranked = [(rank, item) for bundle in bundles for rank, item in enumerate(bundle)]
+    return [item for _, item in sorted(ranked, key=lambda pair: pair[0])]
+
+
+def _check_disk(run: Run, plan: Plan, own: InspectionPlan, backbone: Backbone, known: int) -> None:
+    blank = torch.zeros(1, 3, presets.BACKBONE_SIDE, presets.BACKBONE_SIDE, dtype=torch.uint8)
+    channels = sum(features.shape[1] for features in backbone(blank, list(own.layers.values())))
+    patches = 0
+    for scale in own.scales:
+        each = math.prod(own.optics.grid(own.optics.typical, scale))
+        patches += min(each * len(plan.training), max(own.budget.training_patches, 4 * each))
+        patches += each * (len(plan.validation) + known)
+        patches += own.budget.made * min(each, own.optics.max_untiled**2)
+    needed, free = 2 * channels * patches, shutil.disk_usage(run.folder).free
+    if needed > free:
+        raise NadsError(
+            f"The run needs about {needed / 1e6:,.0f} MB, and {run.folder} has {free / 1e6:,.0f} "
+            "MB free. Make room, or lower max_items."
+        )
