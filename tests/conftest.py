@@ -76,6 +76,19 @@ def digits_run(tmp_path_factory):
     return out
 
 
+@pytest.fixture(scope="session")
+def toy_backbone(tmp_path_factory):
+    """A vision transformer with random weights. Its patches are large, so that grids are small."""
+    import transformers
+
+    torch.manual_seed(0)
+    folder = tmp_path_factory.mktemp("toy")
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.Dinov2Config(**sizes, image_size=224, patch_size=28)
+    transformers.Dinov2Model(config).save_pretrained(folder)
+    return str(folder)
+
+
 @pytest.fixture
 def nads(capsys):
     """Run the command line in this process. Gives its exit code, output and messages."""

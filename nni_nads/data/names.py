@@ -12,6 +12,7 @@ __all__ = ["SPLITS", "Address", "SetName", "parse", "resolve"]
 
 SPLITS = {
     "digits": ("", "train", "test"),
+    "cloth": ("train", "good", "defects"),
     "mnist": ("train", "test"),
     "fashion-mnist": ("train", "test"),
     "kmnist": ("train", "test"),

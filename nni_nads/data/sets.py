@@ -10,6 +10,7 @@ import numpy as np
 from ..errors import NadsError
 from .array_files import open_idx
 from .arrays import open_array
+from .cloth import cloth
 from .download import download
 from .folder import ImageFiles, subfolder_labels
 from .lsun import open_lsun
@@ -108,6 +109,7 @@ def _table(path: Path) -> list[list[str]]:
 
 READERS: dict[str, Callable[[Path, str], Source]] = {
     "digits": _digits,
+    "cloth": lambda root, split: open_array(cloth(split)),
     "mnist": partial(_mnist_family, "MNIST"),
     "fashion-mnist": partial(_mnist_family, "FashionMNIST"),
     "kmnist": partial(_mnist_family, "KMNIST"),

@@ -54,6 +54,12 @@ class InspectionSpec(BaseModel):
     distribution: dict[str, Any]
     scores: dict[str, StoredScore]
 
+    @model_validator(mode="after")
+    def _layers_are_known(self) -> Self:
+        if unknown := {member.layer for member in self.members} - self.layers.keys():
+            raise ValueError(f"a member looks at {unknown.pop()}, which is not among its layers")
+        return self
+
     @property
     def wanted(self) -> dict[int, list[str]]:
         """The layers that the members need at each scale."""

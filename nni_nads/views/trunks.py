@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from ..errors import NadsError
@@ -84,7 +85,8 @@ class Tokens(Trunk):
         blocks = self.blocks
         wanted = {layer: blocks[layer.block(len(blocks))] for layer in layers if layer}
         features: dict[Layer | None, Tensor] = {}
-        with _outputs_of(set(wanted.values()), stop=None not in layers) as outputs:
+        stop = None not in layers and not torch.compiler.is_compiling()  # a tracer must not be cut
+        with _outputs_of(set(wanted.values()), stop) as outputs:
             tokens = self.last_tokens(images)
             # The class token, or the mean token where there is none.
             features[None] = tokens[:, 0] if tokens.shape[1] > h * w else tokens.mean(1)

@@ -54,6 +54,13 @@ def test_the_main_job(nnictl, tiny, tmp_path):
     nnictl.until(shows_the_search)
 
 
+def test_the_search_for_defects(nnictl, tiny, toy_backbone, tmp_path):
+    nnictl.create("defects.yml", **tiny | {"members": 1}, features=toy_backbone, smallest_defect=9)
+    assert nnictl.wait() == "DONE"
+    assert [trial["task"] for trial in nnictl.trials()] == ["search", "member-0", "assemble"]
+    assert Detector.load(tmp_path / "runs/defects").ensemble_.spec.inspection.smallest_defect <= 9
+
+
 def test_darts_is_stopped_and_resumed(nnictl, tiny, tmp_path):
     nnictl.create("darts.yml", **tiny | {"members": 1, "member_steps": 400})
     run = tmp_path / "runs/darts"
@@ -89,7 +96,7 @@ def test_the_tuner_imports_no_torch():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
-@pytest.mark.parametrize("name", ["nads", "darts", "nads-paper", "nads-remote"])
+@pytest.mark.parametrize("name", ["nads", "defects", "darts", "nads-paper", "nads-remote"])
 def test_shipped_experiments_are_valid(name, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / ".ssh").mkdir()

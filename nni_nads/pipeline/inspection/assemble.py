@@ -51,7 +51,7 @@ def assemble_inspection(run: Run, plan: Plan, source: Source, watch: Watcher) ->
         normal = plan.validation
     else:
         normal = cached + plan.validation
-        maps = cross_validated_maps(run, cache, members, normal, watch)
+        maps = cross_validated_maps(run, cache, members, densities, normal, watch)
 
     spec = _inspection_spec(run, plan, members, len(normal))
     usual = [usual_of(own, member.pooling) for own, member in zip(maps, members, strict=True)]

@@ -1,7 +1,8 @@
 """With too few photos to hold any out: cross-validation, and a threshold that is an estimate."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import scipy.stats
@@ -14,6 +15,7 @@ from ...detection.spec import Estimate, MemberSpec
 from ...progress import Progress, Watcher
 from ...views.optics import Tile
 from ..run import Run
+from .bases import Mask
 from .features import FeatureCache, good
 from .judging import Maps, maps_of
 from .member import fitted_base
@@ -24,21 +26,26 @@ _PRIOR_SPREAD, _PRIOR_ITEMS = 0.2, 2  # what is assumed of the scores' spread, a
 
 
 def cross_validated_maps(
-    run: Run, cache: FeatureCache, members: Sequence[MemberSpec], items: list[int], watch: Watcher
+    run: Run,
+    cache: FeatureCache,
+    members: Sequence[MemberSpec],
+    densities: Sequence[PatchDensity],
+    items: list[int],
+    watch: Watcher,
 ) -> list[Maps]:
     """Each member's map of each item, under a base density that saw neither it nor its group."""
     groups = list(dict.fromkeys(cache.own.groups[item] for item in items))
     fold_of = {item: groups.index(cache.own.groups[item]) % _FOLDS for item in items}
     maps = []
-    for done, member in enumerate(members, 1):
-        seed = run.seed("folds", done)
+    for done, (member, final) in enumerate(zip(members, densities, strict=True), 1):
+        refit = partial(_refitted, cache, member, final, run.seed("folds", done))
         if len(groups) == 1:
-            maps.append(_by_regions(cache, member, items, seed))
+            maps.append(_by_regions(cache, member, items, refit))
         else:
             by_item: dict[int, Tensor] = {}
             for fold in sorted(set(fold_of.values())):
                 held = [item for item in items if fold_of[item] == fold]
-                base = fitted_base(cache, member, [i for i in items if i not in held], seed)
+                base = refit([item for item in items if item not in held])
                 (own,) = maps_of(cache, list(map(good, held)), member.scale, member.layer, [base])
                 by_item.update(zip(held, own, strict=True))
             maps.append([by_item[item] for item in items])
@@ -46,7 +53,23 @@ def cross_validated_maps(
     return maps
 
 
-def _by_regions(cache: FeatureCache, member: MemberSpec, items: list[int], seed: int) -> Maps:
+def _refitted(
+    cache: FeatureCache,
+    member: MemberSpec,
+    final: PatchDensity,
+    seed: int,
+    items: list[int],
+    mask: Mask | None = None,
+) -> PatchDensity:
+    base = fitted_base(cache, member, items, seed, mask)
+    if not final.scaling.ndim:  # a mere unit, which the folds must share with the final density
+        base.scaling = final.scaling.cpu()
+    return base
+
+
+def _by_regions(
+    cache: FeatureCache, member: MemberSpec, items: list[int], refit: Callable[..., PatchDensity]
+) -> Maps:
     """Of one photo and its near duplicates, the folds are squares of a board laid over it."""
 
     def board(height: int, width: int) -> Tensor:
@@ -58,7 +81,7 @@ def _by_regions(cache: FeatureCache, member: MemberSpec, items: list[int], seed:
             whole = board(tile.rows.whole, tile.columns.whole)
             return whole[list(tile.rows.seen)][:, list(tile.columns.seen)] != fold
 
-        return fitted_base(cache, member, items, seed, mask)
+        return refit(items, mask)
 
     bases = [fitted_without(fold) for fold in range(_FOLDS)]
     by_fold = maps_of(cache, list(map(good, items)), member.scale, member.layer, bases)

@@ -88,8 +88,8 @@ def plan_inspection(run: Run, source: Source, backbone: Backbone, watch: Watcher
     _check_disk(run, plan, inspection, backbone, len(known or ()))
     use = f"{len(calibration):,} for calibration" if calibration else "all for cross-validation"
     log.info(
-        f"Searching for defects. {len(items):,} photos, in {len(set(groups.values())):,} groups of "
-        f"near duplicates: {len(validation):,} to judge the search by, and {use}."
+        f"Searching for defects. Good photos: {len(items):,}, or {len(set(groups.values())):,} with "
+        f"near duplicates counted once; {len(validation):,} to judge the search by, and {use}."
     )
     return plan
 

@@ -1,0 +1,226 @@
+"""The search for defects as its user meets it, on a toy backbone."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from sklearn.metrics import roc_auc_score
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from nni_nads import Detector, NadsError
+from nni_nads.data.reader import open_data
+from nni_nads.pipeline.inspection import objective
+from nni_nads.pipeline.plan import Plan
+from nni_nads.pipeline.prepare import prepare
+from nni_nads.pipeline.run import Run
+from nni_nads.pipeline.stages import fit
+from nni_nads.settings import Settings
+
+
+def peak_of(heat, size):
+    return np.unravel_index(heat.argmax(), heat.shape) / np.array(heat.shape) * size
+
+
+def test_it_is_the_default_for_photos_and_finds_and_places_a_spot(run, photos, spotted):
+    detector, good = Detector.load(run), photos(10, 1)
+    members = detector.ensemble_.spec.inspection.members
+    assert len({(member.scale, member.layer) for member in members}) > 1
+    assert detector.predict(spotted(good)).tolist() == [-1] * 10
+    for score in ("likelihood", "waic", "typicality", "local"):
+        scores = detector.score_samples(np.concatenate([good, spotted(good)]), score)
+        assert roc_auc_score(np.repeat([1, 0], 10), scores) > 0.9
+    why = detector.explain(spotted(good))
+    assert why.heat.shape == (10, 224, 224)
+    for heat in why.heat:
+        assert np.abs(peak_of(heat, (96, 128)) - (30, 86)).max() < 8
+
+
+def test_fresh_good_photos_have_uniform_p_values(run, photos):
+    assert 0.3 < Detector.load(run).p_values(photos(100, 2)).mean() < 0.7
+
+
+def test_a_photo_scores_alike_in_any_form_and_an_unreadable_one_is_flagged(run, photos, tmp_path):
+    detector, images = Detector.load(run), photos(2, 3)
+    Image.fromarray(images[0]).convert("RGBA").save(tmp_path / "0.png")
+    Image.fromarray(images[1]).save(tmp_path / "1.tif")
+    (tmp_path / "2.png").write_bytes(b"torn")
+    expected = [*detector.score_samples(images), -np.inf]
+    np.testing.assert_allclose(detector.score_samples(tmp_path), expected, 1e-3)
+    with pytest.raises(NadsError, match="the data holds rows"):
+        detector.predict(np.zeros((3, 5)))
+
+
+def test_flows_train_on_what_the_base_density_leaves(run):
+    for stage in Run.open(run).members:
+        result = json.loads((run / stage / "photo.json").read_text())
+        assert len(result["flow"]["architecture"]) == 5  # the edges of one cell
+        assert result["held_out_bits_per_dim"] <= result["base_bits_per_dim"] + 1e-5
+    metrics = json.loads((run / "metrics.json").read_text())["views"]["photo"]
+    assert metrics["bits_per_dim"] < metrics["base_bits_per_dim"]
+
+
+def test_the_choices_reach_tensorboard_the_report_and_the_figures(run, nads, photos, tmp_path):
+    tags = EventAccumulator(str(run / "tensorboard/search/photo")).Reload().Tags()
+    assert "choices" in tags["images"] and "waic" in tags["scalars"]
+    np.save(tmp_path / "new.npy", photos(3, 1))
+    assert nads("report", run, tmp_path / "new.npy", "--out", tmp_path / "report.html")[0] == 0
+    page = (tmp_path / "report.html").read_text()
+    assert all(str(m) in page for m in Detector.load(run).ensemble_.spec.inspection.members)
+    assert "sees defects from about" in page and "estimate" not in page.split("<h1>")[1][:999]
+    assert "photo-choices.png" in nads("figures", run, "--out", tmp_path)[1]
+
+
+def test_the_export_takes_any_batch_and_size(run, photos, spotted, tmp_path):
+    detector, images = Detector.load(run), np.concatenate([photos(2, 4), spotted(photos(1, 5))])
+    detector.export(tmp_path / "detector.pt2")
+    served = torch.export.load(tmp_path / "detector.pt2").module()
+    batch = torch.from_numpy(images)[:, None].expand(-1, 3, -1, -1).contiguous()
+    scores, p = served(batch)
+    np.testing.assert_allclose(scores, -detector.score_samples(images), 1e-2, 1e-2)
+    assert p[2] == detector.p_values(images)[2]
+    assert served(torch.zeros(1, 3, 224, 224, dtype=torch.uint8))[0] > scores[:2].max()
+
+
+def test_the_search_and_the_members_never_see_the_calibration_photos(run):
+    plan = Plan.read(run / "plan.json")
+    cached = {int(path.name.split("-")[1]) for path in (run / "cache/photos").glob("good-*")}
+    assert len(plan.calibration) >= 19
+    assert cached == {*plan.training, *plan.validation}
+
+
+def test_an_interrupted_run_ends_as_an_undisturbed_one(run, photos, tmp_path):
+    class Interrupted(Exception):
+        pass
+
+    places = {("features", 80), ("densities", 2), ("search photo", 10), ("member-1 photo", 10)}
+
+    def interrupt(progress):
+        if (place := (progress.task, progress.done)) in places:
+            places.remove(place)
+            raise Interrupted
+
+    again = Run(Settings.parse(Run.open(run).settings.given() | {"out": tmp_path / "run"}))
+    for _ in range(len(places)):
+        with pytest.raises(Interrupted):
+            fit(again, open_data(photos(90, 0)), interrupt)
+    fit(again, open_data(photos(90, 0)))
+    calm, troubled = ((own / "detector/weights.safetensors") for own in (run, again.folder))
+    assert calm.read_bytes() == troubled.read_bytes()
+
+
+def test_known_defects_guide_the_choice(quick, photos, tmp_path):
+    # A shade over the whole photo, far fainter than its grain, shows only in a map's mean.
+    def shaded(images):
+        return images + np.uint8(1)
+
+    settings = quick | {"members": 1, "search_steps": 100, "size": 224}
+    detector = Detector(defects=shaded(photos(12, 7)), out=tmp_path, **settings).fit(photos(40, 0))
+    assert detector.ensemble_.spec.inspection.members[0].pooling != "peak"
+    with pytest.raises(NadsError, match="known defects have changed"):
+        detector.set_params(defects=photos(3, 8)).fit(photos(40, 0))
+
+
+@pytest.mark.parametrize("count", [1, 2, 5, 41])
+def test_few_photos_all_train_and_the_threshold_is_said_to_be_an_estimate(
+    count, quick, photos, spotted, nads, tmp_path
+):
+    out = tmp_path / "run"
+    detector = Detector(out=out, strategy="fixed", **quick).fit(photos(count, 0))
+    assert len(detector.ensemble_.spec.references) == count
+    assert detector.predict(spotted(photos(5, 1))).tolist() == [-1] * 5
+    assert (detector.predict(photos(40, 2)) == -1).mean() <= 0.2
+    stored = json.loads((out / "detector/detector.json").read_text())
+    assert stored["estimate"]["items"] == count
+    if count == 1:
+        np.save(new := tmp_path / "new.npy", photos(19, 3))
+        assert "threshold is an estimate" in nads("score", out, new)[2]
+        assert nads("report", out)[0] == 0
+        assert "threshold is an estimate" in (out / "report.html").read_text()
+        assert nads("calibrate", out, new)[0] == 0
+        assert "estimate" not in nads("score", out, new)[2]
+
+
+def test_a_small_spot_on_a_large_photo_needs_smallest_defect(
+    quick, photos, spotted, nads, tmp_path
+):
+    np.save(tmp_path / "good.npy", photos(3, 0, (600, 800)))
+    new = photos(1, 1, (600, 800))
+    new = np.concatenate([new, spotted(new, top=400, left=700, side=6)])
+    words = ["fit", tmp_path / "good.npy", "--features", quick["features"], "--members", 2]
+    assert "from about 22 pixels" in nads(*words, "--out", tmp_path / "coarse")[2]
+    assert (
+        "from about 5 pixels" in nads(*words, "--out", tmp_path / "fine", "--smallest-defect", 5)[2]
+    )
+    detector = Detector.load(tmp_path / "fine")
+    optics = detector.ensemble_.spec.inspection.optics
+    assert len(optics.tiles((600, 800), optics.finest)) > 4
+    assert detector.predict(new).tolist() == [1, -1]
+    assert np.abs(peak_of(detector.explain(new).heat[1], (600, 800)) - (403, 703)).max() < 12
+
+
+def test_exposures_of_a_part_stay_on_one_side_with_no_flag(quick, photos, tmp_path):
+    shots = np.concatenate([(photos(60, 0) * gain).astype(np.uint8) for gain in (0.6, 1, 1.3)])
+    run = Run(Settings.parse(quick | {"out": tmp_path / "run", "size": 56}))
+    with run.claimed():
+        plan = prepare(run, open_data(shots), lambda _: None)
+    sides = [{i % 60 for i in part} for part in (plan.training, plan.validation, plan.calibration)]
+    assert sum(map(len, sides)) == 60
+    assert len(sides[2]) == 19
+
+
+def test_compare_races_the_searches_on_photos(quick, photos, spotted, nads, tmp_path):
+    sets = {"train": photos(24, 0), "good": photos(8, 1), "bad": spotted(photos(8, 2))}
+    for name, images in sets.items():
+        np.save(tmp_path / name, images)
+    words = [f"--{key.replace('_', '-')}={value}" for key, value in quick.items()]
+    words += ["--inliers", tmp_path / "good.npy", "--outliers", tmp_path / "bad.npy", "--size=224"]
+    words += ["--methods=nads,darts,uniform,fixed", "--seeds=1", "--out", tmp_path / "out"]
+    code, table, messages = nads("compare", tmp_path / "train.npy", *words)
+    assert code == 0, messages
+    assert all(f"| {method} | 1 |" in table for method in ("nads", "darts", "uniform", "fixed"))
+    darts = Detector.load(tmp_path / "out/darts/seed-0").ensemble_.spec.inspection
+    assert len(set(darts.members)) == 1
+
+
+def test_photos_of_many_things_keep_the_likelihood(quick, photos, tmp_path, monkeypatch):
+    def backbone(**settings):
+        run = Run(Settings.parse(quick | settings | {"out": tmp_path}))
+        return objective.backbone_for_defects(run, open_data(photos(40, 0)))
+
+    assert backbone() and not backbone(preset="paper") and not backbone(objective="likelihood")
+    monkeypatch.setattr(objective.Backbone, "forward", lambda _, x, layers: [torch.eye(len(x))])
+    assert not backbone() and backbone(objective="defects")
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"smallest_defect": 4, "features": "none"}, "`smallest_defect` needs .* asks for pixels"),
+        ({"strategy": "fixed", "objective": "likelihood"}, "fixed needs the search for defects"),
+        ({"defects": np.zeros((2, 5))}, "the data holds rows"),
+        ({"defects": np.zeros((1, 96, 128), np.uint8)}, "also among the good photos, as 2"),
+        ({"extra_scores": "wiac"}, "No score 'wiac'"),
+    ],
+)
+def test_what_cannot_work_is_named(settings, message, quick, photos):
+    images = photos(3, 0)
+    images[2] = 0
+    with pytest.raises(NadsError, match=message):
+        Detector(**quick | settings).fit(images)
+
+
+def test_too_fine_a_scale_is_refused_with_the_finest_that_works(quick, photos):
+    with pytest.raises(NadsError, match="Raise smallest_defect to 2,"):
+        Detector(smallest_defect=1, **quick).fit(photos(1, 0, (1200, 1200)))
+
+
+def test_a_member_that_was_edited_is_refused(run, tmp_path):
+    spec = shutil.copytree(run / "detector", tmp_path / "copy") / "detector.json"
+    stored = json.loads(spec.read_text())
+    stored["inspection"]["members"][0]["layer"] = "block99"
+    spec.write_text(json.dumps(stored))
+    with pytest.raises(NadsError, match="damaged"):
+        Detector.load(spec.parent)

@@ -1,0 +1,102 @@
+"""Base densities, joining and choosing, against independent truths."""
+
+import numpy as np
+import pytest
+import scipy.stats
+import torch
+from sklearn.neighbors import NearestNeighbors
+
+from nni_nads.detection.inspector import joined_peak
+from nni_nads.detection.spec import MemberSpec
+from nni_nads.pipeline.inspection import bases
+from nni_nads.pipeline.inspection.few import estimated
+from nni_nads.pipeline.inspection.judging import Jury
+from nni_nads.pipeline.inspection.search import choose_set
+from nni_nads.settings import Settings
+from nni_nads.views.optics import Span, Tile
+from search_spaces.defects import DefectSpace
+
+TILE = Tile(224, Span(range(5), range(5), 5), Span(range(4), range(4), 4))
+
+
+def sample_of(patches):
+    groups = torch.arange(len(patches)) % 7
+    return bases.Sample("alone", patches, groups, torch.zeros(1, 3), torch.eye(3))
+
+
+def surprise(density, rows, **options):
+    return density(rows.T.reshape(1, 3, 5, 4), TILE, **options).flatten()
+
+
+def test_the_gaussian_is_scipys_but_for_a_constant():
+    patches, new = torch.randn(500, 3) @ torch.randn(3, 3), torch.randn(20, 3)
+    covariance = (patches.T @ patches / 500).numpy()
+    covariance += 0.05 * np.trace(covariance) / 3 * np.eye(3)
+    law = scipy.stats.multivariate_normal(cov=covariance)
+    actual = surprise(bases.gaussian(sample_of(patches), 0), new)
+    np.testing.assert_allclose(actual, law.logpdf([0, 0, 0]) - law.logpdf(new), 1e-3)
+
+
+def test_the_memory_measures_from_the_nearest_patch_and_can_forget_a_group():
+    patches = torch.randn(300, 3).half().float()
+    sample, own = sample_of(patches), patches[::7][:20]  # all of group 0
+    memory = bases.memory(sample, 200)
+    assert surprise(memory, own).max() == 0
+    others = NearestNeighbors(n_neighbors=1).fit(patches[:200][sample.groups[:200] != 0])
+    expected = 0.5 * (others.kneighbors(own)[0][:, 0] * memory.scaling.item()) ** 2
+    np.testing.assert_allclose(surprise(memory, own, without=0), expected, 1e-3)
+
+
+def test_the_mixture_sees_the_gap_that_the_gaussian_covers():
+    patches = 0.3 * torch.randn(2000, 3) + 5 * torch.randn(2000, 1).sign()
+    gap, usual = torch.zeros(20, 3), patches[:20]
+    for fit, sees in ((bases.gaussian, False), (bases.mixture, True)):
+        density = fit(sample_of(patches), 0)
+        assert (surprise(density, gap).min() > surprise(density, usual).max()) == sees
+
+
+def test_maps_of_one_scale_are_joined_before_the_peak_and_scales_after():
+    first, second = torch.tensor([[[6.0, 0, 1]]]), torch.tensor([[[0.0, 6, 3]]])
+    coarse = torch.tensor([[[9.0]]])
+    assert joined_peak([first, second], [448, 448], hottest=1) == 3
+    assert joined_peak([first, second], [224, 448], hottest=1) == 6
+    assert joined_peak([first, coarse, second], [448, 224, 448], hottest=2) == (2 * 3 + 9) / 3
+
+
+def test_the_space_gives_the_likelihood_of_the_label_less_the_cost():
+    space = DefectSpace({"scale": ["224", "448"], "layer": ["only"], "base": ["a", "b", "c"]})
+    assert list(space.simplify()) == ["scale", "base"]
+    table = torch.zeros(2, 2, 1, 3, 4)
+    table[:, 1, 0, 2] = torch.tensor([[1.5, 1, 2, 0.1], [1.5, -1, 1, 0.1]])
+    p = 1 / (1 + np.exp(2 - 1.5 * np.log1p(np.exp(2))))
+    actual = space.freeze({"scale": "448", "base": "c"})(table)
+    assert actual.tolist() == pytest.approx([2 * np.log(p) - 0.1, np.log(1 - p) - 0.1], rel=1e-5)
+
+
+def test_good_photos_weigh_half_and_known_defects_outweigh_made_ones():
+    jury = Jury.of({"good": ["g"] * 4, "made": ["m"] * 70, "known": ["k"] * 9})
+    shares = [part.sum() / 83 for part in np.split(jury.weights, [4, 74])]
+    assert shares == pytest.approx([0.5, 0.125, 0.375])
+    backwards = jury.log_likelihoods(-jury.labels.astype(float))
+    assert backwards.mean() == pytest.approx(np.log(0.5))
+
+
+def test_a_set_takes_the_member_that_adds_most_and_not_the_second_best():
+    finds = {"a": {1, 2, 3}, "b": {1, 2}, "c": {4}}
+    everyone = [
+        MemberSpec(scale=224, layer=layer, context="alone", base="memory", pooling="peak")
+        for layer in finds
+    ]
+
+    def judge(members):
+        return np.array([len(set().union(*(finds[member.layer] for member in members)))])
+
+    chosen = choose_set(everyone, torch.zeros(3), Settings(members=4), judge, torch.Generator())
+    assert [member.layer for member in chosen][:3] == ["a", "c", "b"]
+
+
+@pytest.mark.parametrize("count", [2, 5, 16])
+def test_an_estimated_threshold_keeps_the_rate_on_gaussian_scores(count):
+    draws = np.random.default_rng(0).normal(5, 1, (400, count))
+    thresholds = [estimated(own, 0.05)[-50] for own in draws]
+    assert 0.03 < scipy.stats.norm(5, 1).sf(thresholds).mean() < 0.06
