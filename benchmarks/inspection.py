@@ -11,7 +11,6 @@ here are not those of a fit. Each run prints a JSON line.
 import argparse
 import csv
 import json
-import shutil
 from collections import defaultdict
 from itertools import accumulate, pairwise, product
 from pathlib import Path
@@ -24,8 +23,11 @@ from feature_store import use_store
 from PIL import Image
 from sklearn.metrics import roc_auc_score
 
-from nni_nads import Detector
 from nni_nads.data.reader import open_data
+from nni_nads.detection.fitted import FittedDetector
+from nni_nads.pipeline.run import Run
+from nni_nads.pipeline.stages import fit
+from nni_nads.settings import Settings
 
 NEAR = 400  # file numbers of one part lie closer than this
 METHODS: dict[str, dict[str, Any]] = {
@@ -33,6 +35,7 @@ METHODS: dict[str, dict[str, Any]] = {
     "fixed": {"strategy": "fixed"},
     "uniform": {"strategy": "uniform"},
     "darts": {"strategy": "darts"},
+    "nearest": {"strategy": "fixed", "members": 1, "size": 448},  # block 8's nearest patches
     "likelihood": {"objective": "likelihood"},
 }
 
@@ -96,16 +99,19 @@ def main() -> None:
         settings = METHODS[method] | {"seed": seed}
         if options.normal:
             settings["max_items"] = options.normal
-        if options.known:
-            chosen = rng.permutation(len(others))[: options.known]
-            settings["defects"] = [others[k][rng.integers(len(others[k]))] for k in chosen]
-        name = f"{options.root.name}-{method}-{options.normal}-{options.known}-{seed}"
-        out = options.work / (name + f"-{options.half}" * bool(options.known))
-        detector = Detector(out=out, **settings).fit(options.root / "train/good")
-        shutil.rmtree(out / "cache", ignore_errors=True)
+        chosen = rng.permutation(len(others))[: options.known]
+        known = [others[k][rng.integers(len(others[k]))] for k in chosen] or None
+        case = f"{options.root.name}-{options.normal}-{seed}"
+        case += f"-{options.known}-{options.half}" * bool(known)
+        name = f"{case}-{method}"
+        run = Run(Settings.parse(settings | {"out": options.work / name}), known)
+        if method not in ("likelihood", "nearest"):  # the others look at the same photos
+            run.cache = options.work / f"{case}-cache"
+        metrics = fit(run, open_data(options.root / "train/good"))
 
-        scored = detector.ensemble_.score(open_data(tested), heat=True)
-        scores, threshold = scored.scores["default"], detector.ensemble_.threshold()
+        detector = FittedDetector.load(run.folder)
+        scored = detector.score(open_data(tested), heat=True)
+        scores, threshold = scored.scores["default"], detector.threshold()
         figures = {
             "auroc": roc_auc_score(is_bad, scores),
             "recall_at_5": np.mean(scores[is_bad] > np.quantile(scores[~is_bad], 0.95)),
@@ -113,7 +119,7 @@ def main() -> None:
             "false_alarms": np.mean(scores[~is_bad] > threshold),
             "pixel_auroc": pixel_auroc(options.root, tested, scored.heat),
         }
-        members = detector.metrics_["views"].get("photo", {}).get("members")
+        members = metrics["views"].get("photo", {}).get("members")
         row = {"run": name, "half": options.half} | {k: round(v, 4) for k, v in figures.items()}
         print(json.dumps(row | {"members": members}), flush=True)
 

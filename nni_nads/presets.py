@@ -82,7 +82,7 @@ class Budget(NamedTuple):
 
 
 _STANDARD = Budget(400_000, 150_000, 280, 32_768)
-BUDGETS = {"quick": Budget(90_000, 50_000, 70, 16_384), "standard": _STANDARD, "paper": _STANDARD}
+BUDGETS = {"quick": Budget(90_000, 50_000, 70, 8192), "standard": _STANDARD, "paper": _STANDARD}
 
 # Keys for which leaving them out may mean something other than the default of `Settings`.
 VARIES = {"max_items"}.union(*PIXELS.values(), *VECTOR.values(), *MAP.values())

@@ -16,6 +16,9 @@ from torch import Tensor, nn
 from ..flow import Flow
 from ..views.optics import Span, Tile
 
+_CHUNK = 256  # patches whose distances to all centres stay in the cache
+_BLOCK = 64
+
 
 def box_mean(x: Tensor) -> Tensor:
     return F.avg_pool2d(x, 3, 1, 1, count_include_pad=False)
@@ -48,8 +51,25 @@ def patches_of(features: Tensor, tile: Tile, context: str, waves: int) -> tuple[
 
 def nearest(points: Tensor, centres: Tensor, barred: Tensor | None = None) -> Tensor:
     """The index of each point's nearest centre, leaving out those that are `barred`."""
-    closeness = F.linear(points, centres, -0.5 * centres.square().sum(1))
-    return (closeness if barred is None else closeness.masked_fill(barred, -math.inf)).argmax(-1)
+    bias = -0.5 * centres.square().sum(1)
+    found = []
+    for start in range(0, points.shape[-2], _CHUNK):
+        closeness = F.linear(points[..., start : start + _CHUNK, :], centres, bias)
+        if barred is not None:
+            own = barred if barred.ndim == 1 else barred[start : start + _CHUNK]
+            closeness.masked_fill_(own, -math.inf)
+        found.append(_argmax(closeness))
+    return torch.cat(found, dim=-1)
+
+
+def _argmax(x: Tensor) -> Tensor:
+    """`x.argmax(-1)`, by way of blocks: torch vectorises `amax`, and not `argmax`."""
+    if x.shape[-1] % _BLOCK:
+        return x.argmax(-1)
+    blocks = x.unflatten(-1, (-1, _BLOCK))
+    best = blocks.amax(-1).argmax(-1)
+    within = blocks.gather(-2, best[..., None, None].expand(*best.shape, 1, _BLOCK))
+    return _BLOCK * best + within[..., 0, :].argmax(-1)
 
 
 class PatchDensity(nn.Module):

@@ -40,9 +40,9 @@ def test_the_gaussian_is_scipys_but_for_a_constant():
 def test_the_memory_measures_from_the_nearest_patch_and_can_forget_a_group():
     patches = torch.randn(300, 3).half().float()
     sample, own = sample_of(patches), patches[::7][:20]  # all of group 0
-    memory = bases.memory(sample, 200)
+    memory = bases.memory(sample, 192)
     assert surprise(memory, own).max() == 0
-    others = NearestNeighbors(n_neighbors=1).fit(patches[:200][sample.groups[:200] != 0])
+    others = NearestNeighbors(n_neighbors=1).fit(patches[:192][sample.groups[:192] != 0])
     expected = 0.5 * (others.kneighbors(own)[0][:, 0] * memory.scaling.item()) ** 2
     np.testing.assert_allclose(surprise(memory, own, without=0), expected, 1e-3)
 

@@ -20,12 +20,12 @@ from ...detection.scorer import FittedScore, Scorer
 from ...detection.scoring import score_batches
 from ...detection.spec import PHOTO, FlowSpec, InspectionSpec, MemberSpec, Term
 from ...detection.storage import read_tensors
-from ...files import read_json
+from ...files import read_json, write_json
 from ...progress import Progress, Watcher
 from ...scores import Evidence, Score, planned_scores
 from ..assemble import detector_spec
 from ..plan import Plan
-from ..run import SEARCH, Run
+from ..run import ASSEMBLE, SEARCH, Run
 from ..suspects import gallery_of
 from .features import FeatureCache, good
 from .few import cross_validated_maps, estimate_of, estimated
@@ -47,7 +47,7 @@ def assemble_inspection(run: Run, plan: Plan, source: Source, watch: Watcher) ->
     wanted = {member.scale: [member.layer] for member in members}
     cached = [i for i in plan.training if all(cache.has(good(i), scale) for scale in wanted)]
     if plan.calibration and plan.validation:
-        members, densities, maps = _with_useful_flows(cache, members, densities)
+        members, densities, maps = _with_useful_flows(run, cache, members, densities)
         normal = plan.validation
     else:
         normal = cached + plan.validation
@@ -116,7 +116,7 @@ def _trained(run: Run) -> tuple[list[MemberSpec], list[PatchDensity]]:
 
 
 def _with_useful_flows(
-    cache: FeatureCache, members: Sequence[MemberSpec], densities: Sequence[PatchDensity]
+    run: Run, cache: FeatureCache, members: Sequence[MemberSpec], densities: Sequence[PatchDensity]
 ) -> tuple[list[MemberSpec], list[PatchDensity], list[Maps]]:
     """A better likelihood need not detect better, so a flow stays only if the labels say so.
 
@@ -135,11 +135,14 @@ def _with_useful_flows(
         chosen = [own[has_flow] for own, has_flow in zip(ready, flowing, strict=True)]
         return jury.log_likelihoods(jury.scores(chosen, [member.scale for member in members]))
 
-    flowing = [False] * len(members)
+    flowing, gains = [False] * len(members), []
     for m in range(len(members)):
         trial = [*flowing[:m], True, *flowing[m + 1 :]]
-        if Jury.is_gain(judge(trial) - judge(flowing)):
+        differences = judge(trial) - judge(flowing)
+        gains.append(float(differences.mean()))
+        if Jury.is_gain(differences - jury.doubt):
             flowing = trial
+    write_json(run.result(ASSEMBLE, PHOTO), {"flow_gains": gains})
     kept = list(enumerate(flowing))
     return (
         [members[m] if has_flow else plain[m] for m, has_flow in kept],

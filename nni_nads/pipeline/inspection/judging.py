@@ -26,6 +26,10 @@ from .features import FeatureCache
 HOTTEST = 3
 _SAMPLE, _REMEMBERED = 16_000, 4096  # patches; a member is fitted again, to more
 _COST = 0.03  # nats a photo, for running every scale to the deepest layer
+# What finds made flaws best need not find real ones best. So each choice in which a member departs
+# from the plain one must gain this much, in nats a photo. Known defects can halve it.
+_DOUBT = 0.03
+PLAIN = {"context": "alone", "base": "memory", "pooling": "peak"}
 _KNOWN_HALF = 3  # so many known defects weigh as much as all made ones
 
 Maps = Sequence[Tensor]  # one member's, for each judged photo
@@ -37,6 +41,7 @@ class Jury(NamedTuple):
     names: list[str]
     labels: np.ndarray  # -1 for a good photo, and 1 for an outlier
     weights: np.ndarray  # their mean is 1, and the good photos have half
+    doubt: float
 
     @classmethod
     def of(cls, judged: Mapping[str, list[str]]) -> "Jury":
@@ -45,7 +50,12 @@ class Jury(NamedTuple):
         kinds = [kind for kind in shares for _ in judged[kind]]
         weights = np.array([len(kinds) * shares[kind] / len(judged[kind]) for kind in kinds])
         labels = np.array([-1 if kind == "good" else 1 for kind in kinds])
-        return cls([name for kind in shares for name in judged[kind]], labels, weights)
+        return cls(
+            [name for kind in shares for name in judged[kind]],
+            labels,
+            weights,
+            _DOUBT * (1 - known / 2),
+        )
 
     @property
     def good(self) -> int:
@@ -82,6 +92,16 @@ def choices_of(plan: InspectionPlan) -> dict[str, list[str]]:
         "base": list(BASES),
         "pooling": list(POOLINGS),
     }
+
+
+def deep_layers(plan: InspectionPlan) -> list[str]:
+    """The shallowest layer sees made flaws well, but also every harmless mark."""
+    return list(plan.layers)[1:] or list(plan.layers)
+
+
+def departures(plan: InspectionPlan, member: MemberSpec) -> int:
+    unusual = sum(getattr(member, choice) != plain for choice, plain in PLAIN.items())
+    return unusual + (member.layer not in deep_layers(plan))
 
 
 def cost(plan: InspectionPlan, members: Sequence[MemberSpec]) -> float:

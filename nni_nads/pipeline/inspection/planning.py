@@ -35,6 +35,7 @@ SEEN_SHARE = 0.5  # of a position's side, which a defect must span to be seen
 MAX_DEFECTS = 200
 _SCALES = (224, 448)
 _MAX_POSITIONS = 300_000  # of one photo
+_MIN_MADE, _MAX_MADE_POSITIONS = 14, 2_000_000  # the search holds many maps of each made outlier
 _MAX_SIZE_RATIO = 2  # of a photo's side to the typical one, before it is zoomed differently
 _CALIBRATION_SHARE, _VALIDATION_SHARE = 0.15, 0.25
 _MIN_LEFT = 60  # photos to fit on; with fewer, holding any out costs more than a guarantee is worth
@@ -58,13 +59,15 @@ def plan_inspection(run: Run, source: Source, backbone: Backbone, watch: Watcher
         finest=scales[-1],
         cell=backbone.trunk.cell,
     )
+    budget = presets.BUDGETS[settings.preset]
+    affordable = _MAX_MADE_POSITIONS // math.prod(optics.grid(typical, optics.finest))
     inspection = InspectionPlan(
         optics=optics,
         scales=scales,
         layers=backbone.trunk.inspected_layers(),
         groups=groups,
         sizes=sizes,
-        budget=presets.BUDGETS[settings.preset],
+        budget=budget._replace(made=min(budget.made, max(_MIN_MADE, affordable))),
         search=presets.filled(settings, presets.WHERE, space="defects"),
         flows=presets.filled(settings, presets.REMAINDERS, space="feature-map"),
         defects=None if known is None else fingerprint(known),
@@ -88,8 +91,8 @@ def plan_inspection(run: Run, source: Source, backbone: Backbone, watch: Watcher
     _check_disk(run, plan, inspection, backbone, len(known or ()))
     use = f"{len(calibration):,} for calibration" if calibration else "all for cross-validation"
     log.info(
-        f"Searching for defects. Good photos: {len(items):,}, or {len(set(groups.values())):,} with "
-        f"near duplicates counted once; {len(validation):,} to judge the search by, and {use}."
+        f"Searching for defects. Good photos: {len(items):,}, or {len(set(groups.values())):,} "
+        f"with near duplicates counted once; {len(validation):,} to judge the search by, and {use}."
     )
     return plan
 

@@ -22,7 +22,7 @@ from ..plan import InspectionPlan, Plan
 from ..run import SEARCH, Run
 from ..search import search
 from .features import FeatureCache
-from .judging import Jury, Maps, choices_of, cost, try_densities
+from .judging import PLAIN, Jury, Maps, choices_of, cost, deep_layers, departures, try_densities
 
 _DRAWS = 24  # from p(a), for each place in the ensemble
 
@@ -61,13 +61,10 @@ def search_where(run: Run, plan: Plan, watch: Watcher) -> dict[str, Any]:
 
 def fixed_members(plan: InspectionPlan, count: int) -> list[MemberSpec]:
     """What serves best with no search: remembered patches of the deeper layers, at every scale."""
-    layers = list(plan.layers)[1:] or list(plan.layers)
-    sights = [(scale, layer) for layer in layers for scale in plan.scales]
-    if count < len(plan.scales):
-        sights = sights[len(plan.scales) - count :]  # the finest scale comes first
+    sights = product(deep_layers(plan), reversed(plan.scales))
     return [
-        MemberSpec(scale=scale, layer=layer, context="alone", base="memory", pooling="peak")
-        for scale, layer in islice(cycle(sights), count)
+        MemberSpec.model_validate({"scale": scale, "layer": layer, **PLAIN})
+        for layer, scale in islice(cycle(sights), count)
     ]
 
 
@@ -78,7 +75,7 @@ def _searched(
     jury = Jury.of(cache.judged())
     tried = try_densities(run, cache, jury, watch)
 
-    @lru_cache(maxsize=32)
+    @lru_cache(maxsize=12)
     def ready(member: MemberSpec) -> Maps:
         maps = tried[member.scale, member.layer, member.context, member.base]
         return jury.ready(maps, member.pooling)
@@ -86,12 +83,15 @@ def _searched(
     def scores(members: Sequence[MemberSpec]) -> np.ndarray:
         return jury.scores([ready(m) for m in members], [m.scale for m in members])
 
+    def price(members: Sequence[MemberSpec]) -> float:
+        return cost(own, members) + jury.doubt * sum(departures(own, m) for m in members)
+
     def judge(members: Sequence[MemberSpec]) -> np.ndarray:
-        return jury.log_likelihoods(scores(members)) - cost(own, members)
+        return jury.log_likelihoods(scores(members)) - price(members)
 
     architectures = [dict(zip(choices, names, strict=True)) for names in product(*choices.values())]
     everyone = [MemberSpec.model_validate(architecture) for architecture in architectures]
-    columns = [(scores([m]), jury.labels, jury.weights, cost(own, [m])) for m in everyone]
+    columns = [(scores([m]), jury.labels, jury.weights, price([m])) for m in everyone]
     table = torch.tensor(np.array([np.broadcast_arrays(*column) for column in columns])).float()
     table = table.permute(2, 0, 1).unflatten(1, [len(names) for names in choices.values()])
 
