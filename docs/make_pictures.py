@@ -1,7 +1,7 @@
 """Draw the docs' pictures from scikit-image's textures, which are in the public domain.
 
 python benchmarks/defect_data.py TEXTURES
-nads fit TEXTURES/brick/train --out RUN
+nads fit TEXTURES/brick/train --out RUN --size 112 --max-items 90
 python docs/make_pictures.py RUN TEXTURES/brick
 """
 
@@ -28,7 +28,8 @@ STAGES = {
 def heat_maps(detector: Detector, paths: list[Path]) -> Figure:
     figure = Figure(figsize=(1.5 * len(paths), 3.3), layout="constrained")
     columns = figure.subplots(2, len(paths)).T
-    found = zip(detector.explain(paths).heat, detector.predict(paths), strict=True)
+    heats, verdicts = detector.explain(paths).heat, detector.predict(paths)
+    found = zip(heats - heats[verdicts > 0].max(), verdicts, strict=True)  # one floor for all
     for (top, bottom), path, (heat, verdict) in zip(columns, paths, found, strict=True):
         image = Image.open(path).convert("RGB")
         top.imshow(image)
@@ -54,7 +55,7 @@ def stages(detector: Detector, good: list[Path], bad: Path) -> Figure:
     panels[0].imshow(square(photos))
     panels[1].imshow(square(flawed))
     panels[2].imshow(heat, cmap="magma")
-    panels[3].imshow(with_heat(Image.open(bad), heat))
+    panels[3].imshow(with_heat(Image.open(bad), heat - np.quantile(heat, 0.9)))
     for axes, (title, text) in zip(panels, STAGES.items(), strict=True):
         axes.set(xticks=[], yticks=[])
         axes.set_title(title, weight="bold", size=11)

@@ -27,7 +27,8 @@ class Site(NamedTuple):
 def _smooth_noise(shape: tuple[int, ...], grain: float, rng: Generator) -> np.ndarray:
     """Of unit deviation, in blobs about `grain` pixels wide."""
     coarse = rng.normal(size=[2 + int(side / max(1.0, grain)) for side in shape[:2]])
-    fine = Image.fromarray(coarse.astype(np.float32)).resize(shape[1::-1], Image.Resampling.BICUBIC)
+    size = (shape[1], shape[0])
+    fine = Image.fromarray(coarse.astype(np.float32)).resize(size, Image.Resampling.BICUBIC)
     return np.asarray(fine)[..., None]
 
 
@@ -47,7 +48,7 @@ def _shade(site: Site, rng: Generator) -> np.ndarray:
     height, width, channels = site.image.shape
     level = site.image[height // 4 : height - height // 4, width // 4 : width - width // 4].mean()
     sign = -1 if rng.uniform(0.1, 0.6) < level / 255 else 1
-    return sign * site.contrast * rng.uniform(0.6, 1.4, channels)
+    return sign * site.contrast * rng.uniform(0.6, 1.4, (channels,))
 
 
 def _blended(site: Site, filling: np.ndarray, mask: np.ndarray) -> np.ndarray:

@@ -24,11 +24,11 @@ class Curves(AbstractContextManager["Curves"]):
         figures = dict(finished.figures)
         loss = figures.pop("loss")
         if "mean" in figures:
-            figures["bits_per_dim"] = self._bits_per_dim(figures["mean"], self.search_unit)
+            figures["bits_per_dim"] = self.bits_per_dim(figures["mean"], self.search_unit)
         else:
-            figures["bits_per_dim"] = self._bits_per_dim(-loss)
+            figures["bits_per_dim"] = self.bits_per_dim(-loss)
         if "held_out" in figures:
-            figures["held_out_bits_per_dim"] = self._bits_per_dim(-figures.pop("held_out"))
+            figures["held_out_bits_per_dim"] = self.bits_per_dim(-figures.pop("held_out"))
         self.board.scalars(figures, finished.step)
         quarter = 4 * finished.step // self.steps
         if finished.probabilities is not None and quarter > self.pictured:
@@ -38,7 +38,7 @@ class Curves(AbstractContextManager["Curves"]):
         self.last = {"default": main, **figures, "seconds": finished.seconds}
         self.watch(Progress(self.task, min(finished.step, self.steps), self.steps, self.last))
 
-    def _bits_per_dim(self, log_density: float, unit: Unit = "bits_per_dim") -> float:
+    def bits_per_dim(self, log_density: float, unit: Unit = "bits_per_dim") -> float:
         return self.view.bits_per_dim(log_density * nats_per(unit, math.prod(self.view.shape)))
 
     def __exit__(self, *_: Any) -> None:

@@ -47,6 +47,5 @@ def train_flow(job: Job, flow: Flow) -> dict[str, float]:
     best = KeepBest(examples, job.validation, stop_early=examples.view.overfits)
     with Curves(job, steps) as curves:
         train(flow, settings, batches, steps, job.checkpoint, curves, callbacks=[best])
-    held_out = held_out_loss(flow, examples, best.rows)  # of those weights, not of the last round
-    kept = examples.view.bits_per_dim(0.0) + held_out
+    kept = curves.bits_per_dim(-held_out_loss(flow, examples, best.rows))  # not the last round's
     return curves.last | {"default": kept, "held_out_bits_per_dim": kept}

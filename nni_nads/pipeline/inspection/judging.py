@@ -69,7 +69,7 @@ class Jury(NamedTuple):
         """A set's, in deviations from the good photos', with far ones drawn in."""
         peaks = [joined_peak(own, scales, HOTTEST).item() for own in zip(*ready, strict=True)]
         normal = peaks[: self.good]
-        return np.arcsinh((peaks - np.mean(normal)) / max(1e-3, float(np.std(normal))))
+        return np.arcsinh((np.array(peaks) - np.mean(normal)) / max(1e-3, float(np.std(normal))))
 
     @staticmethod
     def is_gain(differences: np.ndarray) -> bool:
@@ -144,7 +144,7 @@ def try_densities(
         list(product(cache.own.scales, cache.own.layers)),
         list(product(CONTEXTS, BASES)),
     )
-    tried = {}
+    tried: dict[tuple[int, str, str, str], Maps] = {}
     for done, (scale, layer) in enumerate(sights, 1):
         path = run.cache / "maps" / f"{layer}-at-{scale}.safetensors"
         if not path.exists():
