@@ -44,7 +44,7 @@ def needs_backbone_of():
     def check(path):
         if backbone := json.loads(path.read_text())["input"]["backbone"]:
             try:
-                model_folder(backbone["name"])
+                model_folder(backbone["name"], backbone.get("revision"))
             except NadsError:
                 pytest.skip(f"{backbone['name']} has not been downloaded")
 

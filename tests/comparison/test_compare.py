@@ -125,7 +125,8 @@ def test_variants_change_a_method_or_add_one(small, tmp_path):
     variants = {"darts": {"arc-learning-rate": 0.5}, "wide": {"width": 48}}
     comparison = parsed(small, out=tmp_path, variants=variants, seed=7, arc_learning_rate=0.2)
     settings = {e.method: comparison.run(e).settings for e in comparison.entries}
-    assert settings.keys() == {"wide"} | {n for n, m in METHODS.items() if not m.is_classifier}
+    searches = {n for n, m in METHODS.items() if not m.is_classifier}
+    assert settings.keys() == {"wide"} | searches - {"fixed"}
     assert {entry.seed for entry in comparison.entries} == {7, 8, 9}
     assert [settings[m].arc_learning_rate for m in ("nads", "darts-single")] == [0.2, 0.5]
     assert (settings["wide"].width, settings["nads-no-variance"].search_lambda) == (48, 0)

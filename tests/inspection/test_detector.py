@@ -81,7 +81,8 @@ def test_the_export_takes_any_batch_and_size(run, photos, spotted, tmp_path):
     scores, p = served(batch)
     np.testing.assert_allclose(scores, -detector.score_samples(images), 1e-2, 1e-2)
     assert p[2] == detector.p_values(images)[2]
-    assert served(torch.zeros(1, 3, 224, 224, dtype=torch.uint8))[0] > scores[:2].max()
+    squashed, _ = served(torch.nn.functional.interpolate(batch[1:], (224, 224), mode="bicubic"))
+    assert squashed[1] > max(squashed[0], detector.ensemble_.threshold())
 
 
 def test_the_search_and_the_members_never_see_the_calibration_photos(run):
@@ -112,15 +113,21 @@ def test_an_interrupted_run_ends_as_an_undisturbed_one(run, photos, tmp_path):
 
 
 def test_known_defects_guide_the_choice(quick, photos, tmp_path):
-    # A shade over the whole photo, far fainter than its grain, shows only in a map's mean.
-    def shaded(images):
-        return images + np.uint8(1)
+    # A grain that is a little coarser all over shows in a map's mean, and less at its peak.
+    def coarser(images):
+        return (70 + 1.1 * (images - 70.0)).round().astype(np.uint8)
 
-    settings = quick | {"members": 1, "search_steps": 100, "size": 224}
-    detector = Detector(defects=shaded(photos(12, 7)), out=tmp_path, **settings).fit(photos(40, 0))
-    assert detector.ensemble_.spec.inspection.members[0].pooling != "peak"
+    settings = quick | {"members": 1, "size": 224, "search_steps": 60}
+    known = coarser(photos(30, 7))
+    detector = Detector(defects=known, out=tmp_path, **settings).fit(photos(76, 0))
+    new, is_good = np.concatenate([photos(30, 1), coarser(photos(30, 2))]), np.repeat([1, 0], 30)
+    guided, blind = (
+        roc_auc_score(is_good, own.score_samples(new))
+        for own in (detector, Detector(**settings).fit(photos(76, 0)))
+    )
+    assert guided > blind + 0.1
     with pytest.raises(NadsError, match="known defects have changed"):
-        detector.set_params(defects=photos(3, 8)).fit(photos(40, 0))
+        detector.set_params(defects=photos(3, 8)).fit(photos(76, 0))
 
 
 @pytest.mark.parametrize("count", [1, 2, 5, 41])

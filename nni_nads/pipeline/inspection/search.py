@@ -111,8 +111,9 @@ def _searched(
     chosen = choose_set(everyone, log_p, settings, judge, generator)
     fixed = fixed_members(own, settings.members)
     gains = judge(chosen) - judge(fixed)
-    # The best of many draws is flattered by chance, so it must win by more than chance would give.
-    members = chosen if Jury.is_gain(gains) else fixed
+    # On made flaws alone, the best of many draws must win by more than chance would give.
+    is_better = gains.mean() > 0 if cache.judged()["known"] else Jury.is_gain(gains)
+    members = chosen if is_better else fixed
     record = {"gain_over_fixed": float(gains.mean()), "drawn": [m.model_dump() for m in chosen]}
     return members, result | record
 
