@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from nni_nads.errors import NadsError
-from nni_nads.search import soap
+from nni_nads.training import soap
 from nni_nads.training.evaluator import DensityEstimation
 from nni_nads.training.soap import Soap
 
