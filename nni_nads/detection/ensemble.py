@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from ..flow import Flow, Latent
 from ..scores import Evidence
 from ..views import View
+from .patch_density import box_mean
 from .spaces import build_flow
 from .spec import EnsembleSpec
 
-_WORST = 1e18  # stands for what overflowed, on input far from anything seen
+WORST = 1e18  # stands for what overflowed, on input far from anything seen
 
 
 class Ensemble(nn.Module):
@@ -55,10 +56,10 @@ class Ensemble(nn.Module):
         log_likelihoods, statistics, surprise = (
             torch.stack(parts, dim=1) for parts in zip(*seen, strict=True)
         )
-        surprise = surprise.mean(1).nan_to_num(_WORST).clamp(-_WORST, _WORST)
+        surprise = surprise.mean(1).nan_to_num(WORST).clamp(-WORST, WORST)
         return Evidence(
-            log_likelihoods.nan_to_num(-_WORST).clamp(-_WORST, _WORST),
-            statistics.nan_to_num(_WORST).clamp(-_WORST, _WORST),
+            log_likelihoods.nan_to_num(-WORST).clamp(-WORST, WORST),
+            statistics.nan_to_num(WORST).clamp(-WORST, WORST),
             surprise,
             surprise.amax((1, 2)),
             self.weights,
@@ -85,5 +86,4 @@ def _on_finest_grid(grids: Sequence[Tensor], smoothing: float) -> Tensor:
         for grid in grids
     ]
     total = torch.stack(spread).sum(0)
-    around = F.avg_pool2d(total, 3, 1, 1, count_include_pad=False)
-    return ((1 - smoothing) * total + smoothing * around)[:, 0]
+    return ((1 - smoothing) * total + smoothing * box_mean(total))[:, 0]

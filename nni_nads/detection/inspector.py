@@ -10,12 +10,11 @@ from torch import Tensor, nn
 from ..scores import Evidence
 from ..views.optics import Size, Tile
 from ..views.patches import Looks
+from .ensemble import WORST
 from .patch_density import PatchDensity, box_mean
 from .spaces import build_flow
 from .spec import InspectionSpec, MemberSpec
 from .storage import under
-
-_WORST = 1e18  # stands for what overflowed, on input far from anything seen
 
 # What is made of a member's map, (batch, h, w), before the hottest positions give the score.
 POOLINGS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -48,7 +47,7 @@ def stitched(tiles: Sequence[tuple[Tile, Tensor]]) -> Tensor:
     for (_, rows, columns), surprise in tiles:
         bands[rows.kept.start].append(surprise[:, rows.kept_of_seen, columns.kept_of_seen])
     whole = torch.cat([torch.cat(band, dim=2) for band in bands.values()], dim=1)
-    return whole.nan_to_num(_WORST).clamp_max(_WORST)
+    return whole.nan_to_num(WORST).clamp_max(WORST)
 
 
 def usual_of(maps: Sequence[Tensor], pooling: str) -> Tensor:

@@ -51,12 +51,16 @@ def is_searched(job: Job, space: Any) -> bool:
     return job.settings.strategy in SEARCHES and bool(space.simplify())
 
 
+def unsearched(distribution: ArchitectureDistribution) -> dict[str, Any]:
+    """The result of a search that did not run."""
+    return {"default": 0.0, "seconds": 0.0, "distribution": distribution.to_json()}
+
+
 def search(job: Job, space: Any) -> dict[str, Any]:
     """Learn p(a) over `space`, which becomes the supernet. Gives it, with the last figures."""
     if not is_searched(job, space):
         values = {label: candidate_values(choice) for label, choice in space.simplify().items()}
-        uniform = ArchitectureDistribution(values)
-        return {"default": 0.0, "seconds": 0.0, "distribution": uniform.to_json()}
+        return unsearched(ArchitectureDistribution(values))
 
     settings, steps = job.settings, search_steps(job.settings)
     length = round_length(steps)

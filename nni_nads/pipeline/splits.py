@@ -13,10 +13,14 @@ _VALIDATION_SHARE, _MAX_VALIDATION = 0.1, 2000
 _CALIBRATION_SHARE, _MAX_CALIBRATION = 0.15, 2000
 
 
+def fewest_items(rate: float) -> int:
+    return items_needed(rate) + MIN_VALIDATION + MIN_TRAINING
+
+
 def held_out_sizes(count: int, rate: float) -> tuple[int, int]:
     """How many of `count` items go to validation, and how many to calibration."""
     needed = items_needed(rate)
-    if count < (least := needed + MIN_VALIDATION + MIN_TRAINING):
+    if count < (least := fewest_items(rate)):
         raise NadsError(
             f"A false-alarm rate of {rate:g} needs at least {least} distinct normal items, "
             f"{needed} of them for calibration, and there are {count}. "

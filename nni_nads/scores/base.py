@@ -56,6 +56,16 @@ class Score(Part):
         return centre_and_spread(self.forward(normal, state).double())
 
 
+class InUnit(Score):
+    """A score of the log-likelihoods, in the unit that the settings name."""
+
+    unit: Unit = "nats"
+
+    @classmethod
+    def plan(cls, settings: Settings) -> Self:
+        return cls(unit=settings.score_unit)
+
+
 def centre_and_spread(values: Tensor) -> Tensor:
     """The median, and a standard deviation that a few hidden outliers cannot inflate."""
     low, median, high = values.quantile(values.new_tensor([0.16, 0.5, 0.84]))

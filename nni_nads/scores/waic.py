@@ -4,13 +4,12 @@ from typing import Self
 
 from torch import Tensor
 
-from ..settings import Settings, Unit
+from ..settings import Settings
 from ..waic import waic
-from .base import Evidence, Score, State
+from .base import Evidence, InUnit, State
 
 
-class Waic(Score):
-    unit: Unit = "nats"
+class Waic(InUnit):
     penalty: float = 1.0
 
     @classmethod

@@ -44,13 +44,13 @@ _SMALL_DEFECT = 10  # pixels; a detector that misses larger ones says so, unless
 def assemble_inspection(run: Run, plan: Plan, source: Source, watch: Watcher) -> FittedDetector:
     cache, rate = FeatureCache(run, plan), run.settings.false_alarm_rate
     members, densities = _trained(run)
-    wanted = {member.scale: [member.layer] for member in members}
-    cached = [i for i in plan.training if all(cache.has(good(i), scale) for scale in wanted)]
+    cached = [i for i in plan.training if all(cache.has(good(i), m.scale) for m in members)]
+    references = cached + plan.validation
     if plan.calibration and plan.validation:
         members, densities, maps = _with_useful_flows(run, cache, members, densities)
         normal = plan.validation
     else:
-        normal = cached + plan.validation
+        normal = references
         maps = cross_validated_maps(run, cache, members, densities, normal, watch)
 
     spec = _inspection_spec(run, plan, members, len(normal))
@@ -62,7 +62,6 @@ def assemble_inspection(run: Run, plan: Plan, source: Source, watch: Watcher) ->
     default = [Term(view=PHOTO, score="peak")]
     scorer, reader = Scorer({}, {PHOTO: scores}, default, inspector), PhotoReader(plan.input, spec)
 
-    references = cached + plan.validation
     peaks, embeddings = zip(*_as_if_unseen(cache, inspector, references, watch), strict=True)
     suspicion = dict(zip(references, peaks, strict=True))
     if plan.calibration:

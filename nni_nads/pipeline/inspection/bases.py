@@ -18,7 +18,7 @@ _COMPONENTS, _PATCHES_A_COMPONENT = 64, 32
 _SHRINKAGE = 0.05  # of the mean variance, added in every direction
 _FOR_SPREADS = 12_000  # patches
 
-Mask = Callable[[int, Tile], Tensor]  # which positions of an item's tile to use, on its grid
+Mask = Callable[[Tile], Tensor]  # which positions of a tile to use, on its grid
 
 
 class Sample(NamedTuple):
@@ -50,7 +50,7 @@ def sample_patches(
         features = cache.features(key, layer).cpu()
         taken = torch.rand(features.shape[2:], generator=generator) < share
         if mask is not None:
-            allowed = mask(item, tile)[None, None].float()
+            allowed = mask(tile)[None, None].float()
             taken &= torch.nn.functional.interpolate(allowed, taken.shape)[0, 0].bool()
         rows = taken.flatten().nonzero()[:, 0]
         for context, own in parts.items():

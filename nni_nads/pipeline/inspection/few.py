@@ -77,7 +77,7 @@ def _by_regions(
         return (2 * rows[:, None] + columns) % _FOLDS
 
     def fitted_without(fold: int) -> PatchDensity:
-        def mask(item: int, tile: Tile) -> Tensor:
+        def mask(tile: Tile) -> Tensor:
             whole = board(tile.rows.whole, tile.columns.whole)
             return whole[list(tile.rows.seen)][:, list(tile.columns.seen)] != fold
 

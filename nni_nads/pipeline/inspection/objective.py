@@ -8,12 +8,11 @@ import torch.nn.functional as F
 
 from ... import presets
 from ...data.source import Source
-from ...detection.conformal import items_needed
 from ...errors import NadsError
 from ...views.backbone import Backbone
 from ..inputs import open_backbone
 from ..run import Run
-from ..splits import MIN_TRAINING, MIN_VALIDATION
+from ..splits import fewest_items
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +36,7 @@ def backbone_for_defects(run: Run, source: Source) -> Backbone | None:
 
     name = presets.DEFAULT_BACKBONE if settings.features == "auto" else settings.features
     backbone = open_backbone(name, settings)
-    fewest = items_needed(settings.false_alarm_rate) + MIN_TRAINING + MIN_VALIDATION
+    fewest = fewest_items(settings.false_alarm_rate)
     if not asked and len(source) >= fewest and _is_varied(source, backbone):
         log.info(
             "These photos vary too much to show one product, so whole photos are modelled by "

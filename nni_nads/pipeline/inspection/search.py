@@ -20,7 +20,7 @@ from ...views.rows import Rows
 from ..job import Job
 from ..plan import InspectionPlan, Plan
 from ..run import SEARCH, Run
-from ..search import search
+from ..search import search, unsearched
 from .features import FeatureCache
 from .judging import PLAIN, Jury, Maps, choices_of, cost, deep_layers, departures, try_densities
 
@@ -45,7 +45,7 @@ def search_where(run: Run, plan: Plan, watch: Watcher) -> dict[str, Any]:
     assert own is not None
     settings, choices = own.search, choices_of(own)
     uniform = ArchitectureDistribution(choices)
-    result: dict[str, Any] = {"default": 0.0, "seconds": 0.0, "distribution": uniform.to_json()}
+    result = unsearched(uniform)
     generator = torch.Generator().manual_seed(run.seed(SEARCH, "members"))
     if settings.strategy == "uniform":
         members = [MemberSpec(**uniform.sample(generator)) for _ in range(settings.members)]
