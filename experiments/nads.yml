@@ -11,6 +11,7 @@ tuner:
     data: digits:train@0-4
     inliers: digits:test@0-4
     outliers: [digits:test@5-9]
+    objective: likelihood # the paper's method alone
     bits: 4 # the digits have only 17 grey levels
     out: ../runs/nads
 trainingService:

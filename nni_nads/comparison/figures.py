@@ -83,9 +83,10 @@ def growing_waic(log_likelihoods: Tensor, ensemble: Ensemble) -> np.ndarray:
 
 
 def _of_architectures(detector: FittedDetector) -> Pictures:
-    if inspection := detector.spec.inspection:
+    if inspection := detector.spec.inspection or detector.spec.whole:
         distribution = ArchitectureDistribution.from_json(inspection.distribution)
-        yield "photo-choices", choice_bars(distribution.probabilities)
+        name = "photo" if detector.spec.inspection else "whole"
+        yield f"{name}-choices", choice_bars(distribution.probabilities)
     for view, spec in detector.spec.ensembles.items():
         probabilities = ArchitectureDistribution.from_json(spec.distribution).probabilities
         if probabilities:

@@ -12,8 +12,9 @@ from ..scores.local import Local
 from ..views.observer import Examples
 from .ensemble import Ensemble
 from .inspector import Inspector
-from .spec import PHOTO, DetectorSpec, Term
+from .spec import PHOTO, WHOLE, DetectorSpec, Term
 from .storage import under
+from .whole import WholeEnsemble
 
 
 class Findings(NamedTuple):
@@ -59,9 +60,10 @@ class Scorer(nn.Module):
         scores: Mapping[str, Mapping[str, FittedScore]],
         default: Sequence[Term],
         inspector: Inspector | None = None,
+        whole: WholeEnsemble | None = None,
     ) -> None:
         super().__init__()
-        self.inspector = inspector
+        self.inspector, self.whole = inspector, whole
         self.ensembles = dict(ensembles)
         self.scores = {view: dict(own) for view, own in scores.items()}
         # The same again as torch's containers, which name the stored tensors but lose the types.
@@ -90,12 +92,15 @@ class Scorer(nn.Module):
         inspector = None
         if spec.inspection is not None:
             inspector = Inspector.restore(spec.inspection, under("inspector.", tensors))
-        scorer = cls(ensembles, scores, spec.default, inspector)
+        whole = WholeEnsemble.restore(spec.whole, under("whole.", tensors)) if spec.whole else None
+        scorer = cls(ensembles, scores, spec.default, inspector, whole)
         scorer.load_state_dict(tensors)  # refuses tensors that are left over
         return scorer
 
     def forward(self, examples: Examples) -> Findings:
         evidence = {view: ensemble(examples[view]) for view, ensemble in self.ensembles.items()}
+        if self.whole is not None:
+            evidence[WHOLE] = self.whole(examples[self.whole.spec.view])
         if self.inspector is None:
             first = next(iter(self.ensembles))
             embedding = self.ensembles[first].view.embed(examples[first])
@@ -118,7 +123,7 @@ class Scorer(nn.Module):
 
         def standard(term: Term) -> Tensor:
             scale = self.scores[term.view][term.score].scale
-            return (values[term.view, term.score] - scale[0]) / scale[1]
+            return (values[term.view, term.score] - scale[0]) / scale[1] - term.handicap
 
         def joined(terms: Sequence[Term]) -> Tensor:
             if len(terms) == 1:

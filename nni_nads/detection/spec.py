@@ -11,6 +11,7 @@ from ..views.trunks import Layer
 
 FORMAT = 2
 PHOTO = "photo"  # what the inspection goes by, among the views
+WHOLE = "whole"  # and the densities over whole small items
 
 
 class EnsembleSpec(BaseModel):
@@ -42,6 +43,32 @@ class MemberSpec(BaseModel, frozen=True):
     def __str__(self) -> str:
         choices = f"{self.layer} at {self.scale}, {self.context}, {self.base}, {self.pooling}"
         return choices + ", with a flow" * (self.flow is not None)
+
+    @property
+    def sight(self) -> tuple[int, str]:
+        return self.scale, self.layer
+
+
+class WholeMember(BaseModel, frozen=True):
+    """How one member describes a small image or a row, and its density over that."""
+
+    scale: int  # the side, in cells, of an image's description; 1 for rows
+    description: Literal["edges", "shades", "standard", "damped"]
+    base: str
+
+    def __str__(self) -> str:
+        return f"{self.description}{f' at {self.scale}' * (self.scale > 1)}, {self.base}"
+
+    @property
+    def sight(self) -> tuple[int, str]:
+        return self.scale, self.description
+
+
+class WholeSpec(BaseModel):
+    view: str  # whose examples it describes
+    members: list[WholeMember] = Field(min_length=1)
+    distribution: dict[str, Any]
+    scores: dict[str, StoredScore]
 
 
 class InspectionSpec(BaseModel):
@@ -79,6 +106,7 @@ class Term(BaseModel):
 
     view: str
     score: str
+    handicap: float = 0.0  # deviations that are taken off it
 
 
 class DetectorSpec(BaseModel):
@@ -89,6 +117,7 @@ class DetectorSpec(BaseModel):
     input: InputSpec
     ensembles: dict[str, EnsembleSpec]  # by view
     inspection: InspectionSpec | None = None
+    whole: WholeSpec | None = None
     default: list[Term]
     false_alarm_rate: float = Field(gt=0, lt=1)
     calibration: dict[str, list[float]]  # each score of the calibration items
@@ -97,14 +126,17 @@ class DetectorSpec(BaseModel):
     suspects: list[str]  # the names of the most unusual normal items
 
     @property
-    def parts(self) -> dict[str, EnsembleSpec | InspectionSpec]:
+    def parts(self) -> dict[str, EnsembleSpec | InspectionSpec | WholeSpec]:
         """Whatever has members, a distribution and scores, by the name of its view."""
-        return {**self.ensembles, **({PHOTO: self.inspection} if self.inspection else {})}
+        searched = {PHOTO: self.inspection, WHOLE: self.whole}
+        return {**self.ensembles, **{name: part for name, part in searched.items() if part}}
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:
         if self.ensembles.keys() != self.input.views.keys():
             raise ValueError("its views and its ensembles differ")
+        if self.whole and self.whole.view not in self.ensembles:
+            raise ValueError(f"it has no view {self.whole.view}")
         for term in self.default:
             if term.view not in self.parts or term.score not in self.parts[term.view].scores:
                 raise ValueError(f"the default score needs {term.score} on {term.view}")

@@ -19,6 +19,12 @@ def _as_rows(x: Tensor) -> Tensor:
     return x.movedim(1, -1).flatten(0, -2)
 
 
+def spread_of(rows: Tensor) -> Tensor:
+    """Each column's deviation. A constant gets a small one, so that any change stands out."""
+    std, size = rows.std(0, correction=0), rows.abs().amax(0)
+    return torch.where(std <= 1e-6 * size, 1e-3 * size.clamp_min(1e-3), std)
+
+
 def smoothing_noise(x: Tensor) -> Tensor:
     """The deviation of the Gaussian noise that training adds to each channel of `x`.
 
@@ -27,10 +33,7 @@ def smoothing_noise(x: Tensor) -> Tensor:
     grows with the ratio of channels to examples.
     """
     rows = _as_rows(x)
-    std = rows.std(0, correction=0)
-    constant = std <= 1e-6 * rows.abs().amax(0)
-    fallback = 1e-3 * rows.abs().amax(0).clamp_min(1e-3)  # any change in a constant stands out
-    return torch.where(constant, fallback, std) * (0.5 * rows.shape[1] / len(rows)) ** 0.5
+    return spread_of(rows) * (0.5 * rows.shape[1] / len(rows)) ** 0.5
 
 
 class Whitening(nn.Module):

@@ -14,8 +14,9 @@ from ..detection.fitted import FittedDetector
 from ..detection.readers import ViewReader
 from ..detection.scorer import FittedScore, Scorer
 from ..detection.scoring import score_batches
-from ..detection.spec import DetectorSpec, EnsembleSpec, Term
+from ..detection.spec import WHOLE, DetectorSpec, EnsembleSpec, Term
 from ..detection.storage import read_tensors
+from ..detection.whole import WholeEnsemble
 from ..files import read_json
 from ..progress import Watcher
 from ..scores import Evidence, planned_scores
@@ -24,15 +25,21 @@ from .plan import Plan, space_sizes
 from .run import Run
 from .search import learned_distribution
 from .suspects import make_gallery
+from .whole import whole_ensemble
 
 _SMOOTHING = 0.5  # a defect spans neighbouring positions, and noise does not
+# Flows over pixels rank small images poorly, but see the light and noise that descriptions ignore.
+_PIXELS_HANDICAP = 4.0
 
 
 def assemble(run: Run, plan: Plan, source: Source, watch: Watcher) -> FittedDetector:
     ensembles = {view: _ensemble(run, plan, view) for view in plan.views}
     default = _default_terms(plan)
     scores = {view: _fitted_scores(run, plan, view, own) for view, own in ensembles.items()}
-    scorer = Scorer(ensembles, scores, default)
+    whole = whole_ensemble(run, plan).to(hardware.device()) if plan.whole else None
+    if whole is not None:
+        scores[WHOLE] = _fitted_scores(run, plan, whole.spec.view, whole)
+    scorer = Scorer(ensembles, scores, default, whole=whole)
 
     count, rate = len(plan.items), run.settings.false_alarm_rate
     batches = cached_batches(run, plan, range(count))
@@ -41,9 +48,8 @@ def assemble(run: Run, plan: Plan, source: Source, watch: Watcher) -> FittedDete
     gallery, names = make_gallery(plan, source, scored, default)
     specs = {view: ensemble.spec for view, ensemble in ensembles.items()}
     calibration = conformal.calibration(held_out, rate)
-    spec = detector_spec(
-        run, plan, ensembles=specs, default=default, calibration=calibration, **names
-    )
+    parts = {"ensembles": specs, "whole": whole and whole.spec, "default": default}
+    spec = detector_spec(run, plan, calibration=calibration, **parts, **names)
     return FittedDetector(spec, ViewReader(plan.input), scorer, gallery)
 
 
@@ -61,6 +67,10 @@ def detector_spec(run: Run, plan: Plan, **parts: Any) -> DetectorSpec:
 def _default_terms(plan: Plan) -> list[Term]:
     views = plan.input.views
     terms = [Term(view=name, score=s) for name, view in views.items() for s in view.default_scores]
+    if plan.whole:
+        handicap = _PIXELS_HANDICAP if "pixels" in views else 0.0
+        flows = [term.model_copy(update={"handicap": handicap}) for term in terms]
+        return [Term(view=WHOLE, score="peak"), *flows]
     return terms or [Term(view=name, score="likelihood") for name in views]
 
 
@@ -87,7 +97,9 @@ def _ensemble(run: Run, plan: Plan, name: str) -> Ensemble:
 
 
 @torch.no_grad()
-def _fitted_scores(run: Run, plan: Plan, view: str, ensemble: Ensemble) -> dict[str, FittedScore]:
+def _fitted_scores(
+    run: Run, plan: Plan, view: str, ensemble: Ensemble | WholeEnsemble
+) -> dict[str, FittedScore]:
     batches = cached_batches(run, plan, plan.rows("validation"))
     normal = Evidence.join([ensemble(batch.examples[view]) for batch in batches])
     return {name: FittedScore.fit(score, normal) for name, score in ensemble.spec.scores.items()}

@@ -72,14 +72,18 @@ def _images(settings: Settings, native: Shape) -> tuple[Scene, tuple[str, ...]]:
     return Scene(settings, native, (native[0] if plain else 3, *size), backbone), kinds
 
 
+def is_photo(native: Shape) -> bool:
+    """Whether a backbone has enough to see."""
+    return min(native[1:]) >= (32 if native[0] == 3 else 64)
+
+
 def features_for(settings: Settings, native: Shape) -> str:
     if settings.features != "auto":
         return settings.features
     if settings.views:
         needed = any(find_view(kind).uses_backbone for kind in settings.views)
         return presets.DEFAULT_BACKBONE if needed else "none"
-    is_photo = min(native[1:]) >= (32 if native[0] == 3 else 64)
-    if settings.preset == "paper" or not is_photo:
+    if settings.preset == "paper" or not is_photo(native):
         return "none"
     if "space" in settings.model_fields_set:
         log.warning(

@@ -43,6 +43,8 @@ def measure(run: Run, plan: Plan, detector: FittedDetector, watch: Watcher) -> d
         "inliers": run.settings.inliers,
         "outliers": evaluate(inliers.readable(), outliers) if inliers else {},
     }
+    if detector.spec.whole:
+        metrics["members"] = [str(member) for member in detector.spec.whole.members]
     with Board(run.tensorboard / ASSEMBLE) as board:
         board.histograms("calibration", {k: detector.calibration(k) for k in detector.scorer.terms})
         if "pixels" in plan.views:

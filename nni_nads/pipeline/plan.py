@@ -34,7 +34,6 @@ class InspectionPlan(BaseModel):
     budget: Budget
     search: Settings  # of where and how to look
     flows: Settings  # of each member's cell and weights
-    defects: str | None  # the fingerprint of the known ones
 
     def within(self, items: Sequence[int], scale: int, patches: int, at_least: int) -> list[int]:
         """The first of `items`, as long as they have no more than so many patches together."""
@@ -52,6 +51,8 @@ class Plan(BaseModel):
     calibration: list[int]
     unreadable: dict[str, str]
     inspection: InspectionPlan | None = None  # in place of views
+    whole: Settings | None = None  # of the search over whole items, beside the one view
+    defects: str | None = None  # the fingerprint of the known ones
 
     @classmethod
     def read(cls, path: Path) -> "Plan":

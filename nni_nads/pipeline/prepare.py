@@ -20,8 +20,8 @@ from .cache import fill_cache
 from .forecast import forecast
 from .inputs import plan_input
 from .inspection.features import fill_features
-from .inspection.objective import backbone_for_defects
 from .inspection.planning import plan_inspection
+from .objective import backbone_for_defects, searches_whole_items
 from .plan import Plan, build_space, fingerprint
 from .run import Run
 from .splits import held_out_sizes, split
@@ -50,7 +50,9 @@ def prepare(run: Run, source: Source, watch: Watcher) -> Plan:
 
 
 def plan_views(run: Run, source: Source, watch: Watcher) -> Plan:
-    settings = run.settings
+    settings, is_whole = run.settings, searches_whole_items(run, source)
+    if settings.strategy == "fixed":  # flows have no plain cell
+        settings = settings.model_copy(update={"strategy": "uniform"})
     held_out_sizes(len(source), settings.false_alarm_rate)  # too few: say so before any download
     spec = plan_input(settings, source.shape)
     for name, view in spec.views.items():
@@ -71,14 +73,22 @@ def plan_views(run: Run, source: Source, watch: Watcher) -> Plan:
         validation=parts[1],
         calibration=parts[2],
         unreadable=unreadable,
+        whole=presets.filled(run.settings, presets.WHERE, space="defects") if is_whole else None,
+        defects=_known_fingerprint(run),
     )
+
+
+def _known_fingerprint(run: Run) -> str | None:
+    return None if run.defects is None else fingerprint(open_data(run.defects))
 
 
 def _check_unchanged(run: Run, plan: Plan, source: Source) -> None:
     changed = "The data has" if fingerprint(source) != plan.fingerprint else None
-    known = None if run.defects is None else fingerprint(open_data(run.defects))
-    if known != (plan.inspection and plan.inspection.defects):
+    if _known_fingerprint(run) != plan.defects:
         changed = "The known defects have"
+    objective = "defects" if plan.inspection or plan.whole else "likelihood"
+    if run.settings.objective not in ("auto", objective):
+        changed = "The objective has"
     if changed:
         raise NadsError(
             f"{changed} changed since the run in {run.folder} was started. "

@@ -14,7 +14,8 @@ FORMAT = 2
 SEARCH, ASSEMBLE = "search", "assemble"
 
 # These say where things are, what to evaluate on or how to compute; the detector is the same.
-_MAY_CHANGE = {"data", "defects", "out", "inliers", "outliers", "recompute"}
+# The objective is compared with the plan's, since "auto" may stand for either.
+_MAY_CHANGE = {"data", "defects", "out", "inliers", "outliers", "recompute", "objective"}
 
 
 def member_stage(index: int) -> str:

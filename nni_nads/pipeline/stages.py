@@ -9,7 +9,7 @@ import torch
 from ..data.reader import open_data
 from ..data.source import Source
 from ..detection.fitted import FittedDetector
-from ..detection.spec import PHOTO
+from ..detection.spec import PHOTO, WHOLE
 from ..detection.storage import SPEC_FILE
 from ..files import locked, read_json, write_json
 from ..progress import Watcher, unwatched
@@ -24,6 +24,7 @@ from .plan import Plan
 from .prepare import prepare
 from .run import ASSEMBLE, SEARCH, Run
 from .search import search_view
+from .whole import search_whole
 
 
 def fit(run: Run, source: Source | None = None, watch: Watcher = unwatched) -> dict[str, Any]:
@@ -76,7 +77,8 @@ def _jobs(
     if plan.inspection:
         return {PHOTO: partial(fit_member, run, plan, stage, watch)}
     if stage == SEARCH:
-        return {view: partial(search_view, run, plan, view, watch) for view in plan.views}
+        jobs = {view: partial(search_view, run, plan, view, watch) for view in plan.views}
+        return {**jobs, **({WHOLE: partial(search_whole, run, plan, watch)} if plan.whole else {})}
     return {view: partial(train_member_view, run, plan, stage, view, watch) for view in plan.views}
 
 

@@ -27,8 +27,11 @@ def make_gallery(
     # A Gaussian over hundreds of features hides the outliers that it was fitted to. Their distance
     # from their neighbours does not, so for vectors that stands in for the score.
     is_vector = {name: isinstance(view, VectorView) for name, view in plan.input.views.items()}
-    measures = [] if all(is_vector[term.view] for term in default) else [scored.scores["default"]]
-    if any(is_vector.values()):
+    # A memory hides them too, since each is its own nearest item.
+    measures = (
+        [] if all(is_vector.get(t.view, True) for t in default) else [scored.scores["default"]]
+    )
+    if plan.whole or any(is_vector.values()):
         measures.append(np.concatenate([_isolation(e, embeddings) for e in scored.embeddings]))
     suspects = [plan.items[row] for row in _in_turn(measures)]
     return gallery_of(plan, source, references, embeddings, suspects)

@@ -1,4 +1,7 @@
-"""The hottest place of the members' joined maps: the score that the search for defects raises."""
+"""The hottest place of the members' joined maps: the score that the search for defects raises.
+
+A small image or a row is one place.
+"""
 
 from torch import Tensor
 

@@ -12,7 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from nni_nads import Detector, NadsError
 from nni_nads.data.reader import open_data
-from nni_nads.pipeline.inspection import objective
+from nni_nads.pipeline import objective
 from nni_nads.pipeline.plan import Plan
 from nni_nads.pipeline.prepare import prepare
 from nni_nads.pipeline.run import Run

@@ -8,11 +8,10 @@ from sklearn.neighbors import NearestNeighbors
 
 from nni_nads.detection.inspector import joined_peak
 from nni_nads.detection.spec import MemberSpec
-from nni_nads.pipeline.inspection import bases
+from nni_nads.pipeline import bases
 from nni_nads.pipeline.inspection.few import estimated
-from nni_nads.pipeline.inspection.judging import Jury
-from nni_nads.pipeline.inspection.search import choose_set
-from nni_nads.settings import Settings
+from nni_nads.pipeline.jury import Jury
+from nni_nads.pipeline.contest import choose_set
 from nni_nads.views.optics import Span, Tile
 from search_spaces.defects import DefectSpace
 
@@ -91,7 +90,7 @@ def test_a_set_takes_the_member_that_adds_most_and_not_the_second_best():
     def judge(members):
         return np.array([len(set().union(*(finds[member.layer] for member in members)))])
 
-    chosen = choose_set(everyone, torch.zeros(3), Settings(members=4), judge, torch.Generator())
+    chosen = choose_set(everyone, torch.zeros(3), 4, judge, torch.Generator())
     assert [member.layer for member in chosen][:3] == ["a", "c", "b"]
 
 

@@ -24,12 +24,13 @@ from ...files import read_json, write_json
 from ...progress import Progress, Watcher
 from ...scores import Evidence, Score, planned_scores
 from ..assemble import detector_spec
+from ..jury import Jury
 from ..plan import Plan
 from ..run import ASSEMBLE, SEARCH, Run
 from ..suspects import gallery_of
 from .features import FeatureCache, good
 from .few import cross_validated_maps, estimate_of, estimated
-from .judging import HOTTEST, Jury, Maps, maps_of
+from .judging import HOTTEST, Maps, maps_of, ready_maps, set_scores
 from .member import chosen_members
 from .planning import SEEN_SHARE
 
@@ -128,11 +129,13 @@ def _with_useful_flows(
         maps_of(cache, jury.names, m.scale, m.layer, own)
         for m, own in zip(members, pairs, strict=True)
     ]
-    ready = [[jury.ready(x, m.pooling) for x in own] for m, own in zip(members, maps, strict=True)]
+    ready = [
+        [ready_maps(jury, x, m.pooling) for x in own] for m, own in zip(members, maps, strict=True)
+    ]
 
     def judge(flowing: list[bool]) -> np.ndarray:
         chosen = [own[has_flow] for own, has_flow in zip(ready, flowing, strict=True)]
-        return jury.log_likelihoods(jury.scores(chosen, [member.scale for member in members]))
+        return jury.log_likelihoods(set_scores(jury, chosen, [member.scale for member in members]))
 
     flowing, gains = [False] * len(members), []
     for m in range(len(members)):

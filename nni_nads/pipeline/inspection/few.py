@@ -15,10 +15,10 @@ from ...detection.spec import Estimate, MemberSpec
 from ...progress import Progress, Watcher
 from ...views.optics import Tile
 from ..run import Run
-from .bases import Mask
 from .features import FeatureCache, good
 from .judging import Maps, maps_of
 from .member import fitted_base
+from .sampling import Mask
 
 _FOLDS = 4
 _QUANTILES = 999

@@ -1,13 +1,10 @@
 """Each base density's maps of the photos that judge the search, and their verdict on a set."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import product
-from typing import NamedTuple
 
 import numpy as np
-import scipy.stats
 import torch
-from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 
 from ... import hardware
@@ -18,70 +15,29 @@ from ...detection.storage import read_tensors, serialised
 from ...files import write_bytes
 from ...progress import Progress, Watcher
 from ...views.optics import Tile
+from ..bases import BASES
+from ..jury import Jury
 from ..plan import InspectionPlan
 from ..run import Run
-from .bases import BASES, sample_patches
 from .features import FeatureCache
+from .sampling import sample_patches
 
 HOTTEST = 3
 _SAMPLE, _REMEMBERED = 16_000, 4096  # patches; a member is fitted again, to more
 _COST = 0.03  # nats a photo, for running every scale to the deepest layer
-# What finds made flaws best need not find real ones best. So each choice in which a member departs
-# from the plain one must gain this much, in nats a photo. Known defects can halve it.
-_DOUBT = 0.03
 PLAIN = {"context": "alone", "base": "memory", "pooling": "peak"}
-_KNOWN_HALF = 3  # so many known defects weigh as much as all made ones
 
 Maps = Sequence[Tensor]  # one member's, for each judged photo
 
 
-class Jury(NamedTuple):
-    """The judged photos: good ones first."""
+def ready_maps(jury: Jury, maps: Maps, pooling: str) -> list[Tensor]:
+    usual = usual_of(maps[: jury.good], pooling)
+    return [pooled(own, pooling, usual) for own in maps]
 
-    names: list[str]
-    labels: np.ndarray  # -1 for a good photo, and 1 for an outlier
-    weights: np.ndarray  # their mean is 1, and the good photos have half
-    doubt: float
 
-    @classmethod
-    def of(cls, judged: Mapping[str, list[str]]) -> "Jury":
-        known = len(judged["known"]) / (len(judged["known"]) + _KNOWN_HALF)
-        shares = {"good": 0.5, "made": 0.5 * (1 - known), "known": 0.5 * known}
-        kinds = [kind for kind in shares for _ in judged[kind]]
-        weights = np.array([len(kinds) * shares[kind] / len(judged[kind]) for kind in kinds])
-        labels = np.array([-1 if kind == "good" else 1 for kind in kinds])
-        return cls(
-            [name for kind in shares for name in judged[kind]],
-            labels,
-            weights,
-            _DOUBT * (1 - known / 2),
-        )
-
-    @property
-    def good(self) -> int:
-        return int((self.labels < 0).sum())
-
-    def ready(self, maps: Maps, pooling: str) -> list[Tensor]:
-        usual = usual_of(maps[: self.good], pooling)
-        return [pooled(own, pooling, usual) for own in maps]
-
-    def scores(self, ready: Sequence[Maps], scales: Sequence[int]) -> np.ndarray:
-        """A set's, in deviations from the good photos', with far ones drawn in."""
-        peaks = [joined_peak(own, scales, HOTTEST).item() for own in zip(*ready, strict=True)]
-        normal = peaks[: self.good]
-        return np.arcsinh((np.array(peaks) - np.mean(normal)) / max(1e-3, float(np.std(normal))))
-
-    @staticmethod
-    def is_gain(differences: np.ndarray) -> bool:
-        """Whether these differences of log-likelihoods exceed their standard error."""
-        return bool(differences.mean() > scipy.stats.sem(differences))
-
-    def log_likelihoods(self, scores: np.ndarray) -> np.ndarray:
-        """Each photo's weighted log p(y | score), under the logistic function that fits best."""
-        model = LogisticRegression().fit(scores[:, None], self.labels, self.weights)
-        # A score that ranks outliers lowest detects nothing.
-        logits = model.decision_function(scores[:, None]) * (model.coef_.item() > 0)
-        return -self.weights * np.logaddexp(0, -self.labels * logits)
+def set_scores(jury: Jury, ready: Sequence[Maps], scales: Sequence[int]) -> np.ndarray:
+    peaks = [joined_peak(own, scales, HOTTEST).item() for own in zip(*ready, strict=True)]
+    return jury.deviations(np.array(peaks))
 
 
 def choices_of(plan: InspectionPlan) -> dict[str, list[str]]:

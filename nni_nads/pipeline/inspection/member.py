@@ -15,13 +15,14 @@ from ...progress import Watcher
 from ...search.distribution import ArchitectureDistribution
 from ...training.batches import NormalExamples
 from ...views import MapView
+from ..bases import BASES
 from ..job import Job, once
 from ..member import train_flow
 from ..plan import Plan, build_space, space_sizes
 from ..run import SEARCH, Run
 from ..search import search
-from .bases import BASES, Mask, sample_patches
 from .features import FeatureCache, good
+from .sampling import Mask, sample_patches
 
 _CROP = 12  # positions a side
 _TRAINING_CROPS, _VALIDATION_CROPS = 256, 48

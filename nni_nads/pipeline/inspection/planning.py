@@ -70,7 +70,6 @@ def plan_inspection(run: Run, source: Source, backbone: Backbone, watch: Watcher
         budget=budget._replace(made=min(budget.made, max(_MIN_MADE, affordable))),
         search=presets.filled(settings, presets.WHERE, space="defects"),
         flows=presets.filled(settings, presets.REMAINDERS, space="feature-map"),
-        defects=None if known is None else fingerprint(known),
     )
     training, validation, calibration = _split(run, inspection, items)
     if known is not None and not validation:
@@ -87,6 +86,7 @@ def plan_inspection(run: Run, source: Source, backbone: Backbone, watch: Watcher
         calibration=calibration,
         unreadable=unreadable,
         inspection=inspection,
+        defects=None if known is None else fingerprint(known),
     )
     _check_disk(run, plan, inspection, backbone, len(known or ()))
     use = f"{len(calibration):,} for calibration" if calibration else "all for cross-validation"

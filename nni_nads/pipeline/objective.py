@@ -6,38 +6,55 @@ import logging
 import numpy as np
 import torch.nn.functional as F
 
-from ... import presets
-from ...data.source import Source
-from ...errors import NadsError
-from ...views.backbone import Backbone
-from ..inputs import open_backbone
-from ..run import Run
-from ..splits import fewest_items
+from .. import presets
+from ..data.source import Source
+from ..errors import NadsError
+from ..views.backbone import Backbone
+from .inputs import is_photo, open_backbone
+from .run import Run
+from .splits import fewest_items
 
 log = logging.getLogger(__name__)
 
 _MIN_SIDE = 64  # a smaller image shows no small defects
+_MAX_ROW_LENGTH = 2048  # each density decomposes a square matrix of this side
 _COMPARED = 16
 # The cosine of a photo's vector with that of its nearest among 16. With DINOv2 the median is 0.74
 # or more on inspection sets, and 0.53 or less within a class of everyday photos.
 _ONE_PRODUCT = 0.62
 
 
+def searches_whole_items(run: Run, source: Source) -> bool:
+    """Small images and rows have no patches to speak of, so each is described as a whole."""
+    settings = run.settings
+    if settings.features != "auto" or settings.smallest_defect or _obstacle(run):
+        return False
+    if settings.preset == "paper" and not _asked_by(run):
+        return False
+    if len(source.shape) == 1:
+        return source.shape[0] <= _MAX_ROW_LENGTH
+    is_few = len(source) < fewest_items(settings.false_alarm_rate)
+    return not (is_photo(source.shape) or is_few or settings.objective == "defects")
+
+
 def backbone_for_defects(run: Run, source: Source) -> Backbone | None:
-    """The backbone to search for defects with, or None for the paper's objective."""
-    settings, asked, obstacle = run.settings, _asked_by(run), _obstacle(run, source)
+    """The backbone to search photos for defects with, or None if that is not the way."""
+    if searches_whole_items(run, source):
+        return None
+    settings, asked = run.settings, _asked_by(run)
+    obstacle = _obstacle(run) or ("the data is rows of numbers" if len(source.shape) == 1 else None)
     if asked and obstacle:
         raise NadsError(f"{asked} needs the search for defects, but {obstacle}.")
+    is_few = len(source) < fewest_items(settings.false_alarm_rate)  # for any other way
     if not asked:
-        is_small = min(source.shape[1:], default=0) < _MIN_SIDE
+        is_small = min(source.shape[1:], default=0) < _MIN_SIDE and not is_few
         lacks_extra = settings.features == "auto" and not importlib.util.find_spec("transformers")
         if obstacle or is_small or lacks_extra or settings.preset == "paper":
             return None
 
     name = presets.DEFAULT_BACKBONE if settings.features == "auto" else settings.features
     backbone = open_backbone(name, settings)
-    fewest = fewest_items(settings.false_alarm_rate)
-    if not asked and len(source) >= fewest and _is_varied(source, backbone):
+    if not asked and not is_few and _is_varied(source, backbone):
         log.info(
             "These photos vary too much to show one product, so whole photos are modelled by "
             "likelihood. To search for small defects all the same, pass --objective defects."
@@ -58,10 +75,9 @@ def _asked_by(run: Run) -> str | None:
     return next((name for name, is_made in requests.items() if is_made), None)
 
 
-def _obstacle(run: Run, source: Source) -> str | None:
+def _obstacle(run: Run) -> str | None:
     settings = run.settings
     obstacles = {
-        "the data is rows of numbers": len(source.shape) == 1,
         "the objective is likelihood": settings.objective == "likelihood",
         "`features` asks for pixels": settings.features == "none"
         or settings.features.rpartition("+")[2] == "pixels",

@@ -1,7 +1,6 @@
 """Fitting base densities to normal patches, in closed form or nearly."""
 
 import warnings
-from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -9,16 +8,12 @@ from sklearn.cluster import KMeans
 from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
-from ...detection.patch_density import CONTEXTS, PatchDensity, nearest, patches_of
-from ...views.optics import Tile
-from .features import FeatureCache, good
+from ..detection.patch_density import PatchDensity, nearest
 
 _AXES = 96  # the directions along which the nearest centre is sought
 _COMPONENTS, _PATCHES_A_COMPONENT = 64, 32
 _SHRINKAGE = 0.05  # of the mean variance, added in every direction
 _FOR_SPREADS = 12_000  # patches
-
-Mask = Callable[[Tile], Tensor]  # which positions of a tile to use, on its grid
 
 
 class Sample(NamedTuple):
@@ -31,44 +26,10 @@ class Sample(NamedTuple):
     axes: Tensor
 
 
-def sample_patches(
-    cache: FeatureCache,
-    items: Sequence[int],
-    scale: int,
-    layer: str,
-    contexts: Sequence[str],
-    count: int,
-    seed: int,
-    mask: Mask | None = None,
-) -> list[Sample]:
-    """About `count` patches of `items`, for each context."""
-    generator = torch.Generator().manual_seed(seed)
-    tiles = [(item, *own) for item in items for own in cache.tiles(good(item), scale)]
-    share = count / sum(len(tile.rows.seen) * len(tile.columns.seen) for _, tile, _ in tiles)
-    parts: dict[str, list[tuple[Tensor, ...]]] = {context: [] for context in contexts}
-    for item, tile, key in tiles:
-        features = cache.features(key, layer).cpu()
-        taken = torch.rand(features.shape[2:], generator=generator) < share
-        if mask is not None:
-            allowed = mask(tile)[None, None].float()
-            taken &= torch.nn.functional.interpolate(allowed, taken.shape)[0, 0].bool()
-        rows = taken.flatten().nonzero()[:, 0]
-        for context, own in parts.items():
-            patches, cosines = patches_of(features, tile, context, CONTEXTS[context].waves)
-            own.append(
-                (patches[0, rows], cosines[rows], torch.full_like(rows, cache.own.groups[item]))
-            )
-
-    samples = []
-    for context, own in parts.items():
-        patches, cosines, groups = map(torch.cat, zip(*own, strict=True))
-        ridge = 1e-3 * torch.eye(cosines.shape[1])
-        trend = torch.linalg.solve(cosines.T @ cosines + ridge, cosines.T @ patches)
-        order = torch.randperm(len(patches), generator=generator)
-        patches = (patches - cosines @ trend)[order]
-        axes = _spread(patches[:_FOR_SPREADS])[1][:, -_AXES:].float()
-        samples.append(Sample(context, patches, groups[order], trend, axes))
-    return samples
+def ordered_sample(context: str, patches: Tensor, groups: Tensor, trend: Tensor) -> Sample:
+    """Of patches that are in random order, and less their trend, already."""
+    axes = _spread(patches[:_FOR_SPREADS])[1][:, -_AXES:].float()
+    return Sample(context, patches, groups, trend, axes)
 
 
 def gaussian(sample: Sample, size: int) -> PatchDensity:

@@ -1,0 +1,85 @@
+"""The search for defects on small images and rows, beside its peers. It resumes.
+
+    python benchmarks/small_items.py WORK [--half report] [--cases mnist] [--methods nads fixed]
+
+The MNIST family is read from NADS_DATA. Even test items are for development, and odd ones for
+reporting. Each run prints a JSON line.
+"""
+
+import argparse
+import json
+from collections.abc import Callable
+from functools import partial
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+from sklearn import datasets
+from sklearn.metrics import roc_auc_score
+from sklearn.neighbors import NearestNeighbors
+
+from nni_nads import Detector
+from nni_nads.data.reader import open_data
+
+Case = tuple[np.ndarray, np.ndarray, np.ndarray]  # to fit on, inliers and outliers
+METHODS = ("nads", "fixed", "uniform", "darts")
+TESTED = 4000  # a side, both halves together
+
+
+def images(*names: str) -> Case:
+    fitted, good, bad = (
+        source.read(range(len(source)), source.shape).values.numpy()
+        for source in map(open_data, names)
+    )
+    return fitted, good[:TESTED], bad[:TESTED]
+
+
+def rows(load: Callable[..., tuple[np.ndarray, np.ndarray]], normal: list[int]) -> Case:
+    x, y = load(return_X_y=True)
+    good = np.random.default_rng(0).permutation(x[np.isin(y, normal)])
+    return good[len(good) // 3 :], good[: len(good) // 3], x[~np.isin(y, normal)]
+
+
+CASES = {
+    "mnist": partial(images, "mnist:train@0-4", "mnist:test@0-4", "mnist:test@5-9"),
+    "fashion": partial(
+        images, "fashion-mnist:train@0-4", "fashion-mnist:test@0-4", "fashion-mnist:test@5-9"
+    ),
+    "fashion-mnist": partial(images, "fashion-mnist:train", "fashion-mnist:test", "mnist:test"),
+    "digit-rows": partial(rows, datasets.load_digits, [0, 1, 2, 3, 4]),
+    "cancer-rows": partial(rows, datasets.load_breast_cancer, [1]),
+}
+
+
+def nearest_cosine(fitted: np.ndarray, tested: np.ndarray) -> np.ndarray:
+    flat = [own.reshape(len(own), -1).astype(np.float32) for own in (fitted[:20_000], tested)]
+    return NearestNeighbors(n_neighbors=1, metric="cosine").fit(flat[0]).kneighbors(flat[1])[0]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("work", type=Path)
+    parser.add_argument("--half", choices=["development", "report"], default="development")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=["nads"])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--settings", type=json.loads, default={}, help="as a JSON object")
+    options = parser.parse_args()
+
+    own = int(options.half == "report")
+    for case in options.cases:
+        fitted, good, bad = CASES[case]()
+        tested = np.concatenate([good[own::2], bad[own::2]])
+        auroc = partial(roc_auc_score, np.arange(len(tested)) >= len(good[own::2]))
+        print(json.dumps({"run": f"{case}-cosine", "auroc": auroc(nearest_cosine(fitted, tested))}))
+        for seed, method in product(options.seeds, options.methods):
+            name = f"{case}-{seed}-{method}"
+            settings = options.settings | {"strategy": method, "seed": seed}
+            detector = Detector(out=options.work / name, **settings).fit(fitted)
+            scores = detector.ensemble_.score(open_data(tested)).scores
+            row = {score: round(auroc(values), 4) for score, values in scores.items()}
+            print(json.dumps({"run": name, **row, "members": detector.metrics_["members"]}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,56 @@
+"""The search for defects on small images and rows."""
+
+import numpy as np
+import pytest
+import torch
+from sklearn.metrics import roc_auc_score
+
+from nni_nads import Detector
+from nni_nads.data.reader import open_data
+from nni_nads.pipeline.objective import searches_whole_items
+from nni_nads.pipeline.run import Run
+from nni_nads.settings import Settings
+from nni_nads.views.descriptions import edges, shades
+
+
+def test_edges_are_filed_by_direction_and_descriptions_ignore_the_gain():
+    ramp = (torch.arange(16) * 6).to(torch.uint8).expand(1, 1, 16, 16)
+    for image, direction in ((ramp, 0), (ramp.mT, 2), (ramp.flip(3), 4)):
+        assert edges(image, 8).view(8, 16).sum(1).argmax() == direction
+    for describe in (edges, shades):
+        torch.testing.assert_close(describe(ramp, 8), describe(2 * ramp, 8), atol=1e-3, rtol=0)
+
+
+def test_it_ranks_other_digits_better_than_the_flows_do(digits_run):
+    detector, test = Detector.load(digits_run), open_data("digits:test")
+    auroc = {
+        score: roc_auc_score(test.labels < 2, detector.score_samples(test, score))
+        for score in ("default", "likelihood")
+    }
+    assert auroc["default"] > max(0.98, auroc["likelihood"])
+    assert len({member.sight for member in detector.ensemble_.spec.whole.members}) == 2
+
+
+def test_rows_in_the_gap_between_clusters_are_found(tiny):
+    rng = np.random.default_rng(0)
+    rows = (rng.normal(size=(400, 4)) + 20 * rng.integers(0, 2, (400, 1))) * [1, 10, 100, 1e3]
+    gap = (rng.normal(size=(20, 4)) + 10) * [1, 10, 100, 1e3]
+    assert (Detector(**tiny).fit(rows).predict(gap) == -1).all()
+
+
+@pytest.mark.parametrize(
+    ("shape", "settings", "expected"),
+    [
+        ((50, 28, 28), {}, True),
+        ((50, 9), {"objective": "defects"}, True),
+        ((50, 28, 28), {"strategy": "fixed"}, True),
+        ((50, 28, 28), {"features": "none"}, False),
+        ((50, 28, 28), {"preset": "paper"}, False),
+        ((50, 28, 28), {"objective": "likelihood"}, False),
+        ((50, 32, 32, 3), {}, False),
+        ((5, 28, 28), {}, False),
+    ],
+)
+def test_what_gets_it(shape, settings, expected):
+    run = Run(Settings.parse(settings | {"out": "unused"}))
+    assert searches_whole_items(run, open_data(np.zeros(shape, np.uint8))) == expected
