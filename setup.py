@@ -15,7 +15,7 @@ CHECKS = [
     "types-PyYAML",
     "types-requests",
 ]
-TESTED_WITH = ["numpyro", "lmdb", "pandas"]
+TESTED_WITH = ["numpyro", "lmdb", "pandas", "playwright"]
 PEERS = ["normflows", "optuna", "botorch", "scikit-image"]
 
 setup(
@@ -24,11 +24,11 @@ setup(
     description="Neural architecture distribution search and ProBO for NNI",
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
-    python_requires=">=3.11",
+    python_requires=">=3.11,<3.14",  # NNI needs a typeguard that cannot run on 3.14
     packages=find_packages(include=["nni_nads*", "search_spaces*"]),
-    package_data={"": ["py.typed", "kernel/*", "*.jinja"]},
+    package_data={"": ["py.typed", "kernel/*", "*.jinja", "*.js", "*.css"]},
     install_requires=[
-        "nni==3.0",
+        "nni==3.0; platform_machine in 'x86_64 AMD64'",  # its only wheels; elsewhere, we score
         "setuptools<81",  # nnictl imports pkg_resources
         "torch>=2.6",
         "torchvision>=0.21",
@@ -36,13 +36,16 @@ setup(
         "numpy>=1.26",
         "scipy>=1.11",
         "scikit-learn>=1.6",
-        "pillow>=10.3",
+        "pillow>=11.3",  # AVIF
+        "tifffile>=2024.8.30",
+        "imagecodecs>=2024.9.22",
+        "charset-normalizer>=3",
         "safetensors>=0.4",
         "tensorboard>=2.16",
         "matplotlib>=3.8",
         "pydantic>=2.7,<3",
         "pyyaml>=6",
-        "typer>=0.12",
+        "typer>=0.16",
         "rich>=13",
         "jinja2>=3.1",
         "filelock",

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from nni_nads.views.backbone import Backbone
-from nni_nads.views.trunks import Layer
+from nni_nads.views.trunk import Layer
 
 
 class StoredBackbone(Backbone):

@@ -23,6 +23,7 @@ from feature_store import use_store
 from PIL import Image
 from sklearn.metrics import roc_auc_score
 
+from nni_nads import hardware
 from nni_nads.data.reader import open_data
 from nni_nads.detection.fitted import FittedDetector
 from nni_nads.pipeline.run import Run
@@ -33,9 +34,9 @@ NEAR = 400  # file numbers of one part lie closer than this
 METHODS: dict[str, dict[str, Any]] = {
     "nads": {},
     "fixed": {"strategy": "fixed"},
-    "uniform": {"strategy": "uniform"},
+    "uniform": {"strategy": "uniform", "members": 12},  # in about the time of a search and five
     "darts": {"strategy": "darts"},
-    "nearest": {"strategy": "fixed", "members": 1, "size": 448},  # block 8's nearest patches
+    "nearest": {"strategy": "fixed", "members": 1},  # the nearest patches of block 9 at 448
     "likelihood": {"objective": "likelihood"},
 }
 
@@ -81,7 +82,9 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--normal", type=int, help="fit on only so many good photos")
     parser.add_argument("--known", type=int, default=0, help="defective parts of the other half")
+    parser.add_argument("--settings", type=json.loads, default={}, help="as a JSON object")
     options = parser.parse_args()
+    hardware.keep_freed_memory()
     use_store(options.work / "features")
 
     rows = csv.DictReader(options.groups.read_text().splitlines()) if options.groups else ()
@@ -96,7 +99,7 @@ def main() -> None:
 
     for seed, method in product(options.seeds, options.methods):
         rng = np.random.default_rng(seed)
-        settings = METHODS[method] | {"seed": seed}
+        settings = METHODS[method] | options.settings | {"seed": seed}
         if options.normal:
             settings["max_items"] = options.normal
         chosen = rng.permutation(len(others))[: options.known]
@@ -105,7 +108,7 @@ def main() -> None:
         case += f"-{options.known}-{options.half}" * bool(known)
         name = f"{case}-{method}"
         run = Run(Settings.parse(settings | {"out": options.work / name}), known)
-        if method not in ("likelihood", "nearest"):  # the others look at the same photos
+        if method != "likelihood":  # the others look at the same photos
             run.cache = options.work / f"{case}-cache"
         metrics = fit(run, open_data(options.root / "train/good"))
 

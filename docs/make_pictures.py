@@ -1,21 +1,17 @@
-"""Draw the docs' pictures from scikit-image's textures, which are in the public domain.
+"""Draw the docs' pictures. Run it in the folder in which docs/week.md was followed."""
 
-python benchmarks/defect_data.py TEXTURES
-nads fit TEXTURES/brick/train --out RUN --size 112 --max-items 90
-python docs/make_pictures.py RUN TEXTURES/brick
-"""
-
-import argparse
+import shutil
 from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
+from playwright.sync_api import sync_playwright
 
 from nni_nads import Detector
 from nni_nads.evaluation.made_defects import scratch, spot, with_flaw
 from nni_nads.files import write_bytes
-from nni_nads.report.pictures import png, with_heat
+from nni_nads.report.pictures import overlay, png
 
 STAGES = {
     "1  Prepare": "Split the good photos.\nCache a backbone's features.",
@@ -25,17 +21,33 @@ STAGES = {
 }
 
 
+def overlays(detector: Detector, paths: list[Path]) -> list[tuple[Image.Image, bool]]:
+    found, threshold = detector.inspect(paths), detector.ensemble_.heat_threshold()
+    return [
+        (overlay(np.atleast_3d(Image.open(path)), found.heat[k] / threshold, found.mask[k]), flag)
+        for k, (path, flag) in enumerate(zip(paths, found.outlier, strict=True))
+    ]
+
+
+def screenshot(page: Path) -> bytes:
+    with sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=shutil.which("chromium"))
+        tab = browser.new_page(viewport={"width": 1200, "height": 760})
+        tab.goto(page.absolute().as_uri())
+        tab.wait_for_timeout(2000)
+        return tab.screenshot()
+
+
 def heat_maps(detector: Detector, paths: list[Path]) -> Figure:
     figure = Figure(figsize=(1.5 * len(paths), 3.3), layout="constrained")
     columns = figure.subplots(2, len(paths)).T
-    heats, verdicts = detector.explain(paths).heat, detector.predict(paths)
-    found = zip(heats - heats[verdicts > 0].max(), verdicts, strict=True)  # one floor for all
-    for (top, bottom), path, (heat, verdict) in zip(columns, paths, found, strict=True):
-        image = Image.open(path).convert("RGB")
-        top.imshow(image)
-        top.set_title(path.stem.partition("-")[2] or "good", size=10)
-        bottom.imshow(with_heat(image, heat))
-        bottom.set_xlabel("flagged" if verdict < 0 else "passed", size=10)
+    for (top, bottom), path, (picture, is_flagged) in zip(
+        columns, paths, overlays(detector, paths), strict=True
+    ):
+        top.imshow(Image.open(path).convert("RGB"))
+        top.set_title("good" if path.stem.isdecimal() else path.stem, size=10)
+        bottom.imshow(picture)
+        bottom.set_xlabel("flagged" if is_flagged else "passed", size=10)
     for axes in figure.axes:
         axes.set(xticks=[], yticks=[])
     return figure
@@ -55,7 +67,7 @@ def stages(detector: Detector, good: list[Path], bad: Path) -> Figure:
     panels[0].imshow(square(photos))
     panels[1].imshow(square(flawed))
     panels[2].imshow(heat, cmap="magma")
-    panels[3].imshow(with_heat(Image.open(bad), heat - np.quantile(heat, 0.9)))
+    panels[3].imshow(overlays(detector, [bad])[0][0])
     for axes, (title, text) in zip(panels, STAGES.items(), strict=True):
         axes.set(xticks=[], yticks=[])
         axes.set_title(title, weight="bold", size=11)
@@ -67,11 +79,8 @@ def stages(detector: Detector, good: list[Path], bad: Path) -> Figure:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("run")
-    parser.add_argument("texture", type=Path)
-    options = parser.parse_args()
-    fitted, folder = Detector.load(options.run), Path(__file__).with_name("pictures")
-    normal, defective = (sorted((options.texture / p).iterdir())[:4] for p in ("good", "defect"))
-    write_bytes(folder / "heat.png", png(heat_maps(fitted, normal[:2] + defective)))
-    write_bytes(folder / "stages.png", png(stages(fitted, normal, defective[0])))
+    fitted, folder = Detector.load("runs/monday"), Path(__file__).with_name("pictures")
+    photos = sorted(Path("line/tuesday").iterdir())
+    write_bytes(folder / "heat.png", png(heat_maps(fitted, photos[:2] + photos[-3:])))
+    write_bytes(folder / "stages.png", png(stages(fitted, photos[:4], photos[-3])))
+    write_bytes(folder / "report.png", screenshot(Path("tuesday.html")))

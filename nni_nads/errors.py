@@ -1,5 +1,8 @@
 """The exceptions whose messages are meant for the user."""
 
+import importlib.util
+import platform
+
 
 class NadsError(ValueError):
     """Something in the data, the settings or a run folder is wrong; the message says what."""
@@ -11,3 +14,11 @@ class DivergedError(NadsError):
 
 class NotInstalledError(NadsError):
     """No view, score, operation or space has the name that was asked for."""
+
+
+def require_nni() -> None:
+    if importlib.util.find_spec("nni") is None:
+        raise NadsError(
+            f"Fitting needs NNI, which exists for x86-64 only, and is not installed on this "
+            f"{platform.machine()} machine. Fit elsewhere, and copy the detector here to score."
+        )

@@ -1,5 +1,6 @@
 """`Detector`: the product as a scikit-learn estimator."""
 
+import logging
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
@@ -7,13 +8,20 @@ from typing import Any
 
 import numpy as np
 from sklearn.base import BaseEstimator, OutlierMixin
-from sklearn.utils.validation import check_is_fitted
+from sklearn.utils.validation import check_is_fitted, validate_data
 
+from .data.layouts import open_normal, open_photos
 from .data.reader import open_data
+from .data.source import Source
 from .detection import conformal
+from .detection.calibration import recalibrate
+from .detection.findings import Inspection, inspect
 from .detection.fitted import Explanation, FittedDetector
 from .detection.scoring import Scored
+from .errors import NadsError, require_nni
 from .settings import Settings
+
+log = logging.getLogger(__name__)
 
 
 class Detector(OutlierMixin, BaseEstimator):
@@ -54,16 +62,23 @@ class Detector(OutlierMixin, BaseEstimator):
         self.false_alarm_rate = false_alarm_rate
         self.seed = seed
         self.out = out
-        self._settings = settings
+        self.__dict__.update(settings)
+        self._others = tuple(settings)  # with any misspelt one, for `fit` to refuse
+
+    def __getattr__(self, name: str) -> Any:
+        """A setting that was not given reads as its default."""
+        if name in Settings.model_fields:
+            return Settings.model_fields[name].default
+        return object.__getattribute__(self, name)  # for its own error, such as `NotFittedError`
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
-        return super().get_params(deep) | self._settings
+        names = {*self._others, *Settings.model_fields}
+        return super().get_params(deep) | {k: v for k, v in vars(self).items() if k in names}
 
     def set_params(self, **params: Any) -> "Detector":
-        Settings.parse(self.get_params() | params | {"defects": None})  # those may be arrays
-        named = {key: params.pop(key) for key in self._get_param_names() if key in params}
-        self._settings = self._settings | params
-        return super().set_params(**named)
+        Settings.parse(dict.fromkeys(params))  # the names; as in scikit-learn, `fit` checks values
+        self.__dict__.update(params)
+        return self
 
     def fit(self, X: Any, y: None = None) -> "Detector":
         """Search, train and calibrate on the normal items `X`."""
@@ -74,14 +89,15 @@ class Detector(OutlierMixin, BaseEstimator):
             named = isinstance(values.get("defects"), str | Path)
             defects = None if named else values.pop("defects", None)
             settings = Settings.parse(values).anchored(Path.cwd())
-            source = open_data(X)
+            source = open_normal(X, settings.exclude)
 
+            require_nni()
             from .pipeline.run import Run
             from .pipeline.stages import fit  # brings NNI and Lightning, which scoring does without
 
             run = Run(settings, defects)
             self.metrics_ = fit(run, source)
-            self.ensemble_ = FittedDetector.load(run.detector)
+            self._adopt(FittedDetector.load(run.detector))
         return self
 
     @classmethod
@@ -91,15 +107,16 @@ class Detector(OutlierMixin, BaseEstimator):
         settings = {
             k: v
             for k, v in ensemble.spec.settings.items()
-            if k not in ("data", "inliers", "outliers", "defects")
+            if k not in ("data", "inliers", "outliers", "defects", "exclude")
         }
         settings["false_alarm_rate"] = ensemble.spec.false_alarm_rate
         detector = cls(**settings)
-        detector.ensemble_ = ensemble
+        detector._adopt(ensemble)
         return detector
 
     def save(self, folder: str | Path) -> None:
-        self._fitted.spec.false_alarm_rate = self.false_alarm_rate
+        self._fitted.threshold(rate=self._rate)  # refuses a rate that the calibration cannot keep
+        self._fitted.spec.false_alarm_rate = self._rate
         self._fitted.save(Path(folder))
 
     def export(self, path: str | Path, score: str = "default") -> None:
@@ -115,7 +132,7 @@ class Detector(OutlierMixin, BaseEstimator):
 
     @property
     def offset_(self) -> float:
-        return -self._fitted.threshold(rate=self.false_alarm_rate)
+        return -self._fitted.threshold(rate=self._rate)
 
     def decision_function(self, X: Any) -> np.ndarray:
         """Negative for outliers."""
@@ -137,11 +154,19 @@ class Detector(OutlierMixin, BaseEstimator):
 
     def explain(self, X: Any, neighbours: int = 3) -> Explanation:
         """Each item's `heat` map, and the names of its `nearest` normal items."""
-        return self._fitted.explain(open_data(X), neighbours)
+        return self._fitted.explain(self._opened(X), neighbours)
 
-    def calibrate(self, X: Any) -> "Detector":
-        """Take p-values from the normal items `X`, which training must not have seen."""
-        self._fitted.recalibrate(self._scored(X), self.false_alarm_rate)
+    def inspect(self, X: Any) -> Inspection:
+        """In one pass: `score`, `p_value`, `outlier`, and each photo's `heat`, `mask` and `boxes`.
+
+        The last three are in the photo's own pixels. A higher score is more unusual.
+        """
+        return inspect(self._fitted, self._opened(X), self._rate)
+
+    def calibrate(self, X: Any, *, add: bool = False) -> "Detector":
+        """Take p-values from the new normal items `X`, or `add` those to the present ones."""
+        source = open_photos(self._opened(X)).source
+        log.info(recalibrate(self._fitted, source, self._rate, add))
         return self
 
     def __sklearn_is_fitted__(self) -> bool:
@@ -153,4 +178,26 @@ class Detector(OutlierMixin, BaseEstimator):
         return self.ensemble_
 
     def _scored(self, X: Any) -> Scored:
-        return self._fitted.score(open_data(X))
+        return self._fitted.score(self._opened(X))
+
+    @property
+    def _rate(self) -> float:
+        return Settings.parse({"false_alarm_rate": self.false_alarm_rate}).false_alarm_rate
+
+    def _adopt(self, ensemble: FittedDetector) -> None:
+        self.ensemble_, spec = ensemble, ensemble.spec.input
+        for name in ("n_features_in_", "feature_names_in_"):
+            self.__dict__.pop(name, None)
+        if len(spec.shape) == 1:
+            self.n_features_in_ = spec.shape[0]
+        if spec.reading.columns:
+            self.feature_names_in_ = np.array(spec.reading.columns, object)
+
+    def _opened(self, X: Any) -> Source:
+        source = open_data(X)
+        if hasattr(self, "n_features_in_") and getattr(X, "ndim", None) == 2:
+            try:
+                validate_data(self, X, reset=False, skip_check_array=True)  # the columns' names
+            except ValueError as error:
+                raise NadsError(str(error)) from None
+        return source

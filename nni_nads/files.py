@@ -2,7 +2,9 @@
 
 import json
 import os
+import shutil
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,41 +16,69 @@ from .errors import NadsError
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Yield a draft beside `path` to write to; it replaces `path` if the block succeeds."""
-    draft = path.with_name(f".draft-{path.name}")
+    """Yield a draft to write to; it takes the place of `path` if the block succeeds.
+
+    A link keeps pointing where it did, and a file keeps its mode. A pipe or a device is no file
+    to replace, and is itself yielded.
+    """
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.is_dir():
+            raise NadsError(f"Cannot write {path}: it is a folder. Name a file.")
+        if is_stream(path):
+            yield path
+            return
+        target = Path(os.path.realpath(path))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        draft = target.with_name(f".draft-{os.getpid()}-{target.name[-40:]}")
         try:
+            draft.write_bytes(b"")
             yield draft
             with draft.open("rb+") as file:
                 os.fsync(file.fileno())
-            draft.replace(path)
+            _replace(target, draft)
         finally:
             draft.unlink(missing_ok=True)
     except OSError as error:
         raise NadsError(f"Cannot write {path}: {error.strerror or error}.") from error
 
 
+def is_stream(path: Path) -> bool:
+    """/dev/stdout is one even where the shell sends it to a file."""
+    is_descriptor = path.absolute().parent in map(Path, ("/dev", "/dev/fd", "/proc/self/fd"))
+    return path.exists() and (is_descriptor or not path.is_file())
+
+
+def _replace(target: Path, draft: Path) -> None:
+    if target.exists():
+        if target.stat().st_nlink > 1:  # its other names must see the new content too
+            shutil.copyfile(draft, target)
+            return
+        shutil.copymode(target, draft)
+    draft.replace(target)
+
+
 @contextmanager
 def locked(folder: Path, name: str) -> Iterator[None]:
     """Hold the lock of that name in `folder`, or refuse at once."""
     lock = FileLock(folder / f".{name}.lock", timeout=0)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except Timeout:
-        raise NadsError(f"Another process is working in {folder}.") from None
-    except OSError as error:
-        raise NadsError(f"Cannot write {folder}: {error.strerror}.") from error
-    try:
-        yield
-    finally:
-        lock.release()
+    # Only the thread that took the lock can give it back, and a tuner ends on another thread.
+    with ThreadPoolExecutor(1) as keeper:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            keeper.submit(lock.acquire).result()
+        except Timeout:
+            raise NadsError(f"Another process is working in {folder}.") from None
+        except OSError as error:
+            raise NadsError(f"Cannot write {folder}: {error.strerror}.") from error
+        try:
+            yield
+        finally:
+            keeper.submit(lock.release).result()
 
 
 def write_bytes(path: Path, content: bytes) -> None:
-    with atomic(path) as draft:
-        draft.write_bytes(content)
+    with atomic(path) as draft, draft.open("ab") as file:  # a stream must not be cut short
+        file.write(content)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -63,6 +93,8 @@ def write_json(path: Path, content: Any) -> None:
 def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
+    except OSError as error:
+        raise NadsError(f"Cannot read {path}: {error.strerror}.") from error
     except ValueError as error:
         raise NadsError(f"{path} is damaged: {error}.") from error
 

@@ -1,10 +1,21 @@
 """What this machine offers."""
 
+import ctypes
+import os
+import platform
+from pathlib import Path
+from typing import Literal
+
 import torch
 
 
 def device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def device_count() -> int:
+    """GPUs, or without any the processes that can each have a core."""
+    return torch.cuda.device_count() or max(2, os.cpu_count() or 1)
 
 
 def has_bfloat16() -> bool:
@@ -18,11 +29,42 @@ def uses_bfloat16(precision: str) -> bool:
     return precision == "bfloat16" and has_bfloat16()
 
 
+def native_precision(wanted: str) -> Literal["float32", "bfloat16"]:
+    return "bfloat16" if uses_bfloat16(wanted) else "float32"
+
+
+def keep_freed_memory() -> None:
+    """For our own processes. glibc gives each large tensor fresh pages, at a sixth of the time."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold, library = -1, -3, ctypes.CDLL(None)
+        library.mallopt(trim_threshold, 128 << 20)
+        library.mallopt(mmap_threshold, 32 << 20)
+
+
 def memory() -> int:
-    """The bytes that training may fill: the GPU's, or the main memory within any limit on it."""
+    """The bytes that training may fill: the GPU's, or the main memory within every limit on it."""
     import psutil
 
     if torch.cuda.is_available():
         return torch.cuda.get_device_properties(0).total_memory
-    limits = psutil.Process().rlimit(psutil.RLIMIT_DATA) if psutil.LINUX else ()
-    return min([psutil.virtual_memory().total, *(limit for limit in limits if limit > 0)])
+    process = psutil.Process()
+    used, limits = process.memory_info(), [psutil.virtual_memory().total, *cgroup_limits()]
+    room = [limit - used.rss for limit in limits]
+    if psutil.LINUX:
+        for kind, taken in ((psutil.RLIMIT_DATA, used.data), (psutil.RLIMIT_AS, used.vms)):
+            if (limit := process.rlimit(kind)[0]) > 0:
+                room.append(limit - taken)
+    return max(0, min(room))
+
+
+def cgroup_limits(root: Path = Path("/")) -> list[int]:
+    """The memory limits of this process's control groups and their parents, in either version."""
+    listing, limits = root / "proc/self/cgroup", []
+    for line in listing.read_text().splitlines() if listing.exists() else ():
+        _, controller, group = line.split(":", 2)
+        name = "memory.limit_in_bytes" if controller == "memory" else "memory.max"
+        for own in (Path(group), *Path(group).parents):
+            path = root / "sys/fs/cgroup" / controller / own.relative_to("/") / name
+            if path.exists() and (text := path.read_text().strip()).isdecimal():
+                limits.append(int(text))
+    return limits

@@ -82,7 +82,7 @@ class Budget(NamedTuple):
 
 
 _STANDARD = Budget(400_000, 150_000, 280, 32_768)
-BUDGETS = {"quick": Budget(90_000, 50_000, 70, 8192), "standard": _STANDARD, "paper": _STANDARD}
+BUDGETS = {"quick": Budget(128_000, 50_000, 70, 8192), "standard": _STANDARD, "paper": _STANDARD}
 
 # Keys for which leaving them out may mean something other than the default of `Settings`.
 VARIES = {"max_items"}.union(*PIXELS.values(), *VECTOR.values(), *MAP.values())
@@ -96,6 +96,7 @@ _MAX_EPOCHS = {"quick": 25, "standard": 100}  # so that little data takes little
 _MIN_STEPS = 30
 
 PIXEL_SIDE = {"quick": 32, "standard": 32, "paper": 64}  # larger images shrink to this area
+MAX_DEFECTS = 200  # known ones
 BACKBONE_SIDE = 224
 DEFAULT_BACKBONE = "dinov2-small"
 

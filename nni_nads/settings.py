@@ -5,7 +5,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    ValidationError,
+    field_validator,
+)
 
 from .data.names import resolve
 from .errors import NadsError
@@ -20,100 +28,116 @@ Rate = Annotated[float, Field(gt=0, lt=1)]
 Unit = Literal["nats", "bits_per_dim"]
 
 
+def _text(value: Any) -> str:
+    """pydantic's own `str` refuses a file name that is not UTF-8."""
+    if not isinstance(value, str | Path):
+        raise ValueError("it should be a text or a path")
+    return str(value)
+
+
+Text = Annotated[str, PlainValidator(_text), PlainSerializer(lambda text: text, return_type=Any)]
+
+
+def about(default: Any, description: str) -> Any:
+    return Field(default=default, description=description)
+
+
 class Settings(BaseModel):
     """The defaults are those of the `quick` preset on pixels; `presets.py` holds the others."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     # Data
-    data: str | None = None
-    inliers: str | None = Field(default=None, description="Normal data to evaluate on.")
-    outliers: tuple[str, ...] = ()
-    out: str | None = None
-    defects: str | None = Field(
-        default=None, description="A few known bad photos, which guide the search."
+    data: Text | None = about(None, "The normal items.")
+    defects: Text | None = about(None, "A few known bad photos, which guide the search.")
+    smallest_defect: Annotated[float, Field(ge=1)] | None = about(
+        None, "The width, in pixels, of the smallest defect to find."
     )
-    smallest_defect: Annotated[float, Field(ge=1)] | None = Field(
-        default=None, description="The width, in pixels, of the smallest defect to find."
+    region: Text | None = about(None, "A picture that is white where the detector is to look.")
+    exclude: tuple[Text, ...] = about((), "Files or folders to leave out, such as '*_raw.png'.")
+    false_alarm_rate: Rate = about(0.05, "The share of normal items to flag.")
+    preset: Preset = about("quick", "The budget: minutes, an hour, or the paper's days on GPUs.")
+    inliers: Text | None = about(None, "Normal data to evaluate on.")
+    outliers: tuple[Text, ...] = about((), "Outlier data to evaluate on.")
+    out: Text | None = about(None, "The run folder.")
+    objective: Literal["auto", "defects", "likelihood"] = about(
+        "auto", "What the search raises. The paper's is likelihood."
     )
-    objective: Literal["auto", "defects", "likelihood"] = Field(
-        default="auto", description="What the search raises: defects or likelihood (the paper's)."
-    )
-    preset: Preset = Field(default="quick", description="quick, standard or paper.")
-    seed: Annotated[int, Field(ge=0)] = 0
-    features: str = Field(
-        default="auto", description="A backbone such as dinov2-small; none for pixels."
-    )
-    views: tuple[str, ...] = Field(
-        default=(), description="What to model, such as map,pixels; else it follows from features."
-    )
-    size: tuple[Side, Side] | None = Field(
-        default=None, description="The resolution: 224, or 192x256."
-    )
-    bits: Annotated[int, Field(ge=1, le=8)] = 8
-    max_items: Count = 20_000
-    keep_folders: bool = Field(default=False, description="Keep each subfolder within one split.")
+    seed: Annotated[int, Field(ge=0)] = about(0, "Decides the splits, the search and the training.")
+    features: Text = about("auto", "A backbone such as dinov2-small; none for pixels.")
+    views: tuple[str, ...] = about((), "What to model, such as map,pixels; else features decides.")
+    size: tuple[Side, Side] | None = about(None, "The resolution: 224, or 192x256.")
+    bits: Annotated[int, Field(ge=1, le=8)] = about(8, "The depth that modelled pixels are cut to.")
+    max_items: Count = about(20_000, "A larger set is sampled at random.")
+    keep_folders: bool = about(False, "Keep each subfolder within one split.")
 
     # The flow
-    space: str = "glow"
-    levels: Count = 2
-    depth: Count = 4
-    width: Count = 32
-    shared_cells: bool = False
-    extra_operations: tuple[str, ...] = Field(
-        default=(), description="Installed operations that each edge may choose, beside ours."
-    )
+    space: str = about("glow", "The search space: glow, plain-glow, feature-map, vector or yours.")
+    levels: Count = about(2, "How often the flow halves the image's sides.")
+    depth: Count = about(4, "Coupling steps in each level.")
+    width: Count = about(32, "Channels in a cell; the CPU kernel needs a multiple of 16.")
+    shared_cells: bool = about(False, "One set of choices for all steps of a level.")
+    extra_operations: tuple[str, ...] = about((), "Installed operations that an edge may choose.")
 
     # The search
-    strategy: Literal["nads", "darts", "gumbel-darts", "uniform", "fixed"] = "nads"
-    search_steps: Count = 1500
-    search_batch_size: Count = 8
-    samples: Count = 4
-    temperature: Positive = 1.5
-    final_temperature: Positive = 0.5
-    search_lambda: NonNegative = 1.0
-    search_unit: Unit = "bits_per_dim"
-    arc_learning_rate: NonNegative = 0.03
-    warmup: Annotated[float, Field(ge=0, le=1)] = 0.0
-    entropy_floor: NonNegative = 0.0
-    estimator: Literal["relaxed", "hard"] = "hard"
-    prune_below: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    strategy: Literal["nads", "darts", "gumbel-darts", "uniform", "fixed"] = about(
+        "nads", "How members are chosen. The last two do not search."
+    )
+    search_steps: Count = about(1500, "Steps of the search.")
+    search_batch_size: Count = about(8, "Items in a step of the search.")
+    samples: Count = about(4, "Architectures drawn in a step.")
+    temperature: Positive = about(1.5, "Of the relaxed draws, at the start.")
+    final_temperature: Positive = about(0.5, "Of the relaxed draws, at the end.")
+    search_lambda: NonNegative = about(1.0, "The variance's weight in the search's WAIC.")
+    search_unit: Unit = about("bits_per_dim", "Of the log-likelihood in the search's WAIC.")
+    arc_learning_rate: NonNegative = about(0.03, "Of the architectures' logits.")
+    warmup: Annotated[float, Field(ge=0, le=1)] = about(
+        0.0, "The share of the search in which only the weights learn."
+    )
+    entropy_floor: NonNegative = about(0.0, "Nats a choice, below which logits are pushed back.")
+    estimator: Literal["relaxed", "hard"] = about(
+        "hard", "Hard draws run only their own operations; relaxed ones are the paper's."
+    )
+    prune_below: Annotated[float, Field(ge=0, lt=1)] = about(
+        0.0, "Candidates less likely than this stop being run."
+    )
 
     # The members
-    members: Annotated[int, Field(ge=1, le=100)] = 5
-    member_steps: Count = 2500
-    batch_size: Count = 16
-    learning_rate: Positive = 1e-2
-    optimizer: Optimizer = "soap"
-    decay: bool = True
-    warm_start: bool = True
+    members: Annotated[int, Field(ge=1, le=100)] = about(5, "The size of the ensemble.")
+    member_steps: Count = about(2500, "Steps of each member's training.")
+    batch_size: Count = about(16, "Items in a step of a member's training.")
+    learning_rate: Positive = about(1e-2, "Of the weights, in the search too.")
+    optimizer: Optimizer = about("soap", "Of the weights, in the search too.")
+    decay: bool = about(True, "Warm the learning rate up, and then let it fall to zero.")
+    warm_start: bool = about(True, "Start members from the search's shared weights.")
 
     # The detector
-    weighting: Literal["uniform", "probability"] = "uniform"
-    score_lambda: NonNegative = 1.0
-    score_unit: Unit = "nats"
-    extra_scores: tuple[str, ...] = Field(
-        default=(), description="Installed scores to fit and calibrate, beside ours."
-    )
-    false_alarm_rate: Rate = Field(default=0.05, description="The share of normal items to flag.")
+    weighting: Literal["uniform", "probability"] = about("uniform", "Of the members.")
+    score_lambda: NonNegative = about(1.0, "The variance's weight in the score waic.")
+    score_unit: Unit = about("nats", "Of the log-likelihood in the scores.")
+    extra_scores: tuple[str, ...] = about((), "Installed scores to fit and calibrate, beside ours.")
 
     # The hardware
-    devices: Count = 1
-    precision: Literal["float32", "bfloat16"] = "float32"
-    recompute: bool | None = None
+    devices: Count = about(1, "More than one runs DDP.")
+    precision: Literal["float32", "bfloat16"] = about(
+        "float32", "Of backbones and coupling networks; bfloat16 only where it is native."
+    )
+    recompute: bool | None = about(None, "Recover activations by inversion, to save memory.")
 
-    @field_validator("data", "inliers", "defects", "out", "features", mode="before")
-    @classmethod
-    def _path_as_text(cls, value: Any) -> Any:
-        return str(value) if isinstance(value, Path) else value
-
-    @field_validator("outliers", mode="before")
+    @field_validator("outliers", "exclude", mode="before")
     @classmethod
     def _one_or_many(cls, value: Any) -> Any:
         values = [value] if isinstance(value, str | Path) else value or ()
-        return (
-            [cls._path_as_text(v) for v in values] if isinstance(values, list | tuple) else values
-        )
+        if not isinstance(values, list | tuple):
+            return values
+        texts = [_text(own) for own in values]
+        return [text for k, text in enumerate(texts) if text not in texts[:k]]
+
+    @field_validator("false_alarm_rate", mode="before")
+    @classmethod
+    def _as_typed(cls, value: Any) -> Any:
+        """In float32, 0.01 is a little less, and would ask for one more calibration item."""
+        return str(value) if hasattr(value, "dtype") else value
 
     @field_validator("views", "extra_operations", "extra_scores", mode="before")
     @classmethod
@@ -145,7 +169,8 @@ class Settings(BaseModel):
 
     def given(self) -> dict[str, Any]:
         """The keys that were set, as JSON values."""
-        return self.model_dump(mode="json", exclude_unset=True)
+        values = self.model_dump(exclude_unset=True)  # its JSON mode refuses a Latin-1 file name
+        return {key: list(own) if isinstance(own, tuple) else own for key, own in values.items()}
 
     def anchored(self, base: Path) -> "Settings":
         """With relative paths taken from `base`, so that they hold in any working directory."""
@@ -155,8 +180,8 @@ class Settings(BaseModel):
                 values[key] = resolve(values[key], base)
         if self.outliers:
             values["outliers"] = [resolve(text, base) for text in self.outliers]
-        if self.out is not None:
-            values["out"] = str((base / Path(self.out).expanduser()).resolve())
+        for key in values.keys() & {"out", "region"}:
+            values[key] = str((base / Path(values[key]).expanduser()).resolve())
         backbone, plus, pixels = self.features.partition("+")
         if backbone not in ("", "auto", "none") and (base / backbone).is_dir():
             values["features"] = f"{(base / backbone).resolve()}{plus}{pixels}"

@@ -1,4 +1,5 @@
 import json
+import logging
 import os
 
 import pytest
@@ -83,7 +84,7 @@ def toy_backbone(tmp_path_factory):
 
     torch.manual_seed(0)
     folder = tmp_path_factory.mktemp("toy")
-    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    sizes = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2}
     config = transformers.Dinov2Config(**sizes, image_size=224, patch_size=28)
     transformers.Dinov2Model(config).save_pretrained(folder)
     return str(folder)
@@ -101,3 +102,10 @@ def nads(capsys):
         return stopped.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture(autouse=True)
+def logged():
+    """The command line takes the messages for itself, and `caplog` would miss them ever after."""
+    logger = logging.getLogger("nni_nads")
+    logger.handlers, logger.propagate = [], True

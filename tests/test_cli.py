@@ -11,8 +11,10 @@ from nni.experiment import ExperimentConfig
 from PIL import Image
 from sklearn.metrics import roc_auc_score
 
+import nni_nads
 from nni_nads import Detector
 from nni_nads.data.reader import open_data
+from nni_nads.settings import Settings
 
 
 def test_score_writes_a_row_for_every_image_readable_or_not(nads, digits_run, tmp_path):
@@ -61,10 +63,49 @@ def test_sample_draws_a_grid(nads, digits_run, tmp_path):
     assert grid.std() > 30
 
 
-def test_calibrate_stores_the_new_calibration(nads, digits_run, tmp_path):
+def test_calibrate_adds_keeps_the_previous_and_says_what_changed(nads, digits_run, tmp_path):
     run = shutil.copytree(digits_run, tmp_path / "run")
+    before = len(Detector.load(run).ensemble_.calibration())
+    told = nads("calibrate", run, "digits:test@0-1", "--add", "--out", tmp_path / "more")[1]
+    assert f"on {before + 71} items, in place of {before}" in told
+    assert (
+        "is calibrated on them already"
+        in nads("calibrate", tmp_path / "more", "digits:test@1", "--add")[2]
+    )
+
     assert nads("calibrate", run, "digits:test", "--false-alarm-rate", 0.01)[0] == 0
     assert (Detector.load(run).predict("digits:test") == -1).sum() == 2
+    (run / "detector/detector-before-1.json").replace(run / "detector/detector.json")
+    assert Detector.load(run).offset_ == Detector.load(digits_run).offset_
+
+
+def test_calibration_items_far_above_the_rest_are_named(nads, digits_run, tmp_path):
+    images = open_data("digits:test@0-1").read(range(60), (1, 8, 8)).values
+    images[17] = 255
+    np.save(tmp_path / "new.npy", images)
+    messages = nads("calibrate", digits_run, tmp_path / "new.npy", "--out", tmp_path / "out")[2]
+    assert "far above the rest: 17" in messages
+
+
+def test_update_accepts_whole_items_and_raises_no_score(nads, digits_run, tmp_path):
+    assert nads("update", digits_run, "--normal", "digits:train@4", "--out", tmp_path)[0] == 0
+    old, new = (Detector.load(run) for run in (digits_run, tmp_path))
+    assert (new.score_samples("digits:test") >= old.score_samples("digits:test")).all()
+    fours, others = (
+        [(d.predict(f"digits:test@{k}") == -1).mean() for d in (old, new)] for k in (4, 7)
+    )
+    assert fours[0] > 0.8 > 0.4 > fours[1]
+    assert others[1] == others[0]
+
+
+def test_info_version_and_help(nads, digits_run):
+    assert nads("--version")[1] == f"nni-nads {nni_nads.__version__}\n"
+    facts = json.loads(nads("info", digits_run, "--json")[1])
+    assert facts["threshold"] == -Detector.load(digits_run).offset_
+    assert "2 flows on pixels" in nads("info", digits_run)[1]
+    assert all(field.description for field in Settings.model_fields.values())
+    text = nads("fit", "--help")[1]
+    assert text.index("--smallest-defect") < text.index("More settings") < text.index("--depth")
 
 
 def test_init_writes_a_config_that_nni_accepts(nads, tmp_path, monkeypatch):

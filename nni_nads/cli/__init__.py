@@ -1,13 +1,15 @@
 """`nads`: parses, calls, prints. Each command imports only what it needs, to start quickly."""
 
+import io
 import sys
+from typing import Annotated
 
 import typer
 
 from ..errors import NadsError
-from .fitting import calibrate, fit, init
+from .fitting import calibrate, fit, init, update
 from .research import compare, figures
-from .scoring import evaluate, export, report, sample, score
+from .scoring import evaluate, export, info, report, sample, score
 from .terminal import console, show_messages
 
 app = typer.Typer(
@@ -17,8 +19,26 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-for command in (init, fit, score, evaluate, calibrate, report, sample, compare, figures, export):
+for command in (fit, evaluate, score, report, update, calibrate, info, export):
     app.command()(command)
+for command in (init, compare, figures, sample):
+    app.command(rich_help_panel="For research")(command)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from .. import __version__
+
+        print(f"nni-nads {__version__}")
+        raise typer.Exit
+
+
+_VERSION = typer.Option("--version", callback=_print_version, help="Print the version.")
+
+
+@app.callback()
+def _common(version: Annotated[bool, _VERSION] = False) -> None:
+    pass
 
 
 def _repeat_outliers_flag(words: list[str]) -> list[str]:
@@ -33,6 +53,9 @@ def _repeat_outliers_flag(words: list[str]) -> list[str]:
 
 def main(arguments: list[str] | None = None) -> None:
     show_messages()
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # a file's name need not be UTF-8
+            stream.reconfigure(errors="backslashreplace")
     try:
         app(
             _repeat_outliers_flag(sys.argv[1:] if arguments is None else arguments),

@@ -1,13 +1,23 @@
 """The commands that make a detector, or change one."""
 
+import itertools
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
-from ..errors import NadsError
-from ..files import write_text
-from .options import Data, Outliers, Rate, RunFolder, load_detector, settings_from, with_settings
+from ..errors import NadsError, require_nni
+from ..files import write_bytes, write_text
+from .options import (
+    Data,
+    Exclude,
+    Outliers,
+    Rate,
+    RunFolder,
+    load_detector,
+    settings_from,
+    with_settings,
+)
 from .terminal import console, print_metrics, progress_bars
 
 
@@ -37,12 +47,19 @@ def fit(
     outliers: Outliers = None,
     **given: Any,
 ) -> None:
-    """Search, train and calibrate a detector on the normal items in DATA."""
-    from ..data.reader import open_data
+    """Search, train and calibrate a detector on the normal items in DATA.
+
+    Of a folder in the layout of MVTec or VisA, the good training photos are taken, and the test
+    photos are evaluated on.
+    """
+    from .. import hardware
+    from ..data.layouts import open_normal
     from ..pipeline.run import Run
 
     run = Run(settings_from(data=data, out=out, outliers=outliers, **given))
-    source = open_data(data)  # bad data is refused before NNI's slow import
+    source = open_normal(data, run.settings.exclude)  # refused, if bad, before NNI's slow import
+    require_nni()
+    hardware.keep_freed_memory()
     from ..pipeline import stages
 
     with progress_bars() as watch:
@@ -51,13 +68,53 @@ def fit(
     print(f"The detector is in {run.detector}, its metrics in {run.metrics_file}.")
 
 
-def calibrate(run: RunFolder, data: Data, false_alarm_rate: Rate = None) -> None:
-    """Take the p-values from new normal items, without retraining."""
-    from ..data.reader import open_data
-    from ..detection.storage import locate
+def update(
+    run: RunFolder,
+    out: Annotated[Path, Option(help="The folder of the new detector. The old one stays.")],
+    normal: Annotated[
+        str | None, Option(metavar="DATA", help="New good items, or the report's false alarms.")
+    ] = None,
+    defects: Annotated[str | None, Option(metavar="DATA", help="New known bad photos.")] = None,
+    exclude: Exclude = None,
+) -> None:
+    """Make a new detector that knows more, with no new search."""
+    from .. import hardware
+    from ..data.layouts import open_normal, open_photos
+    from ..pipeline.update import update
 
-    source, detector = open_data(data), load_detector(run)
+    good = open_normal(normal, exclude or ()) if normal else None
+    bad = open_photos(defects).source if defects else None
+    if bad:
+        require_nni()
+    hardware.keep_freed_memory()
     with progress_bars() as watch:
-        detector.recalibrate(detector.score(source, watch), false_alarm_rate)
-    detector.save(locate(run))
-    print(f"Calibrated on {len(detector.calibration())} items.")
+        done = update(run, out, good, bad, watch).spec.updates[-1]
+    print(f"The detector in {out} has learned {done.normal} good items and {done.defects} defects.")
+
+
+def calibrate(
+    run: RunFolder,
+    data: Data,
+    false_alarm_rate: Rate = None,
+    add: Annotated[bool, Option("--add", help="Add to the present calibration items.")] = False,
+    out: Annotated[Path | None, Option(help="A folder for the result; else RUN changes.")] = None,
+    exclude: Exclude = None,
+) -> None:
+    """Take the p-values from new normal items, without retraining."""
+    from ..data.layouts import open_normal
+    from ..detection.calibration import recalibrate
+    from ..detection.storage import SPEC_FILE, locate
+
+    source, detector, folder = open_normal(data, exclude or ()), load_detector(run), locate(run)
+    if out is not None and (out.is_file() or any(out.glob("[!.]*"))):
+        raise NadsError(f"{out} is not empty. Name a new folder, or leave --out out.")
+    with progress_bars() as watch:
+        print(recalibrate(detector, source, false_alarm_rate, add, watch))
+    if out is not None:
+        detector.save(out)
+        print(f"The calibrated detector is in {out}.")
+        return
+    names = (folder / f"detector-before-{number}.json" for number in itertools.count(1))
+    write_bytes(kept := next(n for n in names if not n.exists()), (folder / SPEC_FILE).read_bytes())
+    detector.save(folder)
+    print(f"The previous calibration is kept. To go back, copy {kept} over {SPEC_FILE}.")

@@ -4,10 +4,11 @@ import inspect
 from collections.abc import Callable
 from inspect import Parameter
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_origin
 
 from typer import Argument, Option
 
+from ..presets import VARIES
 from ..settings import Settings
 
 if TYPE_CHECKING:
@@ -18,25 +19,51 @@ Data = Annotated[str, Argument(help="A folder, an array or IDX file, or a set su
 Inliers = Annotated[str | None, Option(help="Normal data to evaluate on.")]
 Outliers = Annotated[list[str] | None, Option(help="Outlier data to evaluate on; one or several.")]
 Rate = Annotated[float | None, Option(help="The share of normal items to flag, such as 0.01.")]
+AsJson = Annotated[bool, Option("--json", help="Give one JSON object.")]
+Exclude = Annotated[list[str] | None, Option(metavar="GLOB", help="Files or folders to leave out.")]
 Score = Annotated[str, Option(help="default, likelihood, waic, disagreement, typicality or local.")]
+
+
+_MAIN = ("defects", "smallest_defect", "region", "exclude", "false_alarm_rate", "preset", "inliers")
+_TYPES = {int: "INTEGER", float: "NUMBER"}
+_FORMS = {"defects": "DATA", "inliers": "DATA", "region": "MASK", "size": "HxW", "exclude": "GLOB"}
 
 
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
     """Give `command` a flag for every setting that it does not name itself."""
     *own, _ = inspect.signature(command).parameters.values()
     for name, field in Settings.model_fields.items():
-        if name not in command.__annotations__:
-            option = Option(help=field.description, rich_help_panel="Settings (docs/settings.md)")
-            is_switch = field.annotation in (bool, bool | None)
-            kind = Annotated[bool | None, option] if is_switch else Annotated[str | None, option]
-            own.append(Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=kind))
+        if name in command.__annotations__:
+            continue
+        is_switch = field.annotation in (bool, bool | None)
+        default = "" if field.default in (None, ()) else str(field.default).lower()
+        option = Option(
+            help=field.description,
+            metavar=None if is_switch else _FORMS.get(name) or _form_of(field.annotation),
+            show_default=f"{default}, by preset" if name in VARIES else default or False,
+            rich_help_panel=None if name in _MAIN else "More settings (docs/settings.md)",
+        )
+        # They arrive as typed, so that `Settings` judges them as it does YAML and Python.
+        kind = bool if is_switch else list[str] if name == "exclude" else str
+        annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
+        own.append(Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation))
     command.__signature__ = inspect.Signature(own)  # type: ignore[attr-defined]
     return command
 
 
+def _form_of(kind: Any) -> str:
+    if get_origin(kind) is Literal:
+        return "|".join(get_args(kind))
+    if get_origin(kind) is tuple:
+        return "NAME,..."
+    return _form_of(get_args(kind)[0]) if get_args(kind) else _TYPES.get(kind, "NAME")
+
+
 def load_detector(run: Path) -> "FittedDetector":
+    from .. import hardware
     from ..detection.fitted import FittedDetector
 
+    hardware.keep_freed_memory()
     return FittedDetector.load(run)
 
 

@@ -8,8 +8,9 @@ from typing import Annotated
 from typer import Argument, Option
 
 from ..errors import NadsError
-from ..files import atomic, write_bytes, write_text
-from .options import Data, Inliers, Outliers, Rate, RunFolder, Score, load_detector
+from ..files import atomic, is_stream, write_bytes, write_text
+from .options import AsJson, Data, Inliers, Outliers, Rate, RunFolder, Score, load_detector
+from .outputs import check_file, check_folder
 from .terminal import console, print_metrics, progress_bars
 
 
@@ -17,54 +18,70 @@ def score(
     run: RunFolder,
     data: Data,
     score: Score = "default",
-    out: Annotated[Path | None, Option(help="The CSV file; else standard output.")] = None,
+    out: Annotated[Path | None, Option(help="The file to write; else standard output.")] = None,
     false_alarm_rate: Rate = None,
     false_discovery_rate: Annotated[
         float | None, Option(help="Instead, the share of false alarms among the flagged items.")
     ] = None,
+    masks: Annotated[Path | None, Option(help="A folder for each photo's NAME_mask.png.")] = None,
+    overlays: Annotated[
+        Path | None, Option(help="A folder for each photo with its heat and outlines.")
+    ] = None,
+    as_json: AsJson = False,
 ) -> None:
     """Write a CSV with a row for each item: item, score, p_value, outlier."""
     from ..data.reader import open_data
-    from ..detection.conformal import discoveries
-    from ..report.table import write_csv
+    from ..report.verdicts import judge
 
     if false_alarm_rate is not None and false_discovery_rate is not None:
         raise NadsError("Give --false-alarm-rate or --false-discovery-rate, not both.")
-    source, detector = open_data(data), load_detector(run)
-    threshold = detector.threshold(score, false_alarm_rate)
+    source = open_data(data)
+    check_file(out, run, [source])
+    check_folder(masks, data)
+    check_folder(overlays, data)
+    detector, rates = load_detector(run), (false_alarm_rate, false_discovery_rate)
     with progress_bars() as watch:
-        scored = detector.score(source, watch)
-    scores, p = scored.scores[score], detector.p_values(scored, score)
-    flags = (
-        scores > threshold if false_discovery_rate is None else discoveries(p, false_discovery_rate)
-    )
+        verdicts = judge(detector, source, score, *rates, masks, overlays, as_json, watch)
+    write = verdicts.write_json if as_json else verdicts.write_csv
     if out is None:
-        write_csv(sys.stdout, source.names, scores, p, flags)
+        write(sys.stdout)
     else:
-        with atomic(out) as draft, draft.open("w", encoding="utf-8", newline="") as file:
-            write_csv(file, source.names, scores, p, flags)
-    console.print(f"Flagged {flags.sum()} of {len(flags)}, {len(scored.errors)} as unreadable.")
-    if detector.spec.estimate:
-        console.print(detector.spec.estimate.note, style="yellow")
+        with atomic(out) as draft, draft.open("a", encoding="utf-8", newline="") as file:
+            write(file)
+    flags = verdicts.flags
+    console.print(f"Flagged {flags.sum()} of {len(flags)}, {len(verdicts.errors)} as unreadable.")
+    for note in filter(None, [verdicts.drift.advice, (own := detector.spec.estimate) and own.note]):
+        console.print(note, style="yellow")
 
 
 def evaluate(
     run: RunFolder,
-    inliers: Annotated[str, Option(help="Normal data that training never saw.")],
-    outliers: Annotated[list[str], Option(help="Outlier data; one or several.")],
-    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    root: Annotated[str | None, Argument(help="A folder in the layout of MVTec or VisA.")] = None,
+    inliers: Annotated[str | None, Option(help="Or normal data that training never saw,")] = None,
+    outliers: Annotated[list[str] | None, Option(help="and outliers; one set or several.")] = None,
+    false_alarm_rate: Rate = None,
+    as_json: AsJson = False,
 ) -> None:
-    """Measure how well each score tells outliers from inliers."""
-    from ..data.reader import open_data
-    from ..evaluation import metrics
+    """Measure recall and false alarms at the detector's threshold, and how well it ranks."""
+    from ..data.layouts import KnownItems, recognised
+    from ..evaluation.record import record_of
 
-    sources, detector = {name: open_data(name) for name in (inliers, *outliers)}, load_detector(run)
+    if inliers and outliers and not root:
+        known = KnownItems.of(inliers, outliers)
+    elif inliers or outliers or not root:
+        raise NadsError("Give a folder ROOT, or else both --inliers and --outliers.")
+    elif (layout := recognised(root)) and layout.known:
+        console.print(str(layout))
+        known = layout.known
+    else:
+        raise NadsError(
+            f"{root} lacks train/good, test/good and test/<defect>, and is not laid out as VisA "
+            "either. Name the photos with --inliers and --outliers."
+        )
+    detector = load_detector(run)
+    detector.threshold(rate=false_alarm_rate)  # refuses too low a rate before the work
     with progress_bars() as watch:
-        scores = {
-            name: detector.score(source, watch, f"score {Path(name).name}").readable()
-            for name, source in sources.items()
-        }
-    results = metrics.evaluate(scores[inliers], {name: scores[name] for name in outliers})
+        results = record_of(detector, known, watch, false_alarm_rate).results
     if as_json:
         print(json.dumps(results))
     else:
@@ -77,17 +94,47 @@ def report(
     inliers: Inliers = None,
     outliers: Outliers = None,
     out: Annotated[Path | None, Option(help="The HTML file; else RUN/report.html.")] = None,
+    false_alarm_rate: Rate = None,
 ) -> None:
-    """Write one HTML file: the verdict, the most unusual items and why, and the evidence."""
+    """Write one HTML file: the verdict, every item, the most unusual ones and why."""
+    from ..data.layouts import open_photos
     from ..data.reader import open_data
     from ..report.page import render
 
-    new, normal = ((name, open_data(name)) if name else None for name in (data, inliers))
-    known = {name: open_data(name) for name in outliers or ()}
+    new = (data, open_data(data)) if data else None
+    normal = (inliers, open_photos(inliers).source) if inliers else None
+    known = {name: open_photos(name).source for name in outliers or ()}
+    check_file(out, run, [*known.values(), *(own[1] for own in (new, normal) if own)])
     with progress_bars() as watch:
-        page = render(load_detector(run), new, normal, known, watch)
+        page = render(load_detector(run), str(run), new, normal, known, false_alarm_rate, watch)
     write_text(out := out or run / "report.html", page)
-    print(f"The report is in {out}.")
+    if not is_stream(out):
+        print(f"The report is in {out}.")
+
+
+def info(run: RunFolder, as_json: AsJson = False) -> None:
+    """Say what a detector was fitted on, what it looks at and how it is calibrated."""
+    from ..detection import storage
+    from ..detection.summary import summary
+
+    facts = summary(storage.load(storage.locate(run))[0])
+    if as_json:
+        print(json.dumps(facts))
+        return
+    del facts["settings"]
+    facts["shape"], facts["threshold"] = (
+        "x".join(map(str, facts["shape"])),
+        f"{facts['threshold']:.4g}",
+    )
+    facts["scores"], facts["columns"] = (
+        ", ".join(facts[key] or ()) for key in ("scores", "columns")
+    )
+    facts["updates"] = [
+        "{date}: {normal} good, {defects} bad".format(**u) for u in facts["updates"]
+    ]
+    for name, value in facts.items():
+        for k, line in enumerate(value if isinstance(value, list) else [value] if value else ()):
+            print(f"{'' if k else name.replace('_', ' '):<19}{line}")
 
 
 def sample(
@@ -102,6 +149,7 @@ def sample(
 
     from ..report.pictures import as_image, png
 
+    check_file(out, run)
     write_bytes(out, png(as_image(make_grid(load_detector(run).sample(count, temperature, seed)))))
 
 
@@ -113,6 +161,7 @@ def export(
     """Write a torch.export program, which serves the detector with torch alone."""
     from ..detection import export
 
+    check_file(out, run)
     detector = load_detector(run)
     export.export(detector, out, score)
     shape = ", ".join(map(str, detector.reader.shape))

@@ -60,12 +60,12 @@ def fit_classifier(run: Run, method: str, auxiliary: str | None, watch: Watcher)
         if method == "outlier-exposure":
             exposure = _auxiliary(run, plan, auxiliary, training[:_MAX_AUXILIARY])
         checkpoint = run.checkpoint(CLASSIFIER, "pixels")
-        with Board(run.tensorboard / CLASSIFIER) as board:
-            for step, loss in baselines.train(
-                model, training, labels[plan.training], exposure, sizes, checkpoint
-            ):
-                board.scalars({"loss": loss}, step)
-                watch(Progress(CLASSIFIER, step, sizes.member_steps))
+        board = Board(run.tensorboard / CLASSIFIER)
+        for step, loss in baselines.train(
+            model, training, labels[plan.training], exposure, sizes, checkpoint
+        ):
+            board.scalars({"loss": loss}, step)
+            watch(Progress(CLASSIFIER, step, sizes.member_steps))
 
         figures = {
             "parameters": sum(parameter.numel() for parameter in model.parameters()),

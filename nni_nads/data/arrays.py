@@ -1,18 +1,22 @@
 """Arrays, in memory or mapped from disk: rows of numbers, or images of one size."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 
 from ..errors import NadsError
-from .pixels import channels_last, check_size, conform, to_uint8, white_level
-from .source import Loaded, Mapped, Shape, Source, check_image_shape, describe
+from .masks import confined
+from .pixels import channels_last, check_size, conform, needs_white, to_uint8, white_level
+from .reading import Reading, learned_levels, learned_offsets
+from .source import Loaded, Mapped, Shape, Source, check_image_shape, describe, spread
 
 __all__ = ["as_array", "open_array"]
 
 CHUNK_BYTES = 1 << 24
+_SAMPLED_ROWS = 4096
 
 
 def as_array(data: Any) -> np.ndarray:
@@ -28,7 +32,8 @@ def as_array(data: Any) -> np.ndarray:
     except (TypeError, ValueError) as error:
         raise NadsError(f"Cannot read this {type(data).__name__} as numbers: {error}") from error
     if array.dtype.kind not in "biuf":
-        raise NadsError(f"The data must be real numbers, not {array.dtype}.")
+        cause = "Complex data not supported. " * (array.dtype.kind == "c")
+        raise NadsError(f"{cause}The data must be real numbers, not {array.dtype}.")
     return array
 
 
@@ -39,7 +44,7 @@ def open_array(data: Any, labels: np.ndarray | None = None) -> Source:
     if array.ndim not in (2, 3, 4):
         raise NadsError(
             "An array must be rows (n, D), grey images (n, H, W), or images (n, H, W, C) or "
-            f"(n, C, H, W), but this one has shape {array.shape}."
+            f"(n, C, H, W), but this one has shape {array.shape}. Reshape your data."
         )
     if array.ndim == 3 and array.shape[2] in (1, 3, 4) and array.shape[1] > 4:
         raise NadsError(
@@ -48,7 +53,11 @@ def open_array(data: Any, labels: np.ndarray | None = None) -> Source:
         )
     if labels is not None and labels.shape != (len(array),):
         raise NadsError(f"There are {len(array)} items, but labels of shape {labels.shape}.")
-    return Rows(array, labels) if array.ndim == 2 else ImageArray(channels_last(array), labels)
+    if array.ndim > 2:
+        return ImageArray(channels_last(array), labels)
+    columns = tuple(getattr(data, "columns", ()))
+    is_named = bool(columns) and all(isinstance(column, str) for column in columns)
+    return Rows(array, labels, columns if is_named else None)
 
 
 class ArraySource(Source):
@@ -66,6 +75,16 @@ class ArraySource(Source):
 
 
 class Rows(ArraySource):
+    def __init__(
+        self, array: np.ndarray, labels: np.ndarray | None, columns: tuple[str, ...] | None
+    ) -> None:
+        super().__init__(array, labels)
+        self.columns = columns
+
+    def _learn_reading(self, indices: np.ndarray) -> Reading:
+        sample = self.array[spread(indices, _SAMPLED_ROWS)]
+        return Reading(offsets=learned_offsets(sample), columns=self.columns)
+
     def _shape(self, indices: np.ndarray) -> Shape:
         return self.array.shape[1:]
 
@@ -76,21 +95,31 @@ class Rows(ArraySource):
                 f"Expected {describe(shape)}, but the data holds {describe(self.shape)}.{advice}"
             )
         with np.errstate(over="ignore"):
-            values = self.array[indices].astype(np.float32, order="C")
-        errors = _zero_non_finite(values, "The row holds NaN, infinity or a number beyond float32.")
+            rows = self.array[indices] - np.array(self.reading.offsets or 0.0)
+            values = rows.astype(np.float32, order="C")
+        names, is_finite = self.columns or range(shape[0]), np.isfinite(values)
+        errors = {
+            row: f"Column {names[is_finite[row].argmin()]!r} holds NaN, infinity or a number "
+            "beyond float32."
+            for row in np.flatnonzero(~is_finite.all(1)).tolist()
+        }
+        values[list(errors)] = 0
         return Loaded(torch.from_numpy(values), errors)
 
 
 class ImageArray(ArraySource):
-    """Images `(n, H, W, C)`. Their range is settled here, over the whole array."""
+    """Images `(n, H, W, C)`."""
 
     def __init__(self, array: np.ndarray, labels: np.ndarray | None) -> None:
         super().__init__(array, labels)
         check_size(*array.shape[1:3])
-        kind = array.dtype.kind
-        self.white = white_level(self._chunks(np.arange(len(array)))) if kind == "f" else 1
-        if kind == "i" or (kind == "u" and array.itemsize > 2):
-            to_uint8(np.array([array.min(), array.max()]))  # refuses what is not 0..255
+
+    @cached_property
+    def _white(self) -> int:
+        return white_level(self._chunks(np.arange(len(self))))
+
+    def _learn_reading(self, indices: np.ndarray) -> Reading:
+        return Reading(levels=learned_levels(self.array[index] for index in spread(indices)))
 
     def _shape(self, indices: np.ndarray) -> Shape:
         _, height, width, channels = self.array.shape
@@ -105,7 +134,10 @@ class ImageArray(ArraySource):
             if chunk.dtype.kind == "f":
                 failed = _zero_non_finite(chunk, "The image holds NaN or infinity.")
                 errors |= {start + position: cause for position, cause in failed.items()}
-            values[start : start + len(chunk)] = conform(to_uint8(chunk, self.white), shape)
+            levels = self.reading.levels
+            white = self._white if needs_white(chunk, levels) else 1
+            images = confined(to_uint8(chunk, white, levels), self.reading.region)
+            values[start : start + len(chunk)] = conform(images, shape)
             start += len(chunk)
         values[list(errors)] = 0
         return Loaded(torch.from_numpy(values), errors)

@@ -12,16 +12,17 @@ _Y, _X = np.mgrid[:SIDE, :SIDE]
 def cloth(split: str) -> np.ndarray:
     """Grey uint8 photos, the same on every call. Each of the split "defects" has one fault."""
     rng = np.random.default_rng(list(COUNTS).index(split))
-    faults = (_hole, _knot, _loose_thread) if split == "defects" else (lambda photo, _: photo,)
-    photos = [faults[k % len(faults)](_weave(rng), rng) for k in range(COUNTS[split])]
-    return (
-        (np.array(photos) + rng.normal(0, 4, (len(photos), SIDE, SIDE)))
-        .clip(0, 255)
-        .astype(np.uint8)
-    )
+    faults = list(FAULTS.values()) if split == "defects" else [lambda photo, _: photo]
+    photos = [faults[k % len(faults)](weave(rng), rng) for k in range(COUNTS[split])]
+    return developed(np.array(photos), rng)
 
 
-def _weave(rng: Generator) -> np.ndarray:
+def developed(light: np.ndarray, rng: Generator) -> np.ndarray:
+    """With a camera's noise and depth."""
+    return (light + rng.normal(0, 4, light.shape)).clip(0, 255).astype(np.uint8)
+
+
+def weave(rng: Generator) -> np.ndarray:
     tilt, shifts = rng.normal(0, 0.03), rng.uniform(1, 3, 2)
     across, down = (_X + tilt * _Y) / _PITCH + shifts[0], (_Y - tilt * _X) / _PITCH + shifts[1]
     shades = rng.uniform(0.85, 1.1, (2, 2 * SIDE // _PITCH))  # of each thread
@@ -48,3 +49,6 @@ def _knot(photo: np.ndarray, rng: Generator) -> np.ndarray:
 
 def _loose_thread(photo: np.ndarray, rng: Generator) -> np.ndarray:
     return photo + (160 - photo) * _patch(rng, 20, 2.5)
+
+
+FAULTS = {"hole": _hole, "knot": _knot, "loose-thread": _loose_thread}

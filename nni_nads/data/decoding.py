@@ -2,13 +2,14 @@
 
 from functools import cache
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from ..errors import NadsError
-from .pixels import MAX_PIXELS, check_size, to_uint8
+from .pixels import MAX_PIXELS, check_size
+from .tiff import TIFF_SIGNATURES, check_single, read_tiff
 
 __all__ = ["IMAGE_SUFFIXES", "decode", "decode_file", "pixels_of"]
 
@@ -36,9 +37,17 @@ def decode_file(path: Path) -> np.ndarray:
 
 
 def decode(file: IO[bytes]) -> np.ndarray:
+    """Upright `(H, W, C)` at the file's own depth: grey, RGB or RGBA."""
+    if file.read(4) in TIFF_SIGNATURES and (plain := read_tiff(file)) is not None:
+        return _upright(*plain)
     try:
         with Image.open(file, formats=_formats()) as image:
-            return pixels_of(image)
+            # A phone's MPO is one photo, with previews and depth maps beside it.
+            if image.format not in ("MPO", "TIFF"):
+                check_single(getattr(image, "n_frames", 1))
+            check_size(image.height, image.width)
+            deep = _deep_colour(image, file)
+            return pixels_of(image) if deep is None else _upright(deep, _orientation(image))
     except UnidentifiedImageError:
         raise NadsError("The file is damaged, or not an image of a supported format.") from None
     except Image.DecompressionBombError:
@@ -46,15 +55,48 @@ def decode(file: IO[bytes]) -> np.ndarray:
 
 
 def pixels_of(image: Image.Image) -> np.ndarray:
-    """uint8 `(H, W, C)`: grey, RGB or RGBA, turned as the EXIF orientation says."""
     check_size(image.height, image.width)
-    # Pillow opens 16-bit PGM as 32-bit integers.
-    dtype = np.uint16 if (image.format, image.mode) == ("PPM", "I") else None
-    image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):  # `convert` would clip these at 255
-        return to_uint8(np.asarray(image, dtype))[..., None]
-    mode = "RGBA" if image.has_transparency_data else "L" if image.mode in ("1", "L") else "RGB"
-    return np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode)))
+        # Pillow opens 16-bit PGM as 32-bit integers.
+        is_pgm = (image.format, image.mode) == ("PPM", "I")
+        pixels = np.asarray(image, np.uint16 if is_pgm else None)
+    else:
+        grey = image.mode in ("1", "L")
+        mode = "RGBA" if image.has_transparency_data else "L" if grey else "RGB"
+        pixels = np.asarray(image if image.mode == mode else image.convert(mode))
+    return _upright(np.atleast_3d(pixels), _orientation(image))
+
+
+def _deep_colour(image: Any, file: IO[bytes]) -> np.ndarray | None:
+    """Pillow keeps only the upper 8 bits of colour, which may be all that is not in use."""
+    if len(image.getbands()) == 1 or image.format not in ("PNG", "JPEG2000", "PPM"):
+        return None
+    *_, offset, coding = image.tile[0]
+    if image.format == "PPM" and (image.tile[0][0], coding[-1]) == ("ppm", 65535):
+        file.seek(offset)
+        values = np.frombuffer(file.read(), ">u2", 3 * image.height * image.width)
+        return values.reshape(image.height, image.width, 3)
+    if image.format == "JPEG2000" or ";16" in str(coding):
+        import imagecodecs
+
+        file.seek(0)
+        read = imagecodecs.png_decode if image.format == "PNG" else imagecodecs.jpeg2k_decode
+        pixels = read(file.read())
+        return pixels[..., [0, 0, 0, 1]] if pixels.shape[2] == 2 else pixels
+    return None
+
+
+def _orientation(image: Image.Image) -> object:
+    """Only this tag is read: `exif_transpose` fails where any other has an odd type."""
+    image.load()  # which turns a TIFF itself, and drops its tag
+    return image.getexif().get(ExifTags.Base.Orientation)
+
+
+def _upright(pixels: np.ndarray, orientation: object) -> np.ndarray:
+    if orientation in (5, 6, 7, 8):
+        pixels = pixels.swapaxes(0, 1)
+    pixels = pixels[::-1] if orientation in (3, 4, 7, 8) else pixels
+    return pixels[:, ::-1] if orientation in (2, 3, 6, 7) else pixels
 
 
 @cache

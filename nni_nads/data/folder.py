@@ -13,7 +13,7 @@ from .decoding import IMAGE_SUFFIXES, decode_file
 from .pictures import Pictures
 from .source import Mapped
 
-__all__ = ["ImageFiles", "open_files", "open_folder", "subfolder_labels"]
+__all__ = ["ImageFiles", "open_files", "open_folder", "open_list", "subfolder_labels"]
 
 # What archivers, network drives and Windows leave among photos; often full of thumbnails.
 CLUTTER = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information"}
@@ -28,8 +28,11 @@ class ImageFiles(Pictures):
         super().__init__(names, groups=Mapped(_group, names), labels=labels)
         self.root = root
 
+    def path(self, index: int) -> Path:
+        return self.root / self.names[index]
+
     def _pixels(self, index: int) -> np.ndarray:
-        return decode_file(self.root / self.names[index])
+        return decode_file(self.path(index))
 
     def _content(self, indices: np.ndarray) -> Iterator[bytes]:
         for index in indices:
@@ -60,6 +63,20 @@ def open_files(paths: Sequence[str | os.PathLike[str]]) -> ImageFiles:
     root = Path(os.path.commonpath([file.parent for file in files]))
     names = [file.relative_to(root).as_posix() for file in files]
     return ImageFiles(root, names, subfolder_labels(names))
+
+
+def open_list(path: Path) -> ImageFiles:
+    """A text file with an image's path on each line. Relative ones start at its folder."""
+    from charset_normalizer import from_path
+
+    lines = [line.strip().strip('"') for line in str(from_path(path).best() or "").splitlines()]
+    files = [path.parent / os.path.expanduser(line) for line in lines if line]  # noqa: PTH111
+    if not files:
+        raise NadsError(f"{path} lists no images.")
+    for file in files:
+        if not os.path.isfile(file):  # noqa: PTH113 (which a very long line cannot make raise)
+            raise NadsError(f"{path} lists {file}, which is not a file. Give one path a line.")
+    return open_files(files)
 
 
 def subfolder_labels(names: Sequence[str]) -> np.ndarray | None:

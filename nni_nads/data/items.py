@@ -12,9 +12,9 @@ from PIL import Image
 from ..errors import NadsError
 from .arrays import as_array, open_array
 from .decoding import decode_file, pixels_of
-from .pictures import Pictures, spread
-from .pixels import channels_last, check_size, to_uint8, white_level
-from .source import Mapped, Source
+from .pictures import Pictures
+from .pixels import channels_last, check_size
+from .source import Mapped, Source, spread
 
 __all__ = ["open_items"]
 
@@ -31,14 +31,13 @@ def open_items(items: Any) -> Source:
         return open_array([as_array(_input(items[i])) for i in range(len(items))], _labels(items))
     for array in arrays:
         channels_last(array[None])  # a layout that cannot be read is refused now, not per item
-    white = white_level(array for array in arrays if array.dtype.kind == "f")
-    return ImageItems(items, white)
+    return ImageItems(items)
 
 
 class ImageItems(Pictures):
-    def __init__(self, items: Any, white: int) -> None:
+    def __init__(self, items: Any) -> None:
         super().__init__(Mapped(str, range(len(items))), labels=_labels(items))
-        self.items, self.white = items, white
+        self.items = items
 
     def _pixels(self, index: int) -> np.ndarray:
         item = _input(self.items[index])
@@ -48,7 +47,7 @@ class ImageItems(Pictures):
             return decode_file(Path(item).expanduser())
         pixels = channels_last(as_array(item)[None])[0]
         check_size(*pixels.shape[:2])
-        return to_uint8(pixels, self.white)
+        return pixels
 
 
 def _sample(items: Any) -> Iterator[Any]:

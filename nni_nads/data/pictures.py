@@ -3,39 +3,51 @@
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import TypeVar
 
 import numpy as np
 import torch
 
 from ..errors import NadsError
-from .pixels import conform
-from .source import Loaded, Shape, Source, check_image_shape
+from .masks import confined
+from .pixels import conform, needs_white, to_uint8, white_level
+from .reading import Reading, learned_levels
+from .source import Loaded, Shape, Source, check_image_shape, spread
 
-__all__ = ["Pictures", "spread"]
+__all__ = ["Pictures"]
 
 T = TypeVar("T")
-
-SAMPLE = 64
-
-
-def spread(indices: np.ndarray) -> np.ndarray:
-    """A bounded sample of `indices`, the same on every call."""
-    if len(indices) <= SAMPLE:
-        return indices
-    # Not evenly spaced, since two cameras may take turns in a folder.
-    return indices[np.sort(np.random.default_rng(0).choice(len(indices), SAMPLE, replace=False))]
 
 
 class Pictures(Source):
     @abstractmethod
     def _pixels(self, index: int) -> np.ndarray:
-        """One image as uint8 `(H, W, C)`. Whatever this raises becomes that item's error."""
+        """One image `(H, W, C)` in its own type. Whatever this raises becomes its error."""
+
+    @cached_property
+    def _white(self) -> int:
+        """Of float images, which cannot each say it themselves: one may be nearly black."""
+        images = self._sample(np.arange(len(self)))
+        return white_level(image for image in images if image.dtype.kind == "f")
+
+    def _as_uint8(self, pixels: np.ndarray) -> np.ndarray:
+        levels = self.reading.levels
+        white = self._white if needs_white(pixels, levels) else 1
+        return confined(to_uint8(pixels, white, levels), self.reading.region)
+
+    def _sample(self, indices: np.ndarray) -> Iterator[np.ndarray]:
+        for index in spread(indices):  # one at a time, since they may be large
+            yield from self._each(np.array([index]), lambda pixels: pixels)[0].values()
+
+    def _learn_reading(self, indices: np.ndarray) -> Reading:
+        return Reading(levels=learned_levels(self._sample(indices)))
 
     def whole(self, index: int) -> np.ndarray:
         def opaque(pixels: np.ndarray) -> np.ndarray:
             height, width, channels = pixels.shape
-            return conform(pixels[None], (min(channels, 3), height, width))[0].transpose(1, 2, 0)
+            shape = (min(channels, 3), height, width)
+            return conform(self._as_uint8(pixels)[None], shape)[0].transpose(1, 2, 0)
 
         images, errors = self._each(np.array([index]), opaque)
         if errors:
@@ -53,7 +65,9 @@ class Pictures(Source):
 
     def _read(self, indices: np.ndarray, shape: Shape) -> Loaded:
         check_image_shape(shape)
-        images, errors = self._each(indices, lambda pixels: conform(pixels[None], shape)[0])
+        images, errors = self._each(
+            indices, lambda own: conform(self._as_uint8(own)[None], shape)[0]
+        )
         values = np.zeros((len(indices), *shape), np.uint8)
         for position, image in images.items():
             values[position] = image
@@ -61,7 +75,7 @@ class Pictures(Source):
 
     def _content(self, indices: np.ndarray) -> Iterator[bytes]:
         for position in range(len(indices)):
-            images, _ = self._each(indices[position : position + 1], lambda pixels: pixels)
+            images, _ = self._each(indices[position : position + 1], self._as_uint8)
             yield repr(images[0].shape).encode() + images[0].tobytes() if images else b"unreadable"
 
     def _each(
@@ -77,7 +91,7 @@ class Pictures(Source):
                 try:
                     results[position] = function(self._pixels(index))
                 except MemoryError:
-                    raise
+                    errors[position] = "There is not enough memory to read this image."
                 except Exception as error:  # decoders raise all sorts on damaged files
                     errors[position] = _cause(error)
         return results, errors

@@ -9,11 +9,10 @@ import numpy as np
 from PIL import Image
 
 from ..errors import NadsError
+from .reading import Levels
 from .source import Shape
 
-__all__ = ["MAX_PIXELS", "channels_last", "check_size", "conform", "to_uint8", "white_level"]
-
-MAX_PIXELS = 150_000_000
+MAX_PIXELS, MAX_SIDE = 150_000_000, 250_000
 ROUNDING = 1e-3  # what arithmetic may leave outside [0, 1]; far less than one grey level
 RANGE_ADVICE = "Give uint8, uint16, floats from 0 to 1, or whole numbers from 0 to 255"
 
@@ -21,6 +20,8 @@ RANGE_ADVICE = "Give uint8, uint16, floats from 0 to 1, or whole numbers from 0 
 def check_size(height: int, width: int) -> None:
     if not 0 < height * width <= MAX_PIXELS:
         raise NadsError(f"An image has 1 to {MAX_PIXELS:,} pixels, not {width} x {height}.")
+    if max(height, width) > MAX_SIDE:
+        raise NadsError(f"An image has at most {MAX_SIDE:,} pixels a side, not {width} x {height}.")
 
 
 def channels_last(images: np.ndarray) -> np.ndarray:
@@ -57,19 +58,26 @@ def white_level(chunks: Iterable[np.ndarray]) -> int:
     return 1 if high <= 1 + ROUNDING else 255
 
 
-def to_uint8(images: np.ndarray, white: int = 1) -> np.ndarray:
-    """Scale to 0..255. `white` applies to floats; other types say their range themselves."""
+def needs_white(images: np.ndarray, levels: Levels | None) -> bool:
+    return images.dtype.kind == "f" and levels is None
+
+
+def to_uint8(images: np.ndarray, white: int = 1, levels: Levels | None = None) -> np.ndarray:
+    """Scale to 0..255: by `levels`, or else by the type's range, which for floats is `white`."""
     kind, width = images.dtype.kind, images.dtype.itemsize
+    if kind not in "biuf":
+        raise NadsError(f"Pixels must be numbers, not {images.dtype}.")
+    if kind == "f" and not np.isfinite(images).all():
+        raise NadsError("The image holds NaN or infinity.")
+    if levels is not None:
+        colours, alpha = images[..., :3], images[..., 3:]
+        return np.concatenate([levels.to_uint8(colours), to_uint8(alpha)], axis=-1)
     if kind == "b":
         return np.where(images, np.uint8(255), np.uint8(0))
     if (kind, width) == ("u", 1):
         return images
     if (kind, width) == ("u", 2):
         return (images >> 8).astype(np.uint8)  # as Pillow reads 16-bit colour
-    if kind not in "iuf":
-        raise NadsError(f"Pixels must be numbers, not {images.dtype}.")
-    if not np.isfinite(images).all():
-        raise NadsError("The image holds NaN or infinity.")
     low, high, top = images.min(initial=0), images.max(initial=0), white if kind == "f" else 255
     if low < -ROUNDING or high > top + ROUNDING:
         raise NadsError(

@@ -13,7 +13,7 @@ from ..errors import NadsError
 from .array_files import open_idx, open_npy, open_npz
 from .arrays import open_array
 from .decoding import IMAGE_SUFFIXES
-from .folder import open_files, open_folder
+from .folder import open_files, open_folder, open_list
 from .items import open_items
 from .names import Address, parse
 from .sets import open_set
@@ -49,6 +49,8 @@ def open_data(data: Any) -> Source:
         if items and all(isinstance(item, str | os.PathLike) for item in items):
             return open_files(items)
         return open_items(items)
+    if hasattr(data, "toarray"):
+        raise NadsError("Sparse data is not supported. Give data.toarray().")
     if isinstance(data, Mapping) or not hasattr(data, "__array__"):
         raise NadsError(
             f"Cannot read data of type {type(data).__name__}. Give a path, a set's name, a dense "
@@ -90,4 +92,7 @@ def _open_path(path: Path) -> Source:
         return open_files([path])
     if not path.is_file():
         raise NadsError(f"{path} is a broken link, or neither a file nor a folder.")
-    return {".npy": open_npy, ".npz": open_npz}.get(suffix, open_idx)(path)
+    readers = {".npy": open_npy, ".npz": open_npz, ".txt": open_list}
+    source: Source = readers.get(suffix, open_idx)(path)
+    source.origin = path
+    return source

@@ -1,17 +1,20 @@
 """The one contract that every kind of data meets."""
 
+import copy
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from ..errors import NadsError
+from .reading import Reading
 
-__all__ = ["Loaded", "Mapped", "Shape", "Source", "check_image_shape", "describe"]
+__all__ = ["Loaded", "Mapped", "Shape", "Source", "check_image_shape", "describe", "spread"]
 
 Shape = tuple[int, ...]
 """`(C, H, W)` for images, `(D,)` for rows of numbers."""
@@ -37,6 +40,8 @@ class Source(ABC):
     """
 
     decodes_files = False  # whether reading is slow, and safe to spread over processes
+    reading = Reading()
+    origin: Path | None = None  # the one file that holds or lists the items
 
     def __init__(
         self,
@@ -79,9 +84,26 @@ class Source(ABC):
             digest.update(piece)
         return digest.hexdigest()
 
+    def path(self, index: int) -> Path | None:
+        """Of an item that is a file."""
+        return None
+
+    def learn_reading(self) -> Reading:
+        """How a detector that is fitted to these items should read all items."""
+        return self._learn_reading(np.arange(len(self)))
+
+    def as_read(self, reading: Reading) -> "Source":
+        """The same items, with their numbers converted as `reading` says."""
+        view = copy.copy(self)
+        view.reading = reading
+        return view
+
     def subset(self, indices: Sequence[int] | np.ndarray) -> "Source":
         """A view of the items at `indices`, which keep their names, groups and labels."""
         return Subset(self, self._checked(indices))
+
+    @abstractmethod
+    def _learn_reading(self, indices: np.ndarray) -> Reading: ...
 
     @abstractmethod
     def _shape(self, indices: np.ndarray) -> Shape: ...
@@ -111,6 +133,16 @@ class Subset(Source):
         )
         self.parent, self.indices = whole, indices
         self.decodes_files = whole.decodes_files
+        self.reading, self.origin = whole.reading, whole.origin
+
+    def path(self, index: int) -> Path | None:
+        return self.parent.path(int(self.indices[index]))
+
+    def as_read(self, reading: Reading) -> Source:
+        return Subset(self.parent.as_read(reading), self.indices)
+
+    def _learn_reading(self, indices: np.ndarray) -> Reading:
+        return self.parent._learn_reading(self.indices[indices])
 
     def whole(self, index: int) -> np.ndarray:
         return self.parent.whole(int(self.indices[index]))
@@ -138,6 +170,14 @@ class Mapped(Sequence[str]):
         if isinstance(index, slice):
             return [self._function(key) for key in self._keys[index]]
         return self._function(self._keys[index])
+
+
+def spread(indices: np.ndarray, count: int = 64) -> np.ndarray:
+    """A bounded sample of `indices`, the same on every call."""
+    if len(indices) <= count:
+        return indices
+    # Not evenly spaced, since two cameras may take turns in a folder.
+    return indices[np.sort(np.random.default_rng(0).choice(len(indices), count, replace=False))]
 
 
 def describe(shape: Shape) -> str:

@@ -59,6 +59,13 @@ def calibration(scores: Mapping[str, np.ndarray], rate: float) -> dict[str, list
     return {name: np.sort(values).tolist() for name, values in scores.items()}
 
 
+def above_rounding(calibration: ArrayLike) -> np.ndarray:
+    """Slightly higher, so that a repeat of a calibration item ties with it in any batch."""
+    scores = np.array(calibration)
+    low, high = np.quantile(scores, [0.1, 0.9]) if len(scores) else (0, 0)
+    return scores + 1e-4 * np.abs(scores) + 7e-4 * min(1.0, high - low or 1.0)
+
+
 def discoveries(p: np.ndarray, rate: float) -> np.ndarray:
     """Flags of which at most the share `rate` is expected to be false (Benjamini-Hochberg).
 

@@ -1,5 +1,6 @@
 """A fitted detector: what `Detector`, the command line and the reports all run."""
 
+import copy
 import logging
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,9 +43,12 @@ class FittedDetector:
     def load(cls, path: Path | str) -> "FittedDetector":
         folder = storage.locate(path)
         spec, tensors = storage.load(folder)
+        if spec.input.precision != hardware.native_precision(spec.input.precision):
+            spec = spec.in_float32()
         try:
-            gallery = Gallery(*(tensors.pop(f"gallery.{name}") for name in Gallery._fields))
-            scorer = Scorer.restore(spec, tensors)
+            gallery = Gallery(**storage.under("gallery.", tensors))
+            others = {name: own for name, own in tensors.items() if not name.startswith("gallery.")}
+            scorer = Scorer.restore(spec, others)
         except (KeyError, RuntimeError, TypeError) as error:
             raise NadsError(f"{folder} is damaged: its JSON and weights do not match.") from error
         return cls(
@@ -52,24 +56,35 @@ class FittedDetector:
         )
 
     def save(self, folder: Path) -> None:
-        gallery = {f"gallery.{name}": tensor for name, tensor in self.gallery._asdict().items()}
+        gallery = {f"gallery.{name}": tensor for name, tensor in self.gallery.tensors().items()}
         storage.save(folder, self.spec, self.scorer.state_dict() | gallery)
+
+    def in_float32(self) -> "FittedDetector":
+        """A copy that computes as any machine can, with the calibration that belongs to that."""
+        spec, scorer = self.spec.in_float32(), copy.deepcopy(self.scorer)
+        for ensemble in scorer.ensembles.values():
+            ensemble.rounded = False
+        return FittedDetector(spec, reader_for(spec.input, spec.inspection), scorer, self.gallery)
 
     def score(
         self, source: Source, watch: Watcher = unwatched, task: str = "score", **keep: bool
     ) -> Scored:
-        batches = self.reader.observe(source)
+        batches = self.reader.observe(source.as_read(self.spec.input.reading))
         scored = score_batches(self.scorer, batches, len(source), watch, task, **keep)
         for index, cause in scored.errors.items():
             log.warning(f"Cannot read {source.names[index]}: {cause}")
         return scored
+
+    def as_shown(self, source: Source) -> Source:
+        """As the detector reads it, but with what lies outside its region."""
+        return source.as_read(self.spec.input.reading.model_copy(update={"region": None}))
 
     def calibration(self, score: str = "default") -> np.ndarray:
         if score not in self.spec.calibration:
             raise NadsError(
                 f"Unknown score {score!r}. There are: {', '.join(self.spec.calibration)}."
             )
-        return np.array(self.spec.calibration[score])
+        return conformal.above_rounding(self.spec.calibration[score])
 
     def p_values(self, scored: Scored, score: str = "default") -> np.ndarray:
         normal = self.calibration(score)
@@ -79,13 +94,19 @@ class FittedDetector:
         rate = self.spec.false_alarm_rate if rate is None else rate
         return conformal.threshold(self.calibration(score), rate)
 
-    def recalibrate(self, scored: Scored, rate: float | None = None) -> None:
-        """Take the p-values from other normal items, which training must not have seen."""
+    @property
+    def has_heat(self) -> bool:
+        return "local" in self.spec.calibration
+
+    def heat_threshold(self, rate: float | None = None) -> float:
+        """What the heat of a normal image exceeds anywhere only at that rate."""
         rate = self.spec.false_alarm_rate if rate is None else rate
-        calibration = conformal.calibration(scored.readable(), rate)
-        self.spec = self.spec.model_copy(
-            update={"calibration": calibration, "false_alarm_rate": rate, "estimate": None}
-        )
+        return conformal.threshold(self.heat_calibration(), rate)
+
+    def heat_calibration(self) -> np.ndarray:
+        # Format 1 kept no hottest places, but `local` is nearly that.
+        hottest = self.spec.heat_calibration.get("hottest")
+        return conformal.above_rounding(hottest or self.spec.calibration["local"])
 
     def explain(self, source: Source, neighbours: int = 3) -> Explanation:
         scored = self.score(source, heat=True, embeddings=True)

@@ -16,6 +16,9 @@ from .spaces import build_flow
 from .spec import InspectionSpec, MemberSpec
 from .storage import under
 
+ODD = 2.0  # deviations; a patch under that needs no correcting
+_GLARING = 6  # times what is faint
+
 # What is made of a member's map, (batch, h, w), before the hottest positions give the score.
 POOLINGS: dict[str, Callable[[Tensor], Tensor]] = {
     "peak": lambda x: x,
@@ -26,7 +29,7 @@ POOLINGS: dict[str, Callable[[Tensor], Tensor]] = {
 
 def surprise_maps(
     members: Sequence[MemberSpec],
-    densities: Sequence[PatchDensity],
+    densities: Sequence[nn.Module],
     looks: Looks,
     without: int | None = None,
 ) -> tuple[list[Tensor], Tensor]:
@@ -86,18 +89,40 @@ class Inspector(nn.Module):
         super().__init__()
         self.spec, self.densities = spec, list(densities)
         self.members = nn.ModuleList(densities)
+        # For each member, a density about the patches of good photos that came after fitting.
+        self.corrections = nn.ModuleList()
         self.register_buffer("usual", usual)
         self.requires_grad_(False).eval()
 
     @classmethod
     def restore(cls, spec: InspectionSpec, tensors: Mapping[str, Tensor]) -> "Inspector":
         states = [under(f"members.{i}.", tensors) for i in range(len(spec.members))]
-        return cls(spec, list(map(restored_density, spec.members, states)), tensors["usual"])
+        self = cls(spec, list(map(restored_density, spec.members, states)), tensors["usual"])
+        for i, member in enumerate(spec.members):
+            if state := under(f"corrections.{i}.", tensors):
+                self.corrections.append(restored_density(member, state))
+        return self
 
-    def forward(self, looks: Looks) -> tuple[Evidence, Tensor]:
+    def forward(self, looks: Looks, without: int | None = None) -> tuple[Evidence, Tensor]:
         """The evidence, and the embedding by which the nearest normal photos are found."""
-        maps, embedding = surprise_maps(self.spec.members, self.densities, looks)
-        return self.evidence(maps), embedding
+        count, densities = len(self.densities), [*self.densities, *self.corrections]
+        members = (2 * self.spec.members)[: len(densities)]
+        maps, embedding = surprise_maps(members, densities, looks, without)
+        evidence = self.evidence(maps[:count])
+        if self.corrections:
+            # Only what cannot rise by them takes part, so that its calibration still holds.
+            lower = self.evidence(
+                [self._corrected(m, maps[m], maps[count + m]) for m in range(count)]
+            )
+            evidence = evidence._replace(surprise=lower.surprise, peak=lower.peak)
+        return evidence, embedding
+
+    def _corrected(self, m: int, surprise: Tensor, by_correction: Tensor) -> Tensor:
+        """Not far down, or a correction would dull the member to everything."""
+        mean, deviation = self.usual[m, 0]
+        if self.spec.members[m].base != "memory":  # a patch has noise of its own, unlike a mean
+            by_correction = by_correction - mean.clamp_max(self.densities[m].centres.shape[1] / 2)
+        return surprise.minimum(by_correction.maximum(mean + ODD * deviation))
 
     def evidence(self, maps: Sequence[Tensor]) -> Evidence:
         """Likelihoods of different features do not compare, so all are in deviations."""
@@ -108,6 +133,8 @@ class Inspector(nn.Module):
         maxima = torch.stack([heat.amax((1, 2)) for heat in heats], dim=1).double()
         finest = max((heat.shape[1:] for heat in heats), key=torch.Size.numel)
         heat = torch.stack([_on_grid(own, (finest[0], finest[1])) for own in heats]).mean(0)
+        if self.spec.surround:
+            heat = _with_surround(heat, self.spec.surround, self.spec.faint)
         return Evidence(
             log_likelihoods=-means,
             statistics=torch.stack([means, maxima], dim=2)[..., None],
@@ -127,6 +154,18 @@ def restored_density(member: MemberSpec, state: Mapping[str, Tensor]) -> PatchDe
         flow.load_state_dict(under("flow.", state))
         flow.accelerate()
     return PatchDensity(member.context, state, flow)
+
+
+def _with_surround(heat: Tensor, deviation: float, faint: float) -> Tensor:
+    """A wide mean, and what stands out of it. A wide fault may show at its edges alone."""
+
+    def weights(length: int) -> Tensor:
+        places = torch.arange(length).to(heat)
+        return (-0.5 * ((places[:, None] - places) / deviation).square()).softmax(1)
+
+    # Capped, or one glaring spot would heat the whole photo.
+    wide = weights(heat.shape[1]) @ heat.clamp_max(_GLARING * faint) @ weights(heat.shape[2]).T
+    return torch.maximum(wide, heat - faint)
 
 
 def _on_grid(heat: Tensor, size: Size) -> Tensor:

@@ -26,6 +26,7 @@ def detector(record: Record) -> Record:
     if record["format"] > 1:
         return record
     ensembles = record["ensembles"]
+    _check_unedited_1(record)
     return record | {
         "format": 2,
         "weights_format": 1,
@@ -61,6 +62,18 @@ def tensors(stored: dict[str, Tensor], format: int, spec: DetectorSpec) -> dict[
     return renamed
 
 
+def _check_unedited_1(record: Record) -> None:
+    """Format 1 has no hash of its own, but says its shape and its bits twice."""
+    given, own = record["settings"], record["input"]
+    shape = next(iter(own["views"].values()))
+    if own["backbone"]:
+        shape = [own["shape"][0], *(given.get("size") or (224, 224))]
+    if own["shape"] != shape:
+        raise LookupError("input.shape")
+    if "pixels" in own["views"] and record["ensembles"]["pixels"]["bits"] != given.get("bits", 8):
+        raise LookupError("ensembles.pixels.bits")
+
+
 def _input_1(record: Record, by_view: Mapping[str, Record]) -> Record:
     def view(name: str) -> Record:
         if name == "pixels":
@@ -79,7 +92,7 @@ def _ensemble_1(view: str, record: Record) -> Record:
         "likelihood": {"unit": unit},
         "waic": {"unit": unit, "penalty": record["score_lambda"]},
         "disagreement": {"unit": unit},
-        "typicality": {"neighbours": 5},
+        "typicality": {"neighbours": 5, "closest": 1e-9},
     }
     if view != "vector":
         scores["local"] = {"share": 0.01}

@@ -92,23 +92,27 @@ class PatchDensity(nn.Module):
     def with_flow(self, flow: Flow | None) -> "PatchDensity":
         return PatchDensity(self.context, {name: getattr(self, name) for name in self.NAMES}, flow)
 
+    def patches(self, features: Tensor, tile: Tile) -> Tensor:
+        """`(batch, h * w, C)`, in the terms of the centres."""
+        patches, cosines = patches_of(features, tile, self.context, math.isqrt(len(self.trend)))
+        return patches - cosines @ self.trend
+
     def remainders(self, features: Tensor, tile: Tile, without: int | None = None) -> Tensor:
         """Standard normal under the base density. `without` forgets one group's patches."""
-        patches, cosines = patches_of(features, tile, self.context, math.isqrt(len(self.trend)))
-        x = patches - cosines @ self.trend
+        x = self.patches(features, tile)
         barred = None if without is None else self.owners == without
         x = x - self.centres[nearest(x @ self.axes, self.keys, barred)]
         z = x @ self.scaling if self.scaling.ndim else x * self.scaling
         return z.transpose(1, 2).unflatten(2, features.shape[2:])
 
     def forward(self, features: Tensor, tile: Tile, without: int | None = None) -> Tensor:
-        """The negative log-density at each position of the tile, but for a constant."""
-        z = self.remainders(features, tile, without)
-        if self.flow is None:
-            surprise = 0.5 * z.square().sum(1)
-        else:
-            surprise = -self.flow.encode(z)[0].log_density()
-        grid = (len(tile.rows.seen), len(tile.columns.seen))
-        if surprise.shape[1:] == grid:
-            return surprise
-        return F.interpolate(surprise[:, None], grid, mode="bilinear")[:, 0]  # a coarser layer's
+        return surprise_of(self.remainders(features, tile, without), tile, self.flow)
+
+
+def surprise_of(z: Tensor, tile: Tile, flow: Flow | None) -> Tensor:
+    """The negative log-density at each position of the tile, but for a constant."""
+    surprise = 0.5 * z.square().sum(1) if flow is None else -flow.encode(z)[0].log_density()
+    grid = (len(tile.rows.seen), len(tile.columns.seen))
+    if surprise.shape[1:] == grid:
+        return surprise
+    return F.interpolate(surprise[:, None], grid, mode="bilinear")[:, 0]  # a coarser layer's

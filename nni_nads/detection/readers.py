@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from .. import hardware
 from ..data.batches import read_batches, read_whole
+from ..data.repeats import digests
 from ..data.source import Shape, Source
 from ..errors import NadsError
 from ..views.observer import Examples, InputSpec, Observer
@@ -26,6 +27,9 @@ class ViewReader(nn.Module):
 
     def forward(self, items: Tensor) -> Examples:
         return self.observer(items)
+
+    def digests(self, source: Source) -> Iterator[bytes | NadsError]:
+        return digests(source, self.shape)
 
     def observe(self, source: Source) -> Iterator[Observed]:
         for indices, items, errors in read_batches(source, self.shape, self.spec.batch_size):
@@ -47,13 +51,16 @@ class PhotoReader(nn.Module):
         items = resized(items, self.optics.read_size(typical))
         return {PHOTO: self.observer(items, typical, self.wanted)}
 
+    def digests(self, source: Source) -> Iterator[bytes | NadsError]:
+        return digests(source, None)
+
     def observe(self, source: Source) -> Iterator[Observed]:
         for index, photo in enumerate(read_whole(source, self.optics.read)):
             errors = {}
             if isinstance(photo, NadsError):
                 errors[index], photo = str(photo), self.optics.read(np.zeros((2, 2, 1), np.uint8))
             looks = self.observer(photo.batch(), photo.size, self.wanted)
-            yield Observed(range(index, index + 1), {PHOTO: looks}, errors)
+            yield Observed(range(index, index + 1), {PHOTO: looks}, errors, [photo.size])
 
 
 Reader = ViewReader | PhotoReader

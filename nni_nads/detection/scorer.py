@@ -10,11 +10,14 @@ from .. import hardware
 from ..scores import Evidence, Score, State
 from ..scores.local import Local
 from ..views.observer import Examples
+from .accepted import Accepted
 from .ensemble import Ensemble
 from .inspector import Inspector
 from .spec import PHOTO, WHOLE, DetectorSpec, Term
 from .storage import under
 from .whole import WholeEnsemble
+
+FORGOTTEN = "forgotten"  # among a photo's examples: the group that the memories are to leave out
 
 
 class Findings(NamedTuple):
@@ -61,9 +64,12 @@ class Scorer(nn.Module):
         default: Sequence[Term],
         inspector: Inspector | None = None,
         whole: WholeEnsemble | None = None,
+        region: str | None = None,
     ) -> None:
         super().__init__()
         self.inspector, self.whole = inspector, whole
+        self.region = region
+        self.accepted: Accepted | None = None
         self.ensembles = dict(ensembles)
         self.scores = {view: dict(own) for view, own in scores.items()}
         # The same again as torch's containers, which name the stored tensors but lose the types.
@@ -93,7 +99,9 @@ class Scorer(nn.Module):
         if spec.inspection is not None:
             inspector = Inspector.restore(spec.inspection, under("inspector.", tensors))
         whole = WholeEnsemble.restore(spec.whole, under("whole.", tensors)) if spec.whole else None
-        scorer = cls(ensembles, scores, spec.default, inspector, whole)
+        scorer = cls(ensembles, scores, spec.default, inspector, whole, spec.input.reading.region)
+        if accepted := under("accepted.", tensors):
+            scorer.accepted = Accepted(**accepted)
         scorer.load_state_dict(tensors)  # refuses tensors that are left over
         return scorer
 
@@ -105,10 +113,13 @@ class Scorer(nn.Module):
             first = next(iter(self.ensembles))
             embedding = self.ensembles[first].view.embed(examples[first])
         else:
-            evidence[PHOTO], embedding = self.inspector(examples[PHOTO])
+            evidence[PHOTO], embedding = self.inspector(examples[PHOTO], examples.get(FORGOTTEN))
+        scores = self.joined(evidence)
+        if self.accepted is not None:
+            scores["default"] = self.accepted(embedding, scores["default"])
         return Findings(
-            self.joined(evidence),
-            self._heat(evidence),
+            scores,
+            self.heat(evidence),
             embedding,
             {view: own.log_likelihoods for view, own in evidence.items()},
         )
@@ -132,7 +143,7 @@ class Scorer(nn.Module):
 
         return {name: joined(terms) for name, terms in self.terms.items()}
 
-    def _heat(self, evidence: Mapping[str, Evidence]) -> Tensor | None:
+    def heat(self, evidence: Mapping[str, Evidence]) -> Tensor | None:
         for view, own in self.scores.items():
             for fitted in own.values():
                 if isinstance(fitted.score, Local):

@@ -1,5 +1,6 @@
 """The JSON half of a stored detector. It alone, with the weights, decides every score."""
 
+from datetime import UTC, datetime
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
@@ -7,7 +8,7 @@ from pydantic import BaseModel, Field, model_validator
 from ..scores import StoredScore
 from ..views.observer import InputSpec
 from ..views.optics import Optics
-from ..views.trunks import Layer
+from ..views.trunk import Layer
 
 FORMAT = 2
 PHOTO = "photo"  # what the inspection goes by, among the views
@@ -76,6 +77,8 @@ class InspectionSpec(BaseModel):
     layers: dict[str, Layer]
     members: list[MemberSpec] = Field(min_length=1)
     hottest: int = Field(ge=1)  # how many positions a peak averages
+    surround: float = 0.0  # the deviation, in positions, of the mean that faint heat sinks into
+    faint: float = 0.0  # deviations from that mean
     heat_size: tuple[int, int]
     smallest_defect: float  # about the smallest that it sees, in pixels of a typical photo
     distribution: dict[str, Any]
@@ -109,6 +112,16 @@ class Term(BaseModel):
     handicap: float = 0.0  # deviations that are taken off it
 
 
+class Update(BaseModel):
+    date: str
+    normal: int  # how many new good items it took in
+    defects: int
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
 class DetectorSpec(BaseModel):
     format: int = FORMAT
     version: str | None  # of the nni-nads that fitted it; format 1 recorded neither this
@@ -121,9 +134,24 @@ class DetectorSpec(BaseModel):
     default: list[Term]
     false_alarm_rate: float = Field(gt=0, lt=1)
     calibration: dict[str, list[float]]  # each score of the calibration items
+    float32_calibration: dict[str, list[float]] | None = None  # the same, if those are in bfloat16
+    heat_calibration: dict[str, list[float]] = {}  # their heat's "hottest" and "background"
+    calibrated: str | None = None  # when, if that was after fitting
+    calibration_keys: list[int] = []  # of those items
+    seen: list[int] = []  # the keys of the items that it learned from
+    updates: list[Update] = []
     estimate: Estimate | None = None
     references: list[str]  # the names of the normal items kept for comparison
     suspects: list[str]  # the names of the most unusual normal items
+    suspect_scores: list[float] = []
+
+    def in_float32(self) -> "DetectorSpec":
+        changes = {
+            "input": self.input.model_copy(update={"precision": "float32"}),
+            "calibration": self.float32_calibration or self.calibration,
+            "float32_calibration": None,
+        }
+        return self.model_copy(update=changes)
 
     @property
     def parts(self) -> dict[str, EnsembleSpec | InspectionSpec | WholeSpec]:

@@ -1,9 +1,11 @@
 """A detector on disk: `detector.json` beside `weights.safetensors`. No pickle, no code."""
 
 import hashlib
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 from pydantic import BaseModel, ValidationError
@@ -15,6 +17,7 @@ from . import migrations
 from .spec import FORMAT, DetectorSpec
 
 SPEC_FILE, WEIGHTS_FILE = "detector.json", "weights.safetensors"
+_SEAL, _SEALED = "sha256", ("input", "ensembles", "inspection", "whole", "default", "calibration")
 
 
 def serialised(tensors: Mapping[str, Tensor]) -> bytes:
@@ -65,6 +68,8 @@ def under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 def save(folder: Path, spec: DetectorSpec, tensors: Mapping[str, Tensor]) -> None:
     """The JSON comes last, so that it marks a whole detector."""
     content = serialised(tensors)
+    if (folder / "run.json").is_file() or (folder / "detector" / SPEC_FILE).is_file():
+        folder = locate(folder)  # where `load` will look
     if (folder / SPEC_FILE).exists():
         # Two files cannot be replaced as one, so only the JSON may change: a new calibration.
         _, stored, weights = _read(folder)
@@ -73,12 +78,21 @@ def save(folder: Path, spec: DetectorSpec, tensors: Mapping[str, Tensor]) -> Non
     else:
         write_bytes(folder / WEIGHTS_FILE, content)
         weights = _Weights(weights_sha256=hashlib.sha256(content).hexdigest())
-    write_json(folder / SPEC_FILE, spec.model_dump() | weights.model_dump())
+    record = spec.model_dump()
+    write_json(folder / SPEC_FILE, record | weights.model_dump() | {_SEAL: _seal(record)})
 
 
 def load(folder: Path) -> tuple[DetectorSpec, dict[str, Tensor]]:
     """In today's format, whichever it was saved in."""
     return _read(folder)[:2]
+
+
+def _seal(record: dict[str, Any]) -> str:
+    """A hash of all that the weights were fitted with, however the JSON is laid out."""
+    sealed = {key: record.get(key) for key in _SEALED}
+    sealed = json.loads(json.dumps(sealed), parse_int=float)
+    (sealed["input"]["backbone"] or {}).pop("name", None)
+    return hashlib.sha256(json.dumps(sealed, sort_keys=True).encode()).hexdigest()
 
 
 class _Weights(BaseModel):
@@ -91,6 +105,11 @@ def _read(folder: Path) -> tuple[DetectorSpec, dict[str, Tensor], _Weights]:
     with named_if_damaged(path):
         record = migrations.detector(read_versioned(path, FORMAT))
         spec, weights = DetectorSpec.model_validate(record), _Weights.model_validate(record)
+        if record.get(_SEAL, seal := _seal(record)) != seal:
+            raise NadsError(
+                f"{path} is damaged: it has been edited, and would give wrong verdicts. Only "
+                "false_alarm_rate and the backbone's name may change."
+            )
     tensors = read_tensors(folder / WEIGHTS_FILE, weights.weights_sha256)
     with named_if_damaged(path):
         return spec, migrations.tensors(tensors, weights.weights_format, spec), weights

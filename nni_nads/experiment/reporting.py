@@ -10,6 +10,7 @@ from typing import Any
 import nni
 import torch
 
+from .. import hardware
 from ..errors import NadsError
 from ..files import write_text
 from ..progress import Progress
@@ -28,6 +29,7 @@ def own_parameters() -> dict[str, Any]:
 
 
 def share_cores(peers: int) -> None:
+    hardware.keep_freed_memory()
     torch.set_num_threads(max(1, torch.get_num_threads() // peers))
 
 

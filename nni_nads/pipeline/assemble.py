@@ -1,6 +1,6 @@
 """The last stage: join the members into a calibrated detector."""
 
-from datetime import UTC, datetime
+from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any
 
@@ -8,13 +8,13 @@ import torch
 
 from .. import hardware
 from ..data.source import Source
-from ..detection import conformal
+from ..detection.calibration import calibration_of
 from ..detection.ensemble import Ensemble
 from ..detection.fitted import FittedDetector
 from ..detection.readers import ViewReader
 from ..detection.scorer import FittedScore, Scorer
-from ..detection.scoring import score_batches
-from ..detection.spec import WHOLE, DetectorSpec, EnsembleSpec, Term
+from ..detection.scoring import Scored, score_batches
+from ..detection.spec import WHOLE, DetectorSpec, EnsembleSpec, Term, now
 from ..detection.storage import read_tensors
 from ..detection.whole import WholeEnsemble
 from ..files import read_json
@@ -24,7 +24,7 @@ from .cache import cached_batches
 from .plan import Plan, space_sizes
 from .run import Run
 from .search import learned_distribution
-from .suspects import make_gallery
+from .suspects import gallery_of, suspicious_rows
 from .whole import whole_ensemble
 
 _SMOOTHING = 0.5  # a defect spans neighbouring positions, and noise does not
@@ -39,27 +39,35 @@ def assemble(run: Run, plan: Plan, source: Source, watch: Watcher) -> FittedDete
     whole = whole_ensemble(run, plan).to(hardware.device()) if plan.whole else None
     if whole is not None:
         scores[WHOLE] = _fitted_scores(run, plan, whole.spec.view, whole)
-    scorer = Scorer(ensembles, scores, default, whole=whole)
+    scorer = Scorer(ensembles, scores, default, whole=whole, region=plan.input.reading.region)
 
-    count, rate = len(plan.items), run.settings.false_alarm_rate
-    batches = cached_batches(run, plan, range(count))
-    scored = score_batches(scorer, batches, count, watch, "calibrate", embeddings=True)
-    held_out = {name: values[plan.rows("calibration")] for name, values in scored.scores.items()}
-    gallery, names = make_gallery(plan, source, scored, default)
+    def score(rows: Sequence[int], task: str, **keep: bool) -> Scored:
+        return score_batches(
+            scorer, cached_batches(run, plan, rows), len(rows), watch, task, **keep
+        )
+
+    scored = score(range(len(plan.items)), "calibrate", embeddings=True)
+    rows = suspicious_rows(plan, scored, default)
+    suspects, seen = [plan.items[row] for row in rows], score(rows, "suspects", heat=True)
+    gallery, shown = gallery_of(source, plan.training, torch.cat(scored.embeddings), suspects, seen)
+
+    held_out, names = scored.of(plan.rows("calibration")), source.subset(plan.calibration).names
+    calibration = calibration_of(held_out, names, run.settings.false_alarm_rate)
     specs = {view: ensemble.spec for view, ensemble in ensembles.items()}
-    calibration = conformal.calibration(held_out, rate)
     parts = {"ensembles": specs, "whole": whole and whole.spec, "default": default}
-    spec = detector_spec(run, plan, calibration=calibration, **parts, **names)
+    spec = detector_spec(run, plan, **calibration, **parts, **shown)
     return FittedDetector(spec, ViewReader(plan.input), scorer, gallery)
 
 
 def detector_spec(run: Run, plan: Plan, **parts: Any) -> DetectorSpec:
     return DetectorSpec(
         version=version("nni-nads"),
-        fitted=datetime.now(UTC).isoformat(timespec="seconds"),
+        fitted=now(),
         settings={k: v for k, v in run.settings.given().items() if k != "out"},
         input=plan.input,
         false_alarm_rate=run.settings.false_alarm_rate,
+        seen=plan.seen,
+        calibration_keys=plan.calibration_keys,
         **parts,
     )
 

@@ -1,6 +1,6 @@
 """Each view of each normal item, computed once and then read from disk as it is needed."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from .. import hardware
 from ..data.batches import read_batches, spans
@@ -21,7 +21,7 @@ def cached_views(run: Run, plan: Plan) -> dict[str, RowFile]:
     }
 
 
-def cached_batches(run: Run, plan: Plan, rows: range) -> Iterator[Observed]:
+def cached_batches(run: Run, plan: Plan, rows: Sequence[int]) -> Iterator[Observed]:
     caches = cached_views(run, plan)
     for span in spans(len(rows), plan.input.batch_size):
         own = rows[span.start : span.stop]

@@ -1,5 +1,6 @@
 """Learning p(a) from a jury's labels, and choosing a set of members from it."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import product
@@ -24,7 +25,7 @@ from .search import search, unsearched
 
 Member = TypeVar("Member", MemberSpec, WholeMember)
 
-_DRAWS = 24  # from p(a), for each place in the ensemble
+_DRAWS = 24  # from p(a), for each change to the ensemble
 
 
 @dataclass
@@ -38,6 +39,11 @@ class Trial(Generic[Member]):
     def log_likelihoods(self, members: Sequence[Member]) -> np.ndarray:
         return self.jury.log_likelihoods(self.scores(members)) - self.price(members)
 
+    def prefers(self, new: Sequence[Member], old: Sequence[Member]) -> bool:
+        """On made flaws alone, the best of many draws must win by more than chance would give."""
+        gains = self.log_likelihoods(new) - self.log_likelihoods(old)
+        return bool(gains.mean() > 0) if self.jury.has_known else Jury.is_gain(gains)
+
 
 @dataclass
 class Contest(Generic[Member]):
@@ -47,6 +53,7 @@ class Contest(Generic[Member]):
     choices: dict[str, list[str]]
     fixed: list[Member]  # what serves best with no search; the ensemble has as many members
     trial: Callable[[], Trial[Member]] | None  # None where no items are left to judge by
+    cheaper: Sequence[list[Member]] = ()  # sets that no single change would lead to
 
     def hold(self, run: Run, watch: Watcher) -> dict[str, Any]:
         """The search's result, with its "distribution" and its "members"."""
@@ -57,9 +64,9 @@ class Contest(Generic[Member]):
             members = [self.kind(**uniform.sample(generator)) for _ in self.fixed]
         elif self.settings.strategy != "fixed" and self.trial is not None:
             members, result = self._searched(self.trial(), run, generator, watch)
-        with Board(run.tensorboard / SEARCH / self.name) as board:
-            probabilities = ArchitectureDistribution.from_json(result["distribution"]).probabilities
-            board.choices(probabilities, [str(member) for member in members])
+        board = Board(run.tensorboard / SEARCH / self.name)
+        probabilities = ArchitectureDistribution.from_json(result["distribution"]).probabilities
+        board.choices(probabilities, [str(member) for member in members])
         return result | {"members": [member.model_dump() for member in members]}
 
     def _searched(
@@ -88,43 +95,49 @@ class Contest(Generic[Member]):
             return [self.kind(**distribution.mode)] * len(self.fixed), result
 
         log_p = torch.stack([distribution.log_prob(a) for a in architectures])
-        finest_first = self.settings.smallest_defect is not None  # which only that scale sees
-        chosen = choose_set(
-            everyone, log_p, len(self.fixed), trial.log_likelihoods, generator, finest_first
-        )
-        gains = trial.log_likelihoods(chosen) - trial.log_likelihoods(self.fixed)
-        # On made flaws alone, the best of many draws must win by more than chance would give.
-        is_better = gains.mean() > 0 if jury.has_known else Jury.is_gain(gains)
-        record = {"gain_over_fixed": float(gains.mean()), "drawn": [m.model_dump() for m in chosen]}
-        return chosen if is_better else self.fixed, result | record
+        members = self.fixed
+        for other in self.cheaper:
+            members = other if trial.prefers(other, members) else members
+        members = improved(members, everyone, log_p, trial, generator, self.settings)
+        gains = trial.log_likelihoods(members) - trial.log_likelihoods(self.fixed)
+        return members, result | {"gain_over_fixed": float(gains.mean())}
 
 
-def choose_set(
+def improved(
+    members: list[Member],
     everyone: Sequence[Member],
     log_p: Tensor,
-    count: int,
-    judge: Callable[[Sequence[Member]], np.ndarray],
+    trial: Trial[Member],
     generator: Generator,
-    finest_first: bool = False,
+    settings: Settings,
 ) -> list[Member]:
-    """Add, again and again, the draw from p(a) that serves the set best.
+    """Again and again, the draw from p(a) that serves the set best takes the weakest one's place.
 
-    Members differ in what they see while any sight is left: made outliers can mislead, and
-    members that all look alike would all be misled.
+    No two members have the same sight and base density: made outliers can mislead, and members
+    that all look alike would all be misled.
     """
-    sights = {member.sight for member in everyone}
-    chosen: list[Member] = []
-    while len(chosen) < count:
-        this_round = chosen[len(chosen) - len(chosen) % len(sights) :]
-        unused = sights - {member.sight for member in this_round}
-        if finest_first and not chosen:
-            unused = {sight for sight in unused if sight[0] == max(sights)[0]}
-        open_ = [k for k, member in enumerate(everyone) if member.sight in unused]
+    finest = max(member.scale for member in members)
+
+    def merit(own: list[Member]) -> float:
+        if settings.smallest_defect and all(member.scale < finest for member in own):
+            return -math.inf  # no other scale sees it
+        return float(trial.log_likelihoods(own).mean())
+
+    for _ in members:
+        twins = {(m.sight, m.base): m for m in members}
+        open_ = [k for k, member in enumerate(everyone) if member not in members]
         p = log_p[open_].softmax(0).clamp_min(1e-30)
         draws = torch.multinomial(p, min(_DRAWS, len(p)), generator=generator).tolist()
-        candidates = [everyone[open_[draw]] for draw in draws]
-        chosen.append(max(candidates, key=lambda member: judge([*chosen, member]).mean()))
-    return chosen
+        sets = [
+            [m for m in members if m != twins.get((new.sight, new.base))] + [new]
+            for new in (everyone[open_[draw]] for draw in draws)
+        ]
+        best = max(sets, key=merit)
+        if len(best) > len(members):
+            best = max((best[:k] + best[k + 1 :] for k in range(len(best))), key=merit)
+        if len(best) == len(members) and trial.prefers(best, members):
+            members = best
+    return members
 
 
 class _Labels(Rows):

@@ -1,22 +1,21 @@
 """A training's rounds, put into the user's units and sent to TensorBoard and the watcher."""
 
 import math
-from contextlib import AbstractContextManager
-from typing import Any
 
 from ..progress import Progress
-from ..report.board import Board
+from ..report.board import MAIN, SEARCHED, Board
 from ..settings import Unit
 from ..training.callbacks import Round
 from ..waic import nats_per
 from .job import Job
 
 
-class Curves(AbstractContextManager["Curves"]):
+class Curves:
     def __init__(self, job: Job, steps: int) -> None:
         self.view, self.search_unit = job.examples.view, job.settings.search_unit
         self.task, self.steps, self.watch = f"{job.stage} {job.name}", steps, job.watch
         self.board = Board(job.run.tensorboard / job.stage / job.name)
+        self.is_of_labels = job.settings.space == "defects"
         self.pictured = 0  # a picture costs as much as many steps, so each quarter gets one
         self.last: dict[str, float] = {}
 
@@ -29,7 +28,7 @@ class Curves(AbstractContextManager["Curves"]):
             figures["bits_per_dim"] = self.bits_per_dim(-loss)
         if "held_out" in figures:
             figures["held_out_bits_per_dim"] = self.bits_per_dim(-figures.pop("held_out"))
-        self.board.scalars(figures, finished.step)
+        self.board.scalars(self._tagged(figures), finished.step)
         quarter = 4 * finished.step // self.steps
         if finished.probabilities is not None and quarter > self.pictured:
             self.pictured = quarter
@@ -41,5 +40,17 @@ class Curves(AbstractContextManager["Curves"]):
     def bits_per_dim(self, log_density: float, unit: Unit = "bits_per_dim") -> float:
         return self.view.bits_per_dim(log_density * nats_per(unit, math.prod(self.view.shape)))
 
-    def __exit__(self, *_: Any) -> None:
-        self.board.close()
+    def _tagged(self, figures: dict[str, float]) -> dict[str, float]:
+        """With their units, and WAIC on the scale of the run's `held_out_waic`."""
+        unit = "label" if self.is_of_labels else "dim"
+        tagged = {}
+        for name, value in figures.items():
+            if name.endswith("bits_per_dim"):
+                tagged[f"{MAIN}/{name.removesuffix('dim')}{unit}"] = value
+            elif name in ("waic", "mean"):
+                bits = -self.bits_per_dim(value, self.search_unit)
+                tagged[f"{SEARCHED}/{name}_bits_per_{unit}"] = bits
+            else:
+                units = {"variance": f"_{self.search_unit}_squared", "entropy": "_nats"}
+                tagged[f"{SEARCHED}/{name}{units.get(name, '')}"] = value
+        return tagged

@@ -19,6 +19,7 @@ from .run import Run
 log = logging.getLogger(__name__)
 
 _HARD_COST, _RELAXED_COST = 1.3, 3.5  # of a search's pass, against a member's
+_TIMED_BATCH = 128
 
 
 def forecast(run: Run, plan: Plan) -> None:
@@ -31,26 +32,31 @@ def forecast(run: Run, plan: Plan) -> None:
     for view, settings in plan.views.items():
         flow = build_space(settings, plan.input.views[view].shape, depth=1).random().to(device)
         flow.accelerate()
-        x = torch.rand(settings.batch_size, *flow.shape, device=device)
+        x = torch.rand(min(settings.batch_size, _TIMED_BATCH), *flow.shape, device=device)
         per_example = settings.depth * _timed(partial(_step, flow, x)) / len(x)
         passes = settings.search_steps * settings.samples * (settings.strategy != "uniform")
         is_hard = (settings.strategy, settings.estimator) == ("nads", "hard")
         searched = (_HARD_COST if is_hard else _RELAXED_COST) * passes * settings.search_batch_size
-        seconds += per_example * (searched + settings.members * settings.member_steps * len(x))
+        trained = settings.member_steps * settings.batch_size
+        seconds += per_example * (searched + settings.members * trained)
         weights = settings.depth * sum(tensor.nbytes for tensor in flow.state_dict().values())
         disk += weights * (2 * settings.members + 16)  # with the supernet and a checkpoint
 
+    check_disk(run, disk)
+    log.info(
+        f"{len(plan.training):,} items for training, {len(plan.validation):,} for validation and "
+        f"{len(plan.calibration):,} for calibration. Expect about {_duration(seconds)} and "
+        f"{max(1, disk / 1e6):,.0f} MB of disk."
+    )
+
+
+def check_disk(run: Run, disk: int) -> None:
     free = shutil.disk_usage(run.folder).free
     if disk > free:
         raise NadsError(
             f"The run needs about {disk / 1e6:,.0f} MB, and {run.folder} has {free / 1e6:,.0f} MB "
             "free. Make room, or lower max_items."
         )
-    log.info(
-        f"{len(plan.training):,} items for training, {len(plan.validation):,} for validation and "
-        f"{len(plan.calibration):,} for calibration. Expect about {_duration(seconds)} and "
-        f"{max(1, disk / 1e6):,.0f} MB of disk."
-    )
 
 
 def _step(flow: Flow, x: torch.Tensor) -> None:

@@ -4,7 +4,7 @@ import importlib.util
 import logging
 
 from .. import hardware, presets
-from ..data.source import Shape
+from ..data.source import Shape, Source
 from ..errors import NadsError
 from ..settings import Settings
 from ..views import find_view, planned_view
@@ -18,7 +18,8 @@ log = logging.getLogger(__name__)
 MAX_VECTOR_LENGTH = 8192  # each member holds a square matrix of this side
 
 
-def plan_input(settings: Settings, native: Shape) -> InputSpec:
+def plan_input(settings: Settings, source: Source) -> InputSpec:
+    native = source.shape
     scene, kinds = (_rows if len(native) == 1 else _images)(settings, native)
     # Rows go by the name of a backbone's vector, in files and in metrics.
     views = {"vector" if kind == "rows" else kind: planned_view(kind, scene) for kind in kinds}
@@ -32,7 +33,8 @@ def plan_input(settings: Settings, native: Shape) -> InputSpec:
         shape=scene.shape,
         views=views,
         backbone=scene.backbone.spec if scene.backbone else None,
-        precision=settings.precision,
+        precision=hardware.native_precision(settings.precision),
+        reading=source.reading,
     )
 
 

@@ -1,20 +1,20 @@
 """A finished detector's figures, for metrics.json and for TensorBoard."""
 
 import math
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..data.reader import open_data
+from ..data.layouts import ALL, KnownItems, recognised
 from ..detection.ensemble import Ensemble
 from ..detection.fitted import FittedDetector
 from ..detection.scoring import Scored, score_batches
 from ..detection.spec import PHOTO
-from ..evaluation.metrics import evaluate
+from ..evaluation.record import record_of
 from ..files import read_json
 from ..progress import Watcher
 from ..report.board import Board
+from ..settings import Settings
 from ..waic import nats_per, waic
 from .cache import cached_batches
 from .inspection.assemble import inspection_metrics
@@ -22,12 +22,18 @@ from .plan import Plan
 from .run import ASSEMBLE, SEARCH, Run
 
 
-def measure(run: Run, plan: Plan, detector: FittedDetector, watch: Watcher) -> dict[str, Any]:
-    def score(name: str) -> Scored:
-        return detector.score(open_data(name), watch, f"score {Path(name).name}")
+def known_items(settings: Settings) -> KnownItems | None:
+    """What a run is evaluated on: the sets that were named, or else its layout's own."""
+    if settings.inliers:
+        return KnownItems.of(settings.inliers, settings.outliers)
+    layout = recognised(settings.data)
+    return layout and layout.known
 
-    inliers = score(run.settings.inliers) if run.settings.inliers else None
-    outliers = {name: score(name).readable() for name in run.settings.outliers}
+
+def measure(run: Run, plan: Plan, detector: FittedDetector, watch: Watcher) -> dict[str, Any]:
+    known = known_items(run.settings)
+    inliers = detector.score(known.good, watch, "score good") if known and plan.views else None
+    record = known and record_of(detector, known, watch, good=inliers)
     if plan.inspection:
         views, settings = {PHOTO: inspection_metrics(run, detector)}, plan.inspection.search
     else:
@@ -41,17 +47,20 @@ def measure(run: Run, plan: Plan, detector: FittedDetector, watch: Watcher) -> d
         "held_out_waic": sum(own["held_out_waic"] for own in views.values()),
         "views": views,
         "inliers": run.settings.inliers,
-        "outliers": evaluate(inliers.readable(), outliers) if inliers else {},
+        "outliers": record.results if record else {},
     }
     if detector.spec.whole:
         metrics["members"] = [str(member) for member in detector.spec.whole.members]
-    with Board(run.tensorboard / ASSEMBLE) as board:
-        board.histograms("calibration", {k: detector.calibration(k) for k in detector.scorer.terms})
-        if "pixels" in plan.views:
-            board.images("samples", detector.sample(40))
-        if inliers:
-            board.separation(inliers.readable(), outliers)
-        board.hparams(settings.model_dump(), headline(metrics))
+    board = Board(run.tensorboard / ASSEMBLE)
+    board.histograms("calibration", {k: detector.calibration(k) for k in detector.scorer.terms})
+    if "pixels" in plan.views:
+        board.images("samples", detector.sample(40))
+    if record:
+        board.separation(record.inliers, record.outliers)
+    final = {
+        name.replace("_waic", "_waic_bits_per_dim"): v for name, v in headline(metrics).items()
+    }
+    board.hparams(settings.model_dump(), final)
     return metrics
 
 
@@ -60,7 +69,8 @@ def headline(metrics: dict[str, Any]) -> dict[str, float]:
     row = {"held_out_waic": metrics["held_out_waic"]}
     for view, own in metrics["views"].items():
         row |= {f"{view}_{name}": own[name] for name in ("bits_per_dim", "effective_size")}
-    sets = list(metrics["outliers"].values())
+    sets = metrics["outliers"]
+    sets = [sets[ALL]] if ALL in sets else list(sets.values())
     for score in sets[0] if sets else ():
         row[f"auroc_{score}"] = float(np.mean([scores[score]["auroc"] for scores in sets]))
     return {"default": row.get("auroc_default", row["held_out_waic"]), **row}

@@ -45,7 +45,7 @@ def train_flow(job: Job, flow: Flow) -> dict[str, float]:
         examples, examples.training, settings.batch_size, round_length(steps), job.seed("batches")
     )
     best = KeepBest(examples, job.validation, stop_early=examples.view.overfits)
-    with Curves(job, steps) as curves:
-        train(flow, settings, batches, steps, job.checkpoint, curves, callbacks=[best])
+    curves = Curves(job, steps)
+    train(flow, settings, batches, steps, job.checkpoint, curves, callbacks=[best])
     kept = curves.bits_per_dim(-held_out_loss(flow, examples, best.rows))  # not the last round's
     return curves.last | {"default": kept, "held_out_bits_per_dim": kept}

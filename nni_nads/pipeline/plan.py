@@ -17,7 +17,7 @@ from ..presets import Budget
 from ..settings import Settings
 from ..views.observer import InputSpec
 from ..views.optics import Optics, Size
-from ..views.trunks import Layer
+from ..views.trunk import Layer
 from .run import FORMAT
 
 _MAX_HASHED = 100_000
@@ -50,6 +50,8 @@ class Plan(BaseModel):
     validation: list[int]
     calibration: list[int]
     unreadable: dict[str, str]
+    seen: list[int] = []  # the keys of the items that train and validate
+    calibration_keys: list[int] = []
     inspection: InspectionPlan | None = None  # in place of views
     whole: Settings | None = None  # of the search over whole items, beside the one view
     defects: str | None = None  # the fingerprint of the known ones

@@ -15,7 +15,7 @@ SEARCH, ASSEMBLE = "search", "assemble"
 
 # These say where things are, what to evaluate on or how to compute; the detector is the same.
 # The objective is compared with the plan's, since "auto" may stand for either.
-_MAY_CHANGE = {"data", "defects", "out", "inliers", "outliers", "recompute", "objective"}
+_MAY_CHANGE = {"data", "defects", "region", "out", "inliers", "outliers", "recompute", "objective"}
 
 
 def member_stage(index: int) -> str:

@@ -70,11 +70,11 @@ def search(job: Job, space: Any) -> dict[str, Any]:
         Batches(job.examples, rows, settings.search_batch_size, length, job.seed(part))
         for part, rows in (("training", job.examples.training), ("validation", job.validation))
     )
-    with Curves(job, steps) as curves:
-        module = train(
-            space, settings, batches, steps, job.checkpoint, curves,
-            strategy=strategy, held_out=held_out, callbacks=[OrderLogits()],
-        )  # fmt: skip
-        distribution = learned(module)
-        curves.board.cells(distribution.probabilities, steps)
+    curves = Curves(job, steps)
+    module = train(
+        space, settings, batches, steps, job.checkpoint, curves,
+        strategy=strategy, held_out=held_out, callbacks=[OrderLogits()],
+    )  # fmt: skip
+    distribution = learned(module)
+    curves.board.cells(distribution.probabilities, steps)
     return {**curves.last, "distribution": distribution.to_json()}

@@ -27,6 +27,7 @@ def held_out_sizes(count: int, rate: float) -> tuple[int, int]:
             "Add normal items or raise false_alarm_rate."
         )
     calibration = max(needed, min(int(_CALIBRATION_SHARE * count), _MAX_CALIBRATION))
+    calibration = min(calibration, count - MIN_VALIDATION - MIN_TRAINING)
     validation = int(_VALIDATION_SHARE * (count - calibration))
     return max(MIN_VALIDATION, min(validation, _MAX_VALIDATION)), calibration
 

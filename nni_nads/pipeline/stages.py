@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 
+from ..data.layouts import open_normal
 from ..data.reader import open_data
 from ..data.source import Source
+from ..detection.calibration import float32_calibration
 from ..detection.fitted import FittedDetector
 from ..detection.spec import PHOTO, WHOLE
-from ..detection.storage import SPEC_FILE
+from ..detection.storage import SPEC_FILE, load
 from ..files import locked, read_json, write_json
 from ..progress import Watcher, unwatched
 from .assemble import assemble
@@ -20,6 +22,7 @@ from .inspection.search import search_where
 from .job import once
 from .measure import headline, measure
 from .member import train_member_view
+from .memory import named_if_out_of_memory
 from .plan import Plan
 from .prepare import prepare
 from .run import ASSEMBLE, SEARCH, Run
@@ -30,7 +33,7 @@ from .whole import search_whole
 def fit(run: Run, source: Source | None = None, watch: Watcher = unwatched) -> dict[str, Any]:
     """Run, in turn, whatever stages are not done. Returns the run's metrics."""
     source = open_sources(run, source)
-    with run.claimed():
+    with run.claimed(), named_if_out_of_memory():
         with torch.random.fork_rng(devices=[]):
             plan = prepare(run, source, watch)
         for stage in run.stages:
@@ -42,16 +45,17 @@ def run_stage(run: Run, stage: str, watch: Watcher = unwatched) -> dict[str, flo
     """Run one stage in a folder that the caller has claimed. Returns its main figures."""
     # A member reads only the cache, so it need not look at the data again.
     source = open_sources(run) if stage in (SEARCH, ASSEMBLE) else None
-    plan = Plan.read(run.plan_file) if source is None else prepare(run, source, watch)
-    return _run_planned(run, plan, stage, source, watch)
+    with named_if_out_of_memory():
+        plan = Plan.read(run.plan_file) if source is None else prepare(run, source, watch)
+        return _run_planned(run, plan, stage, source, watch)
 
 
 def open_sources(run: Run, source: Source | None = None) -> Source:
     """The normal data. The sets to evaluate on are opened too, so that a bad one fails early."""
     settings = run.settings
-    source = open_data(settings.data) if source is None else source
+    source = open_normal(settings.data, settings.exclude) if source is None else source
     for name in filter(None, [settings.inliers, *settings.outliers]):
-        open_data(name).read([0], source.shape)
+        open_data(name).read([], source.shape)
     return source
 
 
@@ -61,7 +65,7 @@ def _run_planned(
     with locked(run.folder, stage), torch.random.fork_rng(devices=[]):
         if stage == ASSEMBLE:
             assert source is not None
-            return headline(_assemble(run, plan, source, watch))
+            return headline(_assemble(run, plan, source.as_read(plan.input.reading), watch))
         if not run.is_done(stage):
             first, *_ = [once(run, stage, *job) for job in _jobs(run, plan, stage, watch).items()]
             figures = {name: value for name, value in first.items() if isinstance(value, float)}
@@ -85,8 +89,13 @@ def _jobs(
 def _assemble(run: Run, plan: Plan, source: Source, watch: Watcher) -> dict[str, Any]:
     if not (run.detector / SPEC_FILE).exists():
         build = assemble_inspection if plan.inspection else assemble
-        build(run, plan, source, watch).save(run.detector)
+        detector = build(run, plan, source, watch)
+        if plan.calibration:
+            exact = float32_calibration(detector, source.subset(plan.calibration))
+            detector.spec.float32_calibration = exact
+        detector.save(run.detector)
         run.metrics_file.unlink(missing_ok=True)
+    load(run.detector)  # a damaged one must not pass for a finished run
     if not _is_measured(run):
         write_json(run.metrics_file, measure(run, plan, FittedDetector.load(run.detector), watch))
     return read_json(run.metrics_file)
@@ -97,7 +106,7 @@ def _is_measured(run: Run) -> bool:
     if not run.is_done(ASSEMBLE):
         return False
     metrics = read_json(run.metrics_file)
-    return (metrics["inliers"], *metrics["outliers"]) == (
-        run.settings.inliers,
-        *run.settings.outliers,
+    asked = run.settings
+    return metrics["inliers"] == asked.inliers and (
+        not asked.inliers or tuple(metrics["outliers"]) == asked.outliers
     )

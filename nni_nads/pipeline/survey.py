@@ -1,15 +1,16 @@
 """The first look at the normal items: which to use, and which are unreadable or repeated."""
 
-import hashlib
 import logging
-import math
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
 from .. import presets
-from ..data.batches import read_batches
-from ..data.source import Shape, Source
+from ..data.layouts import open_photos
+from ..data.reading import Reading
+from ..data.repeats import Repeats
+from ..data.source import Source
 from ..errors import NadsError
 from ..progress import Progress, Watcher
 from .run import Run
@@ -17,6 +18,10 @@ from .run import Run
 log = logging.getLogger(__name__)
 
 _MAX_NAMED = 10
+
+
+def known_defects(run: Run, reading: Reading) -> Source | None:
+    return None if run.defects is None else open_photos(run.defects).source.as_read(reading)
 
 
 def sampled(run: Run, source: Source, has_backbone: bool) -> list[int]:
@@ -27,35 +32,31 @@ def sampled(run: Run, source: Source, has_backbone: bool) -> list[int]:
     return chosen.tolist()
 
 
-def digest(values: np.ndarray) -> bytes:
-    return hashlib.sha256(repr(values.shape).encode() + values.tobytes()).digest()
-
-
-def digests(source: Source, shape: Shape) -> Iterator[bytes | NadsError]:
-    step = max(1, min(1024, 2**21 // math.prod(shape)))
-    for indices, values, errors in read_batches(source, shape, step):
-        for index, item in zip(indices, values.numpy(), strict=True):
-            yield NadsError(errors[index]) if index in errors else digest(item)
-
-
-def distinct_readable(
+def surveyed(
     source: Source, items: list[int], contents: Iterable[bytes | NadsError], watch: Watcher
-) -> tuple[list[int], dict[str, str]]:
-    """Exact duplicates count once, so that none can straddle two splits."""
-    first_of: dict[bytes, int] = {}
-    unreadable = {}
+) -> tuple[Repeats, dict[str, str]]:
+    """The readable items, and why each other one is not."""
+    readable, unreadable = {}, {}
     for done, (item, content) in enumerate(zip(items, contents, strict=True), 1):
         if isinstance(content, NadsError):
             unreadable[source.names[item]] = str(content)
         else:
-            first_of.setdefault(content, item)
+            readable[item] = content
         if done % 16 == 0 or done == len(items):
             watch(Progress("read", done, len(items)))
 
+    if not readable:
+        raise NadsError(f"None of the items can be read. {commonest_cause(unreadable)}")
     for name, cause in list(unreadable.items())[:_MAX_NAMED]:
         log.warning(f"Left out {name}: {cause}")
     if len(unreadable) > _MAX_NAMED:
         log.warning(f"Left out {len(unreadable) - _MAX_NAMED} more; plan.json names them.")
-    if duplicates := len(items) - len(unreadable) - len(first_of):
-        log.info(f"Left out {duplicates:,} exact duplicates.")
-    return list(first_of.values()), unreadable
+    repeats = Repeats(readable)
+    if copies := len(readable) - len(repeats.units):
+        log.info(f"{copies:,} exact duplicates stay with their originals, and do not train.")
+    return repeats, unreadable
+
+
+def commonest_cause(unreadable: Mapping[str, str]) -> str:
+    ((cause, count),) = Counter(unreadable.values()).most_common(1)
+    return f"In {count:,} of them: {cause}"

@@ -1,55 +1,59 @@
 """The normal items that a detector keeps: references to compare with, and suspects to check."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..data.batches import read_whole
 from ..data.source import Source
-from ..detection.gallery import MAX_REFERENCES, MAX_SUSPECTS, Gallery, thumbnail_shape
+from ..detection.gallery import MAX_REFERENCES, MAX_SUSPECTS, Gallery, packed, picture, picture_side
 from ..detection.scoring import Scored
 from ..detection.spec import Term
+from ..errors import NadsError
 from ..views import VectorView
 from .plan import Plan
 
 _NEIGHBOURS = 5
 
 
-def make_gallery(
-    plan: Plan, source: Source, scored: Scored, default: Sequence[Term]
-) -> tuple[Gallery, dict[str, list[str]]]:
-    """Given the scores of `plan.items`."""
-    references = plan.training[:MAX_REFERENCES]
-    embeddings = torch.cat(scored.embeddings)[: len(references)].clone()
-
-    # A Gaussian over hundreds of features hides the outliers that it was fitted to. Their distance
-    # from their neighbours does not, so for vectors that stands in for the score.
+def suspicious_rows(plan: Plan, scored: Scored, default: Sequence[Term]) -> list[int]:
+    """Positions in `plan.items`, whose scores these are. The most unusual comes first."""
+    references = torch.cat(scored.embeddings)[: min(len(plan.training), MAX_REFERENCES)]
+    # A Gaussian over hundreds of features hides the outliers that it was fitted to, and so does a
+    # memory. Their distance from their neighbours does not, so that stands in for the score.
     is_vector = {name: isinstance(view, VectorView) for name, view in plan.input.views.items()}
-    # A memory hides them too, since each is its own nearest item.
-    measures = (
-        [] if all(is_vector.get(t.view, True) for t in default) else [scored.scores["default"]]
-    )
+    hides = all(is_vector.get(term.view, True) for term in default)
+    measures = [] if hides else [scored.scores["default"]]
     if plan.whole or any(is_vector.values()):
-        measures.append(np.concatenate([_isolation(e, embeddings) for e in scored.embeddings]))
-    suspects = [plan.items[row] for row in _in_turn(measures)]
-    return gallery_of(plan, source, references, embeddings, suspects)
+        measures.append(np.concatenate([_isolation(e, references) for e in scored.embeddings]))
+    return _in_turn(measures)[:MAX_SUSPECTS]
 
 
 def gallery_of(
-    plan: Plan, source: Source, references: list[int], embeddings: Tensor, suspects: list[int]
-) -> tuple[Gallery, dict[str, list[str]]]:
-    """The gallery, and the names of its "references" and "suspects"."""
-    kept = {"references": references[:MAX_REFERENCES], "suspects": suspects[:MAX_SUSPECTS]}
+    source: Source, references: list[int], embeddings: Tensor, suspects: list[int], seen: Scored
+) -> tuple[Gallery, dict[str, Any]]:
+    """The gallery, and its fields of the spec. `seen` holds the suspects' scores and heat."""
+    references = references[:MAX_REFERENCES]
 
-    def thumbnails(items: list[int]) -> Tensor:
-        if len(plan.input.shape) == 1:
+    def pictures(items: list[int]) -> Tensor:
+        if len(source.shape) == 1:
             return torch.zeros(0)
-        return source.read(items, thumbnail_shape(plan.input.shape)).values
+        whole = source.as_read(source.reading.model_copy(update={"region": None})).subset(items)
+        files = read_whole(whole, partial(picture, side=picture_side(len(items))))
+        return packed([b"" if isinstance(file, NadsError) else file for file in files])
 
-    gallery = Gallery(embeddings[:MAX_REFERENCES], *map(thumbnails, kept.values()))
-    return gallery, {part: [source.names[i] for i in items] for part, items in kept.items()}
+    heat = torch.stack(seen.heat).half() if seen.heat else None
+    kept = embeddings[: len(references)].clone()
+    return Gallery(kept, pictures(references), pictures(suspects), heat), {
+        "references": [source.names[i] for i in references],
+        "suspects": [source.names[i] for i in suspects],
+        "suspect_scores": seen.scores["default"].tolist(),
+    }
 
 
 def _isolation(embeddings: Tensor, references: Tensor) -> Tensor:

@@ -15,7 +15,6 @@ from sklearn.cluster import KMeans
 from sklearn.exceptions import ConvergenceWarning
 from torch import Generator, Tensor
 
-from ..data.reader import open_data
 from ..detection.patch_density import PatchDensity
 from ..detection.spec import WHOLE, WholeMember, WholeSpec
 from ..detection.whole import WholeEnsemble, described, log_surprise
@@ -33,6 +32,7 @@ from .contest import Contest, Trial
 from .jury import Jury
 from .plan import Plan
 from .run import SEARCH, Run
+from .survey import known_defects
 
 _SCALES = (14, 8)
 _REMEMBERED, _REMEMBERED_NUMBERS = 16_384, 8_000_000  # items, and what they may hold together
@@ -159,9 +159,8 @@ def _clusters(vectors: Tensor, training: int, good: int) -> tuple[Tensor, Tensor
 
 
 def _known(run: Run, plan: Plan, good: Tensor) -> Tensor:
-    if run.defects is None:
+    if (known := known_defects(run, plan.input.reading)) is None:
         return good[:0]
-    known = open_data(run.defects)
     values, errors = known.read(range(min(len(known), _JUDGED)), plan.input.shape)
     for index, cause in errors.items():
         raise NadsError(f"Cannot read the known defect {known.names[index]}: {cause}")

@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 Probabilities = Mapping[str, Mapping[Any, float]]  # label -> operation -> probability
 
 _LABEL = re.compile(r"level(\d+)(?:_step\d+)?_edge(\d)(\d)")
+_MAX_NAMED = 48  # columns
 _NODES = {0: (0, 1), 1: (0, -1), 2: (2, 0), 3: (4, 0)}
 _NODE_NAMES = {0: "in 0", 1: "in 1", 2: "node 2", 3: "node 3"}
 
@@ -19,12 +20,14 @@ def probability_map(probabilities: Probabilities) -> Figure:
     """Operations against choices, the shallowest choice first."""
     operations = list(dict.fromkeys(op for choice in probabilities.values() for op in choice))
     table = [[choice.get(op, np.nan) for choice in probabilities.values()] for op in operations]
-    figure = Figure(figsize=(8, 1.2 + 0.22 * len(operations)))
-    axes = figure.add_axes((0.16, 0.16, 0.74, 0.8))
+    figure = Figure(figsize=(8, 2.4 + 0.22 * len(operations)))
+    axes = figure.add_axes((0.16, 0.42, 0.74, 0.54))
     image = axes.imshow(table, aspect="auto", vmin=0, vmax=1, cmap="magma", interpolation="nearest")
     axes.set_yticks(range(len(operations)), [str(op) for op in operations])
-    axes.set_xlabel("choice, from the image towards the latents")
-    figure.colorbar(image, figure.add_axes((0.92, 0.16, 0.015, 0.8)))
+    named = range(0, len(probabilities), -(-len(probabilities) // _MAX_NAMED))
+    labels = list(probabilities)[:: named.step]
+    axes.set_xticks(named, [label.replace("_", " ") for label in labels], rotation=90, size=7)
+    figure.colorbar(image, figure.add_axes((0.92, 0.42, 0.015, 0.54)))
     return figure
 
 

@@ -1,67 +1,98 @@
-"""A stage's TensorBoard events."""
+"""A stage's TensorBoard events. TensorBoard sorts its groups by name, so they are numbered."""
 
+import io
+import os
+import time
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import scipy.stats
+from matplotlib.figure import Figure
+from PIL import Image
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
 from torch import Tensor
-from torch.utils.tensorboard import SummaryWriter
+from torch.utils.tensorboard import summary
 from torchvision.utils import make_grid
 
+from ..errors import NadsError
 from ..evaluation.metrics import Scores, labelled
 from .architecture import Probabilities, choice_bars, likeliest_cells, probability_map
+from .pictures import png
+
+MAIN, SEARCHED, FINAL = "1_main", "2_search", "3_final"
+_HISTOGRAMS, _CURVES = "4_scores", "5_precision_and_recall"
 
 
-class Board(AbstractContextManager["Board"]):
+class Board:
+    """Writes as it is told to. `SummaryWriter` has a thread, in which a full disk goes unnamed."""
+
     def __init__(self, folder: Path) -> None:
-        self.writer = SummaryWriter(str(folder))
+        self.path = folder / f"events.out.tfevents.{time.time():.6f}.{os.getpid()}"
+        self._write(file_version="brain.Event:2")
 
     def scalars(self, figures: Mapping[str, float], step: int) -> None:
-        for name, value in figures.items():
-            self.writer.add_scalar(name, value, step)
-        self.writer.flush()
+        for tag, value in figures.items():
+            self._write(summary=summary.scalar(tag, value), step=step)
 
     def probabilities(self, probabilities: Probabilities, step: int) -> None:
-        self.writer.add_figure(
-            "operation_probabilities", probability_map(probabilities), step, close=False
-        )
+        self._figure("operation_probabilities", probability_map(probabilities), step)
 
     def cells(self, probabilities: Probabilities, step: int) -> None:
         if (figure := likeliest_cells(probabilities)) is not None:
-            self.writer.add_figure("likeliest_cells", figure, step, close=False)
+            self._figure("likeliest_cells", figure, step)
 
     def choices(self, probabilities: Probabilities, members: Sequence[str]) -> None:
-        self.writer.add_figure("choices", choice_bars(probabilities), close=False)
-        self.writer.add_text("members", "\n".join(f"- {member}" for member in members))
+        self._figure("choices", choice_bars(probabilities))
+        self._write(summary=summary.text("members", "\n".join(f"- {own}" for own in members)))
 
     def images(self, name: str, images: Tensor) -> None:
-        self.writer.add_image(name, make_grid(images, nrow=8))
+        self._write(
+            summary=summary.image(name, make_grid(images, nrow=8).numpy(), dataformats="CHW")
+        )
 
     def histograms(self, name: str, scores: Scores) -> None:
         for score, values in scores.items():
             # One far outlier would otherwise leave everything else in a single bin.
             central = np.clip(values, *np.quantile(values, [0.01, 0.99]))
-            self.writer.add_histogram(f"{score}/{name}", central, bins=50)
+            self._write(summary=summary.histogram(f"{_HISTOGRAMS}/{score}/{name}", central, 50))
 
     def separation(self, inliers: Scores, outliers: Mapping[str, Scores]) -> None:
         self.histograms("inliers", inliers)
         for number, (path, scores) in enumerate(outliers.items()):
-            name = f"outliers {number} {Path(path).name}"
+            name = f"outliers {number} {_printable(Path(path).name)}"
             self.histograms(name, scores)
             for score, values in scores.items():
                 labels, joined = labelled(inliers[score], values)
                 ranks = scipy.stats.rankdata(joined) / len(joined)  # it takes scores in [0, 1]
-                self.writer.add_pr_curve(f"{score}_pr/{name}", labels, ranks)
+                self._write(summary=summary.pr_curve(f"{_CURVES}/{score}/{name}", labels, ranks))
 
     def hparams(self, settings: Mapping[str, Any], metrics: Mapping[str, float]) -> None:
-        plain = {k: v if isinstance(v, int | float) else str(v) for k, v in settings.items()}
-        self.writer.add_hparams(plain, dict(metrics), run_name=".")
+        plain = {k: v if isinstance(v, int | float) else _printable(v) for k, v in settings.items()}
+        tagged = {f"{FINAL}/{name}": value for name, value in metrics.items()}
+        for part in summary.hparams(plain, tagged):
+            self._write(summary=part)
+        self.scalars(tagged, 0)
 
-    def close(self) -> None:
-        self.writer.close()
+    def _figure(self, tag: str, figure: Figure, step: int = 0) -> None:
+        content = png(figure)
+        width, height = Image.open(io.BytesIO(content)).size
+        image = Summary.Image(
+            height=height, width=width, colorspace=4, encoded_image_string=content
+        )
+        self._write(summary=Summary(value=[Summary.Value(tag=tag, image=image)]), step=step)
 
-    def __exit__(self, *_: Any) -> None:
-        self.close()
+    def _write(self, **fields: Any) -> None:
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with self.path.open("ab") as file:
+                RecordWriter(file).write(Event(wall_time=time.time(), **fields).SerializeToString())
+        except OSError as error:
+            raise NadsError(f"Cannot write {self.path}: {error.strerror}.") from error
+
+
+def _printable(value: object) -> str:
+    return str(value).encode(errors="backslashreplace").decode()

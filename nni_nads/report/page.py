@@ -1,6 +1,10 @@
 """The report: one HTML file that needs nothing beside it."""
 
+import base64
+import hashlib
+import math
 from collections.abc import Mapping
+from importlib.resources import files
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,137 +14,130 @@ import scipy.stats
 
 from ..data.source import Source
 from ..detection import conformal
+from ..detection.drift import drift_of
 from ..detection.fitted import FittedDetector
-from ..detection.scoring import Scored
-from ..detection.spec import PHOTO
-from ..evaluation.metrics import evaluate
+from ..detection.spec import now
+from ..detection.summary import summary
+from ..errors import NadsError
+from ..evaluation.record import at_thresholds
 from ..progress import Watcher, unwatched
-from ..search.distribution import ArchitectureDistribution
 from . import plots
-from .architecture import choice_bars, likeliest_cells, probability_map
-from .pictures import as_image, data_url, with_heat
+from .choices import chosen
+from .items import HEAT_REACH, Item, items_of, pictures_of, suspects_of
+from .pictures import OUTLINE, SCALE, TINTS, data_url
 
-MAX_SHOWN = 24
-_MAX_UNREADABLE = 200
+MAX_ITEMS = 100_000
+_RATES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.03, 0.05, 0.1, 0.2)
+_MAX_UNREADABLE = 20  # in the banner; the table has all
 
 
 class Judged(NamedTuple):
     name: str
-    source: Source
-    scored: Scored
-    p_values: np.ndarray
+    items: list[Item]
 
     @property
-    def scores(self) -> np.ndarray:
-        return self.scored.readable()["default"]
+    def readable(self) -> list[Item]:
+        return [item for item in self.items if item.error is None]
+
+    def scores(self, name: str = "default") -> np.ndarray:
+        return np.array([item.scores[name] for item in self.readable])
 
 
 def render(
     detector: FittedDetector,
+    name: str,
     data: tuple[str, Source] | None = None,
     inliers: tuple[str, Source] | None = None,
     outliers: Mapping[str, Source] | None = None,
+    rate: float | None = None,
     watch: Watcher = unwatched,
 ) -> str:
-    """A verdict on `data`, and the detector's record on known `inliers` and `outliers`."""
+    """A verdict on `data`, and the record on known `inliers` and `outliers`."""
+    rate = detector.spec.false_alarm_rate if rate is None else rate
+    threshold, calibration = detector.threshold(rate=rate), detector.calibration()
+    sets = [*filter(None, [data, inliers]), *(outliers or {}).items()]
+    if (count := sum(len(source) for _, source in sets)) > MAX_ITEMS:
+        raise NadsError(f"A report holds {MAX_ITEMS:,} items, not {count:,}. Use `nads score`.")
+    judged = [Judged(own, items_of(detector, own, source, watch)) for own, source in sets]
+    new, normal = judged[0] if data else None, judged[bool(data)] if inliers else None
+    known = judged[len(judged) - len(outliers or ()) :]
+    rows = [(number, item) for number, own in enumerate(judged) for item in own.items]
+    rows.sort(key=lambda row: -row[1].scores["default"])
 
-    def judge(name: str, source: Source) -> Judged:
-        scored = detector.score(source, watch, f"score {Path(name).name}")
-        return Judged(name, source, scored, detector.p_values(scored))
-
-    new, normal = (judge(*named) if named else None for named in (data, inliers))
-    known = [judge(*named) for named in (outliers or {}).items()]
-    judged = [own for own in (new, normal, *known) if own is not None]
-    calibration = detector.calibration()
-    scores = {"calibration": calibration} | {
-        own.name: own.scores for own in judged if len(own.scores)
-    }
-    checked = next((own for own in (normal, new) if own and len(own.scores)), None)
-
+    scores = {"calibration": calibration} | {o.name: o.scores() for o in judged if o.readable}
+    checked = next((own for own in (normal, new) if own and own.readable), None)
+    p_values = np.array([item.p_value for item in checked.readable]) if checked else None
+    rates = _rates(detector, rate, judged)
+    script = files(__package__).joinpath("page.js").read_text(encoding="utf-8")
     context: dict[str, Any] = {
+        "name": str(Path(name).absolute()),
+        "date": now(),
+        "facts": summary(detector.spec),
         "spec": detector.spec,
         "noun": "images" if len(detector.spec.input.shape) == 3 else "rows",
-        "calibration_items": len(calibration),
-        "verdicts": [_verdict(detector, own) for own in judged],
-        "shown": [(own.name, _most_unusual(detector, own)) for own in ([new] if new else known)],
-        "suspects": _suspects(detector),
-        "histogram": data_url(plots.histograms(scores, detector.threshold())),
+        "has_heat": detector.has_heat,
+        "rates": rates,
+        "shown_rate": next(own for own in rates if own["rate"] == rate),
+        "verdicts": [_verdict(detector, own, threshold) for own in judged],
+        "rows": rows,
+        "histogram": data_url(plots.histograms(scores, threshold)),
         "checked": checked and checked.name,
-        "calibration": data_url(
-            plots.calibration(checked and checked.p_values[checked.p_values > 0], len(calibration))
-        ),
-        "architectures": _architectures(detector),
+        "calibration": data_url(plots.calibration(p_values, len(calibration))),
+        "chosen": list(chosen(detector.spec)),
+        "script": script,
+        "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        "data": pictures_of(detector, [item for _, item in rows], watch)
+        | {"suspects": list(suspects_of(detector)), "rates": rates, "reach": HEAT_REACH}
+        | {"scale": SCALE, "tints": TINTS, "outline": OUTLINE},
     }
     if known:
-        usual = (
-            normal.scored.readable()
-            if normal
-            else {name: detector.calibration(name) for name in detector.spec.calibration}
-        )
-        context["metrics"] = evaluate(usual, {own.name: own.scored.readable() for own in known})
-        context["curves"] = data_url(
-            plots.roc_and_pr(usual["default"], {own.name: own.scores for own in known})
-        )
+        names = list(detector.spec.calibration)
+        usual = {s: normal.scores(s) if normal else detector.calibration(s) for s in names}
+        bad = {own.name: {score: own.scores(score) for score in names} for own in known}
+        context["metrics"] = at_thresholds(detector, usual, bad, rate)
+        curves = plots.roc_and_pr(usual["default"], {k: v["default"] for k, v in bad.items()})
+        context["curves"] = data_url(curves)
         context["against"] = normal.name if normal else "the calibration items"
     templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
     return templates.get_template("page.html.jinja").render(context)
 
 
-def _verdict(detector: FittedDetector, judged: Judged) -> dict[str, Any]:
-    count, normal = len(judged.scores), len(detector.calibration())
-    rank = conformal.rank(normal, detector.spec.false_alarm_rate)
-    by_chance = scipy.stats.betabinom(max(1, count), rank, normal + 1 - rank)
-    errors = list(judged.scored.errors.items())
+def _rates(detector: FittedDetector, rate: float, judged: list[Judged]) -> list[dict[str, Any]]:
+    """Those that the reader may choose, each with all that changes with it."""
+    count = len(detector.calibration())
+    lowest = math.ceil(1000 / (count + 1)) / 1000
+    offered = {rate, detector.spec.false_alarm_rate, lowest, *_RATES}
+    rates = []
+    for own in sorted(r for r in offered if r < 1 and conformal.items_needed(r) <= count):
+        rank = conformal.rank(count, own)
+        laws = [
+            scipy.stats.betabinom(max(1, len(j.readable)), rank, count + 1 - rank) for j in judged
+        ]
+        heat = detector.heat_threshold(own) / detector.heat_threshold() if detector.has_heat else 1
+        rates.append(
+            {
+                "rate": own,
+                "threshold": detector.threshold(rate=own),
+                "heat": heat,
+                "expected": [f"{law.mean():.1f}" for law in laws],
+                "at_most": [int(law.ppf(0.99)) for law in laws],
+            }
+        )
+    return rates
+
+
+def _verdict(detector: FittedDetector, judged: Judged, threshold: float) -> dict[str, Any]:
+    scores, unreadable = judged.scores(), [item for item in judged.items if item.error]
+    heat = {
+        name: np.array([item.heat_figures[name] for item in judged.readable])
+        for name in detector.spec.heat_calibration
+    }
     return {
         "name": judged.name,
-        "count": count,
-        "flagged": int((judged.scores > detector.threshold()).sum()),
-        "expected": by_chance.mean(),
-        "at_most": int(by_chance.ppf(0.99)),
-        "unreadable_count": len(errors),
-        "unreadable": [(judged.source.names[i], cause) for i, cause in errors[:_MAX_UNREADABLE]],
+        "count": len(scores),
+        "flagged": int((scores > threshold).sum()),
+        "above_all": int((scores > detector.calibration().max()).sum()),
+        "drift": drift_of(detector.spec, scores, scores > detector.threshold(), heat).advice,
+        "unreadable_count": len(unreadable),
+        "unreadable": unreadable[:_MAX_UNREADABLE],
     }
-
-
-def _most_unusual(detector: FittedDetector, judged: Judged) -> list[dict[str, Any]]:
-    ranked = np.argsort(-judged.scored.scores["default"], kind="stable")
-    top = ranked[len(judged.scored.errors) :][:MAX_SHOWN]  # unreadable items rank first
-    if not len(top):
-        return []
-    explanation = detector.explain(judged.source.subset(top))
-    cards = []
-    for position, index in enumerate(top):
-        card = {
-            "name": judged.source.names[index],
-            "p": judged.p_values[index],
-            "flagged": judged.scored.scores["default"][index] > detector.threshold(),
-            "nearest": [{"name": name} for name in explanation.nearest[position]],
-        }
-        if explanation.heat is not None:
-            image = as_image(judged.source.read([index], detector.spec.input.shape).values[0])
-            card["image"] = data_url(image)
-            card["heat"] = data_url(with_heat(image, explanation.heat[position]))
-            for near, i in zip(card["nearest"], explanation.nearest_indices[position], strict=True):
-                near["image"] = data_url(as_image(detector.gallery.references[i]))
-        cards.append(card)
-    return cards
-
-
-def _suspects(detector: FittedDetector) -> list[dict[str, Any]]:
-    thumbnails = detector.gallery.suspects
-    return [
-        {"name": name, "image": data_url(as_image(thumbnails[i])) if len(thumbnails) else None}
-        for i, name in enumerate(detector.spec.suspects)
-    ]
-
-
-def _architectures(detector: FittedDetector) -> dict[str, list[str]]:
-    pictures: dict[str, list[str]] = {}
-    for view, spec in detector.spec.ensembles.items():
-        if probabilities := ArchitectureDistribution.from_json(spec.distribution).probabilities:
-            figures = (probability_map(probabilities), likeliest_cells(probabilities))
-            pictures[view] = [data_url(figure) for figure in figures if figure is not None]
-    if inspection := detector.spec.inspection:
-        probabilities = ArchitectureDistribution.from_json(inspection.distribution).probabilities
-        pictures[PHOTO] = [data_url(choice_bars(probabilities))]
-    return pictures

@@ -1,37 +1,50 @@
-"""Images and figures as PNG."""
+"""Images, heat and figures as pictures."""
 
 import base64
 import io
+from typing import TYPE_CHECKING
 
 import numpy as np
-from matplotlib import colormaps
-from matplotlib.figure import Figure
-from PIL import Image
+from PIL import Image, ImageFilter
 from torch import Tensor
 
-_COLD, _HOT = 1.5, 5.0  # deviations above the usual
+from ..data.pixels import as_pil
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+# One scale for all pictures: heat as a share of its threshold, and the tint of that. A good photo
+# comes near the threshold, so the tint starts only there.
+SCALE = (0.8, 1.0, 1.5, 2.0)
+TINTS = ((255, 235, 60, 0), (255, 200, 0, 120), (255, 90, 0, 150), (220, 0, 30, 165))
+OUTLINE = (0, 225, 255)
 
 
 def as_image(pixels: Tensor) -> Image.Image:
     return Image.fromarray(pixels.expand(3, -1, -1).permute(1, 2, 0).numpy())
 
 
-def with_heat(image: Image.Image, heat: np.ndarray) -> Image.Image:
-    """Tint what is unlikely. A usual image stays untinted, and the peak always stands out."""
-    level = np.clip((heat - _COLD) / (max(_HOT, heat.max()) - _COLD), 0, 1)
-    tint = colormaps["autumn"](level, alpha=0.85 * np.sqrt(level), bytes=True)
-    grey = image.convert("L").convert("RGBA")
-    return Image.alpha_composite(grey, Image.fromarray(tint).resize(image.size)).convert("RGB")
+def overlay(photo: np.ndarray, heat: np.ndarray, mask: np.ndarray) -> Image.Image:
+    """The uint8 `photo`, tinted by `heat` as a share of its threshold, and with `mask` outlined."""
+    tint = [np.interp(heat, SCALE, own).astype(np.uint8) for own in zip(*TINTS, strict=True)]
+    picture = Image.alpha_composite(as_pil(photo).convert("RGBA"), as_pil(np.dstack(tint)))
+    if mask.any():
+        inside = Image.fromarray(mask.astype(np.uint8) * 255)
+        near = np.asarray(inside.filter(ImageFilter.BoxBlur(1 + max(mask.shape) // 600))) > 0
+        picture.paste(OUTLINE, mask=Image.fromarray(near & ~mask))
+    return picture.convert("RGB")
 
 
-def png(picture: Image.Image | Figure) -> bytes:
+def png(picture: "Image.Image | Figure") -> bytes:
     content = io.BytesIO()
-    if isinstance(picture, Figure):
-        picture.savefig(content, format="png", dpi=130, metadata={"Software": None})
-    else:
+    if isinstance(picture, Image.Image):
         picture.save(content, format="png")
+    else:
+        picture.savefig(content, format="png", dpi=130, metadata={"Software": None})
     return content.getvalue()
 
 
-def data_url(picture: Image.Image | Figure) -> str:
-    return "data:image/png;base64," + base64.b64encode(png(picture)).decode()
+def data_url(picture: "bytes | Image.Image | Figure") -> str:
+    content = picture if isinstance(picture, bytes) else png(picture)
+    kind = "png" if content.startswith(b"\x89PNG") else "jpeg"
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"

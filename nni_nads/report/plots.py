@@ -36,6 +36,12 @@ def histograms(
             alpha=0.55,
             label=literal(name),
         )
+    everything = np.concatenate(list(sets.values()))
+    if beyond := int((everything > bins[-1]).sum()):
+        note = f"the last bar holds {beyond} beyond it, up to {everything.max():.3g}"
+        axes.set_title(note, loc="right", size=9)
+    if beyond := int((everything < bins[0]).sum()):
+        axes.set_title(f"the first holds {beyond} below it", loc="left", size=9)
     if threshold is not None:
         axes.axvline(threshold, color="k", linestyle="--", label="threshold")
     axes.set(xlabel=f"{score} (higher is more unusual)", ylabel="share of items")

@@ -69,4 +69,4 @@ class InUnit(Score):
 def centre_and_spread(values: Tensor) -> Tensor:
     """The median, and a standard deviation that a few hidden outliers cannot inflate."""
     low, median, high = values.quantile(values.new_tensor([0.16, 0.5, 0.84]))
-    return torch.stack([median, ((high - low) / 2).clamp_min(1e-6 * (1 + median.abs()))])
+    return torch.stack([median, ((high - low) / 2).clamp_min(1e-4 * (1 + median.abs()))])

@@ -16,6 +16,7 @@ class Typicality(Score):
     """
 
     neighbours: int = 5
+    closest: float = 1e-3  # between copies of an item there is only rounding, which must not count
 
     def fit(self, normal: Evidence) -> State:
         state: dict[str, Tensor] = {}
@@ -41,8 +42,11 @@ class Typicality(Score):
         return normal.weights.new_tensor([0.0, 1.0])  # it is in deviations already
 
     def _log_distance(self, points: Tensor, normal: Tensor, skip: int = 0) -> Tensor:
-        nearest = torch.cdist(points, normal).topk(skip + self.neighbours, largest=False).values
-        return nearest[:, skip:].mean(1).clamp_min(1e-9).log()
+        # Not `cdist`, which changes its method with the batch's size, and so cannot be exported.
+        squares = points.square().sum(1, True) + normal.square().sum(1) - 2 * points @ normal.T
+        distances = squares.clamp_min(0).sqrt()
+        nearest = distances.topk(skip + self.neighbours, largest=False).values
+        return nearest[:, skip:].mean(1).clamp_min(self.closest).log()
 
 
 def _summaries(evidence: Evidence) -> dict[str, Tensor]:

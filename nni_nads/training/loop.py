@@ -5,6 +5,8 @@ import logging
 import math
 import multiprocessing
 import pickle
+import signal
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +17,7 @@ from typing import Any
 import torch
 from pytorch_lightning import Callback
 from pytorch_lightning.plugins.io import TorchCheckpointIO
+from pytorch_lightning.utilities.exceptions import SIGTERMException
 
 from .. import hardware
 from ..errors import NadsError
@@ -25,10 +28,10 @@ from ..settings import Settings
 from .batches import Batches
 from .callbacks import Round, Rounds, SaveRound
 from .evaluator import DensityEstimation
+from .memory import activation_bytes, examples_a_step
 
 GRADIENT_CLIP = 1.0
 _ROUNDS, _MIN_ROUND, _MAX_ROUND = 10, 5, 500
-_MIXING_OVERHEAD = 8  # a mixed edge stores about so many times the activations of a chosen one
 
 
 def round_length(steps: int) -> int:
@@ -53,11 +56,11 @@ def train(
     """
     rounds = math.ceil(steps / batches.steps)
     if isinstance(model, Flow):
-        copies = batches.batch_size * (settings.samples * _MIXING_OVERHEAD if strategy else 1)
-        recompute = settings.recompute
-        model.accelerate(
-            recompute=_would_not_fit(model, copies) if recompute is None else recompute
-        )
+        recompute, size = settings.recompute, batches.batch_size
+        if recompute is None:
+            examples = examples_a_step(settings, size) if strategy else size
+            recompute = activation_bytes(model) * examples > hardware.memory() / 2
+        model.accelerate(recompute=recompute)
     module = DensityEstimation(
         settings.learning_rate,
         decay_steps=rounds * batches.steps if settings.decay else None,
@@ -85,21 +88,13 @@ def train(
         if strategy is not None:
             # Not through NasExperiment, which would swallow the metrics of the trial around it.
             evaluator = strategy.mutate_evaluator(evaluator)
-        evaluator.evaluate(model)
+        try:
+            evaluator.evaluate(model)
+        except SIGTERMException:  # whose exit status would be 0
+            sys.exit(128 + signal.SIGTERM)
+    if trainer.received_sigterm:  # during the last step, which Lightning lets pass
+        sys.exit(128 + signal.SIGTERM)
     return evaluator.module
-
-
-def _would_not_fit(flow: Flow, examples: int) -> bool:
-    stored = 0
-
-    def count(tensor: torch.Tensor) -> None:
-        nonlocal stored
-        stored += tensor.nbytes if tensor.ndim == 4 and len(tensor) == 1 else 0  # not weights
-
-    flow.accelerate(kernel=hardware.device().type == "cpu")
-    with torch.autograd.graph.saved_tensors_hooks(count, lambda _: torch.empty(0)):
-        flow(torch.zeros(1, *flow.shape))
-    return stored * examples > hardware.memory() / 2
 
 
 class _SafeCheckpoints(TorchCheckpointIO):

@@ -15,7 +15,8 @@ from torch.nn import functional
 from ..errors import NadsError
 from ..files import read_json
 from .hub import model_folder, revision_of
-from .trunks import Layer, Trunk, load_trunk
+from .trunk import Layer, Trunk
+from .trunks import load_trunk
 
 __all__ = ["Backbone", "BackboneSpec"]
 
@@ -44,6 +45,7 @@ class Backbone(nn.Module):
         name: `dinov2-small`, `resnet18`, a timm name, a hub name or a local folder.
         revision: The hub's commit, in place of the newest that is at hand.
         mean, std: The preprocessing, in place of the model's own.
+        by_library: Run DINOv2 through transformers, and not through our own code.
         bfloat16: Compute in bfloat16. The features are float32 either way.
         device: Where the network runs and its features arrive.
     """
@@ -58,6 +60,7 @@ class Backbone(nn.Module):
         revision: str | None = None,
         mean: tuple[float, ...] | None = None,
         std: tuple[float, ...] | None = None,
+        by_library: bool = False,
         bfloat16: bool = False,
         device: torch.device | str = "cpu",
     ) -> None:
@@ -66,7 +69,7 @@ class Backbone(nn.Module):
         self.dtype = torch.bfloat16 if bfloat16 else torch.float32
         try:
             folder = model_folder(name, revision)
-            self.trunk = _load(name, folder).to(self.dtype)
+            self.trunk = _load(name, folder, by_library).to(self.dtype)
         except ImportError as error:
             raise NadsError(
                 f"The backbone {name} needs the extra `features`: "
@@ -87,6 +90,8 @@ class Backbone(nn.Module):
     @classmethod
     def as_recorded(cls, spec: BackboneSpec, **options: Any) -> "Backbone":
         """The backbone that a detector was fitted with, or an error that says what differs."""
+        # Where the flows of a format 1 detector agree, its `typicality` hangs on the last digit.
+        options["by_library"] = spec.config_digest is None
         self = cls(spec.name, revision=spec.revision, mean=spec.mean, std=spec.std, **options)
         if self.spec.digest != spec.digest:
             raise NadsError(
@@ -130,10 +135,10 @@ class Backbone(nn.Module):
         return super().train(False)
 
 
-def _load(name: str, folder: Path) -> Trunk:
+def _load(name: str, folder: Path, by_library: bool) -> Trunk:
     try:
         with torch.random.fork_rng(devices=[]):  # building a model draws its initial weights
-            return load_trunk(folder)
+            return load_trunk(folder, by_library)
     except ImportError:
         raise
     except Exception as error:  # neither library has an error type for a model it cannot load

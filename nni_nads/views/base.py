@@ -17,7 +17,7 @@ from ..flow.quantisation import bits_per_dimension
 from ..parts import Part
 from ..settings import Settings
 from .backbone import Backbone
-from .trunks import Layer
+from .trunk import Layer
 
 Noise = Callable[[Tensor, torch.Generator], Tensor]
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .base import MapView, Scene, VectorView
-from .trunks import Layer
+from .trunk import Layer
 
 _PIXELS_A_POSITION = 8
 _MIN_POSITIONS = 64  # a coarser map shows no small defects, and only adds noise

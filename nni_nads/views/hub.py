@@ -62,6 +62,11 @@ def _repository(name: str) -> str:
 
 def _fetch(repository: str, revision: str | None) -> Path:
     from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import (
+        GatedRepoError,
+        RepositoryNotFoundError,
+        RevisionNotFoundError,
+    )
 
     download = partial(snapshot_download, repository, revision=revision, allow_patterns=FILES)
     with suppress(OSError, ValueError):
@@ -73,6 +78,16 @@ def _fetch(repository: str, revision: str | None) -> Path:
     try:
         with _quiet_download():
             return Path(download())
+    except GatedRepoError as error:
+        raise NadsError(
+            f"The backbone {repository} is gated. Accept its terms on its page of the Hugging "
+            "Face hub, and then log in with `hf auth login`, or set HF_TOKEN."
+        ) from error
+    except (RepositoryNotFoundError, RevisionNotFoundError) as error:
+        raise NadsError(
+            f"Cannot fetch the backbone {repository}: the hub has no such model or revision. "
+            "Check the name; for a private model, log in with `hf auth login`."
+        ) from error
     except Exception as error:  # the hub's client lets its HTTP library's errors through
         cause = str(error).strip().partition("\n")[0]
         raise NadsError(

@@ -7,6 +7,7 @@ from pydantic import BaseModel
 from torch import Tensor, nn
 
 from .. import hardware
+from ..data.reading import Reading
 from ..data.source import Shape
 from . import StoredView
 from .backbone import Backbone, BackboneSpec
@@ -21,6 +22,7 @@ class InputSpec(BaseModel):
     views: dict[str, StoredView]  # by the name that files and metrics go by
     backbone: BackboneSpec | None = None
     precision: Literal["float32", "bfloat16"] = "float32"
+    reading: Reading = Reading()
 
     @property
     def batch_size(self) -> int:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from .backbone import Backbone
 from .features import equal_length
 from .optics import Optics, Size, Tile
-from .trunks import Layer
+from .trunk import Layer
 
 
 class Look(NamedTuple):

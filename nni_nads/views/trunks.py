@@ -1,4 +1,4 @@
-"""timm's and transformers' image models behind one contract: pixels in, features out."""
+"""timm's and transformers' image models as trunks."""
 
 import inspect
 import logging
@@ -8,76 +8,27 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..errors import NadsError
 from ..files import read_json
+from .dinov2 import load_dinov2
 from .hub import is_timm
+from .trunk import Layer, Tokens, Trunk
 
-__all__ = ["Layer", "Trunk", "load_trunk"]
+__all__ = ["load_trunk"]
 
-_INSPECTED_TWELFTHS, _INSPECTED_STRIDES = (5, 8, 9, 10), (8, 16)
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 TIMM_TOKEN_FAMILIES = ("vision_transformer", "deit", "eva")  # those that take any image size
 
 
-class Layer(NamedTuple):
-    """Where a map is taken, in the terms of either kind of network."""
-
-    depth: float  # the share of a transformer's blocks that it has passed
-    stride: int  # of the stage, in a network of stages
-
-    def block(self, blocks: int) -> int:
-        """Counted from 0."""
-        return math.ceil(round(self.depth * blocks, 6)) - 1
-
-
-class Trunk(nn.Module):
-    """Maps normalised images `(n, 3, H, W)` to a map for each layer, or a vector for None."""
-
-    def __init__(
-        self, model: Any, mean: Sequence[float], std: Sequence[float], patch: int = 1
-    ) -> None:
-        super().__init__()
-        self.model, self.mean, self.std, self.patch = model, mean, std, patch
-
-    def input_size(self, height: int, width: int) -> tuple[int, int]:
-        """The nearest size of which the model sees every pixel."""
-        patch = self.patch
-        return max(1, round(height / patch)) * patch, max(1, round(width / patch)) * patch
-
-    @property
-    def cell(self) -> int:
-        """The side, in pixels, of one position of the finest inspected layer."""
-        return min(_INSPECTED_STRIDES)
-
-    def inspected_layers(self) -> dict[str, Layer]:
-        """By name, the layers among which the search for defects chooses, shallow ones first."""
-        return {f"stride{stride}": Layer(1.0, stride) for stride in _INSPECTED_STRIDES}
-
-
-class Tokens(Trunk):
-    """A vision transformer. No block runs past the last that is asked for."""
-
-    @property
-    def cell(self) -> int:
-        return self.patch
-
-    def inspected_layers(self) -> dict[str, Layer]:
-        layers = [Layer(twelfths / 12, self.patch) for twelfths in _INSPECTED_TWELFTHS]
-        return {f"block{1 + layer.block(len(self.blocks))}": layer for layer in layers}
-
-    @property
-    def blocks(self) -> Sequence[nn.Module]:
-        raise NotImplementedError
+class HookedTokens(Tokens):
+    """A library's transformer, whose blocks are listened to as it runs."""
 
     def last_tokens(self, images: Tensor) -> Tensor:
-        raise NotImplementedError
-
-    def norm(self, tokens: Tensor) -> Tensor:
         raise NotImplementedError
 
     def forward(self, images: Tensor, layers: Sequence[Layer | None]) -> list[Tensor]:
@@ -114,7 +65,7 @@ class Stages(Trunk):
         return [nearest(own.stride) if own else stages[-1].float().mean((2, 3)) for own in layers]
 
 
-class TimmTokens(Tokens):
+class TimmTokens(HookedTokens):
     @property
     def blocks(self) -> Sequence[nn.Module]:
         return self.model.blocks
@@ -138,7 +89,7 @@ class TimmStages(Stages):
         return stages
 
 
-class TransformersTokens(Tokens):
+class TransformersTokens(HookedTokens):
     @property
     def blocks(self) -> Any:
         lists = (own for own in self.model.modules() if isinstance(own, nn.ModuleList))
@@ -181,8 +132,8 @@ def _outputs_of(blocks: set[nn.Module], stop: bool) -> Iterator[dict[nn.Module, 
         yield outputs
 
 
-def load_trunk(folder: Path) -> Trunk:
-    return _load_timm(folder) if is_timm(folder) else _load_transformers(folder)
+def load_trunk(folder: Path, by_library: bool = False) -> Trunk:
+    return _load_timm(folder) if is_timm(folder) else _load_transformers(folder, by_library)
 
 
 def _load_timm(folder: Path) -> Trunk:
@@ -200,7 +151,14 @@ def _load_timm(folder: Path) -> Trunk:
         return TimmStages(create(features_only=True), config["mean"], config["std"])
 
 
-def _load_transformers(folder: Path) -> Trunk:
+def _load_transformers(folder: Path, by_library: bool) -> Trunk:
+    preprocessor = folder / "preprocessor_config.json"
+    settings = read_json(preprocessor) if preprocessor.is_file() else {}
+    mean, std = settings.get("image_mean", IMAGENET_MEAN), settings.get("image_std", IMAGENET_STD)
+    config = read_json(folder / "config.json")
+    if not by_library and (own := load_dinov2(folder, config, mean, std)):
+        return own
+
     import transformers
 
     with _quiet_transformers():
@@ -213,9 +171,6 @@ def _load_transformers(folder: Path) -> Trunk:
     if model.main_input_name != "pixel_values":
         raise NadsError(f"{type(model).__name__} is not a model of images alone")
 
-    preprocessor = folder / "preprocessor_config.json"
-    settings = read_json(preprocessor) if preprocessor.is_file() else {}
-    mean, std = settings.get("image_mean", IMAGENET_MEAN), settings.get("image_std", IMAGENET_STD)
     if hasattr(model.config, "patch_size") and not hasattr(model.config, "depths"):
         return TransformersTokens(model, mean, std, model.config.patch_size)
     return TransformersStages(model, mean, std)

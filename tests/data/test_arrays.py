@@ -86,7 +86,7 @@ def test_the_range_is_decided_over_all_of_the_data(form, monkeypatch):
 )
 def test_unclear_arrays_are_refused(array, message):
     with pytest.raises(NadsError, match=message):
-        open_data(array)
+        open_data(array).whole(0)
 
 
 @pytest.mark.parametrize(

@@ -155,7 +155,7 @@ def run_python(code):
 
 def test_scoring_imports_neither_nni_nor_lightning(digits_run):
     modules = run_python(
-        "import sys, nni_nads.cli, nni_nads.report.table; from nni_nads import Detector;"
+        "import sys, nni_nads.cli, nni_nads.report.verdicts; from nni_nads import Detector;"
         f"Detector.load({str(digits_run)!r}).predict('digits:test'); print(*sys.modules)"
     ).split()
     assert "torch" in modules
@@ -164,7 +164,7 @@ def test_scoring_imports_neither_nni_nor_lightning(digits_run):
 
 def test_an_exported_detector_is_served_by_torch_alone(detector, images, tmp_path):
     detector.export(tmp_path / "detector.pt2")
-    np.save(tmp_path / "images.npy", images[:9])
+    np.save(tmp_path / "images.npy", images[:40])
     served = run_python(
         "import sys, numpy, torch; sys.modules['nni_nads'] = sys.modules['nni'] = None;"
         f"model = torch.export.load({str(tmp_path / 'detector.pt2')!r}).module();"
@@ -172,8 +172,8 @@ def test_an_exported_detector_is_served_by_torch_alone(detector, images, tmp_pat
         "print([t.tolist() for t in (*model(x), model(x[:1])[0])])"
     )
     scores, p, alone = json.loads(served)
-    np.testing.assert_allclose(scores, -detector.score_samples(images[:9]), 1e-3, 1e-3)
-    np.testing.assert_allclose(p, detector.p_values(images[:9]))
+    np.testing.assert_allclose(scores, -detector.score_samples(images[:40]), 1e-3, 1e-3)
+    np.testing.assert_allclose(p, detector.p_values(images[:40]))
     np.testing.assert_allclose(alone, scores[:1], 1e-3, 1e-3)
 
 
@@ -183,7 +183,9 @@ def test_an_exported_detector_is_served_by_torch_alone(detector, images, tmp_pat
         ("detector.json", lambda b: b[:100], "detector.json is damaged"),
         ("detector.json", lambda b: b.replace(b'"format": 2', b'"format": 99'), "newer"),
         ("detector.json", lambda b: b.replace(b'"ensembles"', b'"other"'), "damaged at ensembles"),
-        ("detector.json", lambda b: b.replace(b'"width": 16', b'"width": 8'), "do not match"),
+        ("detector.json", lambda b: b.replace(b'"width": 16', b'"width": 8'), "been edited"),
+        ("detector.json", lambda b: b.replace(b'"bits": 4', b'"bits": 8'), "been edited"),
+        ("detector.json", lambda b: b.replace(b"   8,", b"   16,", 1), "been edited"),
         ("detector.json", lambda b: b.replace(b'"kind": "waic"', b'"kind": "x"'), "No score 'x'"),
         ("detector.json", lambda b: b.replace(b'"share"', b'"part"'), "damaged at ensembles"),
         ("weights.safetensors", lambda b: b[:-9], "damaged"),

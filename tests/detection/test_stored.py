@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from nni_nads import Detector, scores, views
+from nni_nads import Detector, NadsError, scores, views
 
 STORED = sorted(Path(__file__).with_name("stored").glob("*"))
 
@@ -70,3 +70,13 @@ def test_a_detector_records_its_origin_and_every_parameter(digits_run):
     pixels = {"kind": "pixels", "shape": [1, 8, 8], "bits": 4, "compared_side": 16}
     assert stored["input"]["views"] == {"pixels": pixels}
     assert stored["ensembles"]["pixels"]["scores"]["local"] == {"kind": "local", "share": 0.01}
+
+
+@pytest.mark.parametrize("change", [{"shape": [1, 16, 16]}, {"bits": 3}])
+def test_an_old_detector_that_was_edited_is_refused(change, tmp_path):
+    path = shutil.copytree(STORED[0].with_name("format-1-pixels"), tmp_path / "d") / "detector.json"
+    stored = json.loads(path.read_text())
+    (stored["input"] if "shape" in change else stored["ensembles"]["pixels"]).update(change)
+    path.write_text(json.dumps(stored))
+    with pytest.raises(NadsError, match=f"damaged at .*{next(iter(change))}"):
+        Detector.load(path.parent)

@@ -64,7 +64,7 @@ def test_flows_train_on_what_the_base_density_leaves(run):
 
 def test_the_choices_reach_tensorboard_the_report_and_the_figures(run, nads, photos, tmp_path):
     tags = EventAccumulator(str(run / "tensorboard/search/photo")).Reload().Tags()
-    assert "choices" in tags["images"] and "waic" in tags["scalars"]
+    assert "choices" in tags["images"] and "2_search/waic_bits_per_label" in tags["scalars"]
     np.save(tmp_path / "new.npy", photos(3, 1))
     assert nads("report", run, tmp_path / "new.npy", "--out", tmp_path / "report.html")[0] == 0
     page = (tmp_path / "report.html").read_text()
@@ -97,6 +97,7 @@ def test_an_interrupted_run_ends_as_an_undisturbed_one(run, photos, tmp_path):
         pass
 
     places = {("features", 80), ("densities", 2), ("search photo", 10), ("member-1 photo", 10)}
+    places.add(("more features", 5))
 
     def interrupt(progress):
         if (place := (progress.task, progress.done)) in places:

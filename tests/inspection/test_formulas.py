@@ -9,9 +9,10 @@ from sklearn.neighbors import NearestNeighbors
 from nni_nads.detection.inspector import joined_peak
 from nni_nads.detection.spec import MemberSpec
 from nni_nads.pipeline import bases
+from nni_nads.pipeline.contest import Trial, improved
 from nni_nads.pipeline.inspection.few import estimated
 from nni_nads.pipeline.jury import Jury
-from nni_nads.pipeline.contest import choose_set
+from nni_nads.settings import Settings
 from nni_nads.views.optics import Span, Tile
 from search_spaces.defects import DefectSpace
 
@@ -81,17 +82,21 @@ def test_good_photos_weigh_half_and_known_defects_outweigh_made_ones():
 
 
 def test_a_set_takes_the_member_that_adds_most_and_not_the_second_best():
-    finds = {"a": {1, 2, 3}, "b": {1, 2}, "c": {4}}
-    everyone = [
+    finds = {"a": range(30), "b": range(25), "c": range(30, 45)}
+    a, b, c = everyone = [
         MemberSpec(scale=224, layer=layer, context="alone", base="memory", pooling="peak")
         for layer in finds
     ]
 
-    def judge(members):
-        return np.array([len(set().union(*(finds[member.layer] for member in members)))])
+    def scores(members):
+        found = [any(k in finds[member.layer] for member in members) for k in range(50)]
+        return 3.0 * np.array([0] * 50 + found)
 
-    chosen = choose_set(everyone, torch.zeros(3), 4, judge, torch.Generator())
-    assert [member.layer for member in chosen][:3] == ["a", "c", "b"]
+    trial = Trial(
+        Jury.of({"good": ["g"] * 50, "made": ["m"] * 50, "known": []}), scores, lambda _: 0
+    )
+    chosen = improved([a, b], everyone, torch.zeros(3), trial, torch.Generator(), Settings())
+    assert chosen == [a, c]
 
 
 @pytest.mark.parametrize("count", [2, 5, 16])

@@ -28,7 +28,7 @@ def test_it_ranks_other_digits_better_than_the_flows_do(digits_run):
         for score in ("default", "likelihood")
     }
     assert auroc["default"] > max(0.98, auroc["likelihood"])
-    assert len({member.sight for member in detector.ensemble_.spec.whole.members}) == 2
+    assert len(detector.ensemble_.spec.whole.members) == 2
 
 
 def test_rows_in_the_gap_between_clusters_are_found(tiny):

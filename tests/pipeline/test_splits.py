@@ -9,7 +9,7 @@ from nni_nads.settings import Settings
 from nni_nads.views.pixels import Pixels
 
 
-@pytest.mark.parametrize(("count", "rate"), [(37, 0.05), (200, 0.01), (50_000, 0.05)])
+@pytest.mark.parametrize(("count", "rate"), [(37, 0.05), (200, 0.01), (50_000, 0.05), (20, 0.5)])
 def test_parts_are_disjoint_whole_and_enough_for_the_rate(count, rate):
     parts = split(range(count), range(count), rate, seed=0)
     assert sorted(item for part in parts for item in part) == list(range(count))
@@ -25,7 +25,7 @@ def test_groups_stay_together():
 
 def test_too_few_items_are_refused_with_the_number_needed():
     with pytest.raises(NadsError, match="at least 117 distinct normal items"):
-        Detector(false_alarm_rate=0.01).fit(np.zeros((100, 8, 8), np.uint8))
+        Detector(false_alarm_rate=0.01, features="none").fit(np.zeros((100, 8, 8), np.uint8))
 
 
 def test_duplicates_count_once_and_a_huge_set_is_sampled(tiny, tmp_path):
@@ -34,8 +34,9 @@ def test_duplicates_count_once_and_a_huge_set_is_sampled(tiny, tmp_path):
         np.tile(images, (3, 1, 1, 1))
     )
     plan = json.loads((tmp_path / "plan.json").read_text())
-    used = plan["training"] + plan["validation"] + plan["calibration"]
-    assert len({i % 60 for i in used}) == len(used) > 50
+    parts = [{i % 60 for i in plan[part]} for part in ("training", "validation", "calibration")]
+    assert sum(map(len, parts)) == len(set().union(*parts)) > 50
+    assert len(parts[0]) == len(plan["training"]) and len(parts[2]) == 19
 
 
 def test_a_given_key_beats_the_preset_and_little_data_takes_fewer_steps():

@@ -20,6 +20,7 @@ from nni_nads.errors import DivergedError
 from nni_nads.pipeline.run import Run
 from nni_nads.pipeline.search import learned_distribution
 from nni_nads.pipeline.stages import fit, run_stage
+from nni_nads.report.board import Board
 from nni_nads.settings import Settings
 
 DATA = "digits:train@0"
@@ -28,7 +29,11 @@ DATA = "digits:train@0"
 @pytest.fixture
 def new_run(tiny, tmp_path):
     def make(name="run", **settings):
-        return Run(Settings.parse(tiny | {"data": DATA, "out": tmp_path / name} | settings))
+        return Run(
+            Settings.parse(
+                tiny | {"data": DATA, "objective": "likelihood", "out": tmp_path / name} | settings
+            )
+        )
 
     return make
 
@@ -91,12 +96,13 @@ def test_half_done_runs_of_every_released_format_end_as_they_would_have(
         np.testing.assert_allclose(Detector.load(run.folder).score_samples(data), scores, 1e-2)
 
 
-def test_kill_9_then_the_same_command(new_run, tiny, nads):
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM])
+def test_a_killed_fit_fails_and_the_same_command_resumes_it(how, new_run, tiny, nads):
     fit(calm := new_run("calm", member_steps=100))
     killed = new_run("killed")
     flags = [
         f"--{key.replace('_', '-')}={value}"
-        for key, value in (tiny | {"member_steps": 100}).items()
+        for key, value in (tiny | {"member_steps": 100, "objective": "likelihood"}).items()
     ]
     words = ["fit", DATA, "--out", str(killed.folder), *flags]
     process = subprocess.Popen(
@@ -107,8 +113,9 @@ def test_kill_9_then_the_same_command(new_run, tiny, nads):
         time.sleep(0.01)
     process.send_signal(signal.SIGSTOP)
     assert "Another process is working" in nads(*words)[2]
-    process.kill()
-    process.wait()
+    process.send_signal(how)
+    process.send_signal(signal.SIGCONT)
+    assert process.wait() in (-how, 128 + how)
     assert not killed.detector.exists()
     assert nads(*words)[0] == 0
     assert weights(killed) == weights(calm)
@@ -189,10 +196,19 @@ def test_tensorboard_has_every_picture_and_curve(digits_run):
             tag for kind in ("scalars", "images", "histograms", "tensors") for tag in found[kind]
         }
 
-    curves = {"waic", "mean", "variance", "bits_per_dim", "temperature", "entropy"}
-    assert tags("search/pixels") >= curves | {"operation_probabilities", "likeliest_cells"}
-    assert "held_out_bits_per_dim" in tags("member-1/pixels")
-    assert tags("assemble") >= {"samples", "waic/inliers", "waic_pr/outliers 0 digits:test@2-9"}
+    curves = {"waic_bits_per_dim", "mean_bits_per_dim", "temperature", "entropy_nats"}
+    assert tags("search/pixels") >= {f"2_search/{name}" for name in curves}
+    assert tags("search/pixels") >= {"operation_probabilities", "likeliest_cells"}
+    assert min(tags("member-1/pixels")).startswith("1_main/")
+    assert "1_main/held_out_bits_per_dim" in tags("member-1/pixels")
+    assert tags("assemble") >= {"samples", "4_scores/waic/inliers"}
+    assert "5_precision_and_recall/waic/outliers 0 digits:test@2-9" in tags("assemble")
+
+    def last(stage, tag):
+        return EventAccumulator(str(digits_run / "tensorboard" / stage)).Reload().Scalars(tag)[-1]
+
+    searched = last("search/pixels", "2_search/waic_bits_per_dim").value
+    assert -4.5 < searched < last("assemble", "3_final/held_out_waic_bits_per_dim").value < 0
     assert (
         EventAccumulator(str(digits_run / "tensorboard/assemble"))
         .Reload()
@@ -207,6 +223,7 @@ def test_recomputing_starts_by_itself_when_memory_is_short(new_run, monkeypatch)
     )
     for name, memory in (("roomy", 2**34), ("tight", 2**16)):
         monkeypatch.setattr(hardware, "memory", lambda memory=memory: memory)
+        monkeypatch.setattr("nni_nads.pipeline.prepare.check_memory", lambda *_: None)
         with (run := new_run(name)).claimed():
             run_stage(run, "search")
         assert bool(chosen) == (name == "tight")
@@ -223,7 +240,7 @@ class SaveLogits(search.OrderLogits):
 
 if __name__ == "__main__":
     search.OrderLogits = SaveLogits
-    Detector(out="run", devices=2, **SETTINGS).fit("digits:train@0")
+    Detector(out="run", devices=2, features="none", **SETTINGS).fit("digits:train@0")
 """
 
 
@@ -251,3 +268,26 @@ def test_a_detector_trained_on_a_gpu_scores_alike_on_a_cpu(new_run, precision, m
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     on_cpu = Detector.load(run.folder).score_samples("digits:test", "likelihood")
     assert np.corrcoef(on_gpu, on_cpu)[0, 1] > 0.999
+
+
+def test_a_damaged_run_is_not_taken_for_a_finished_one(digits_run, tmp_path):
+    run = Run.open(shutil.copytree(digits_run, tmp_path / "run"))
+    (run.detector / "weights.safetensors").write_bytes(weights(run)[:-100])
+    with pytest.raises(NadsError, match=r"weights\.safetensors is missing or damaged"):
+        fit(run)
+    run.plan_file.unlink()
+    with pytest.raises(NadsError, match=r"plan\.json is missing"):
+        fit(run)
+
+
+def test_a_full_disk_under_tensorboard_is_named(tmp_path):
+    board = Board(tmp_path)
+    board.path = Path("/dev/full")
+    with pytest.raises(NadsError, match="No space left"):
+        board.scalars({"loss": 1.0}, 0)
+
+
+def test_too_many_devices_are_refused_while_that_can_be_corrected(new_run):
+    with pytest.raises(NadsError, match="devices is 5000"):
+        fit(run := new_run(devices=5000))
+    assert not run.plan_file.exists()

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from nni_nads.errors import NadsError
 from nni_nads.views.backbone import Backbone
-from nni_nads.views.trunks import Layer
+from nni_nads.views.trunk import Layer
 
 MEAN, STD = [0.1, 0.5, 0.7], [0.2, 0.3, 0.4]
 VIT = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 32}
@@ -220,3 +220,30 @@ def test_a_size_that_the_model_cannot_take_is_named(tmp_path):
     transformers.ConvNextModel(config).save_pretrained(tmp_path)
     with pytest.raises(NadsError, match="failed on images of 8x8"):
         Backbone(str(tmp_path))(noise(1, 3, 8, 8), BOTH)
+
+
+def test_our_dinov2_gives_the_features_that_transformers_does(tmp_path, perturb):
+    import transformers
+
+    sizes = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4}
+    config = transformers.Dinov2Config(**sizes, image_size=70, patch_size=14)
+    (theirs := perturb(transformers.Dinov2Model(config), 0.2).eval()).save_pretrained(tmp_path)
+    ours, images = Backbone(str(tmp_path)).trunk, torch.randn(2, 3, 42, 98)
+    assert type(ours).__name__ == "Dinov2"
+    vector, second = ours(images, [None, Layer(2 / 3, 14)])
+    expected = theirs(images, output_hidden_states=True)
+    patches = theirs.layernorm(expected.hidden_states[2])[:, 1:]
+    torch.testing.assert_close(vector, expected.last_hidden_state[:, 0], atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(second.flatten(2).mT, patches, atol=1e-4, rtol=1e-4)
+
+
+def test_a_gated_model_says_how_to_get_access(monkeypatch):
+    import huggingface_hub
+    from huggingface_hub.errors import GatedRepoError
+
+    def refuse(*_, **__):
+        raise GatedRepoError.__new__(GatedRepoError, "403")
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
+    with pytest.raises(NadsError, match="is gated"):
+        Backbone("someone/gated")

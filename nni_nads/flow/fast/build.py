@@ -46,13 +46,20 @@ def build(capability: str, bfloat16: bool = False) -> ctypes.CDLL:
     key = hashlib.sha256(sources + repr((flags, platform.machine())).encode())
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nni-nads"
     library = folder / f"kernel-{key.hexdigest()[:16]}.so"
-    if not library.exists():
+    seal = library.with_suffix(".sha256")  # loading a truncated library kills the process
+    if not (library.exists() and seal.exists() and seal.read_bytes() == _hash(library)):
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as own:  # trials may build side by side
             draft = Path(own) / library.name
             command = [os.environ.get("CXX", "c++"), *flags, str(_SOURCES / "entries.cpp")]
             subprocess.run([*command, "-o", str(draft)], check=True, capture_output=True)
+            draft.with_suffix(seal.suffix).write_bytes(_hash(draft))
             draft.replace(library)
+            draft.with_suffix(seal.suffix).replace(seal)
     loaded = ctypes.CDLL(str(library))
     loaded.cell_tape.restype = loaded.steps_tape.restype = ctypes.c_long
     return loaded
+
+
+def _hash(path: Path) -> bytes:
+    return hashlib.sha256(path.read_bytes()).hexdigest().encode()

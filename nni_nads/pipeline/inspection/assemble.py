@@ -2,33 +2,36 @@
 
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
+from itertools import starmap
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ... import hardware
 from ...data.source import Source
-from ...detection import conformal
+from ...detection.calibration import calibration_of
 from ...detection.fitted import FittedDetector
-from ...detection.inspector import Inspector, restored_density, surprise_maps, usual_of
-from ...detection.patch_density import PatchDensity
+from ...detection.gallery import MAX_SUSPECTS
+from ...detection.inspector import Inspector, restored_density, usual_of
+from ...detection.patch_density import PatchDensity, surprise_of
 from ...detection.readers import PhotoReader
-from ...detection.scorer import FittedScore, Scorer
-from ...detection.scoring import score_batches
+from ...detection.scorer import FORGOTTEN, FittedScore, Scorer
+from ...detection.scoring import Observed, Scored, figures_of, score_batches
 from ...detection.spec import PHOTO, FlowSpec, InspectionSpec, MemberSpec, Term
 from ...detection.storage import read_tensors
 from ...files import read_json, write_json
-from ...progress import Progress, Watcher
+from ...progress import Watcher
 from ...scores import Evidence, Score, planned_scores
+from ...views.optics import Tile
 from ..assemble import detector_spec
 from ..jury import Jury
 from ..plan import Plan
 from ..run import ASSEMBLE, SEARCH, Run
 from ..suspects import gallery_of
-from .features import FeatureCache, good
+from .features import FeatureCache, good, held
 from .few import cross_validated_maps, estimate_of, estimated
 from .judging import HOTTEST, Maps, maps_of, ready_maps, set_scores
 from .member import chosen_members
@@ -37,52 +40,99 @@ from .planning import SEEN_SHARE
 log = logging.getLogger(__name__)
 
 _MAX_HEAT_SIDE = 256
+_SURROUND, _FAINT = 8.0, 0.5
 _MIN_FOR_ALL_SCORES = 8  # normal photos, from which the other scores learn what is usual
 _SMALL_DEFECT = 10  # pixels; a detector that misses larger ones says so, unless that was asked for
 
 
 @torch.no_grad()
 def assemble_inspection(run: Run, plan: Plan, source: Source, watch: Watcher) -> FittedDetector:
-    cache, rate = FeatureCache(run, plan), run.settings.false_alarm_rate
-    members, densities = _trained(run)
-    cached = [i for i in plan.training if all(cache.has(good(i), m.scale) for m in members)]
-    references = cached + plan.validation
+    cache, (members, densities), maps = FeatureCache(run, plan), trained_members(run), None
     if plan.calibration and plan.validation:
         members, densities, maps = _with_useful_flows(run, cache, members, densities)
-        normal = plan.validation
-    else:
-        normal = references
-        maps = cross_validated_maps(run, cache, members, densities, normal, watch)
+    scorer, estimated_fields = joined(run, cache, members, densities, maps, watch)
+    assert scorer.inspector is not None
+    spec, references = scorer.inspector.spec, cache.references(m.scale for m in members)
+    reader, held_out = PhotoReader(plan.input, spec), source.subset(plan.calibration)
+    names = [held(item) for item in plan.calibration]
+    cache.add_all(names, held_out, list(spec.wanted), reader.observer, watch)
 
-    spec = _inspection_spec(run, plan, members, len(normal))
+    def unseen(items: list[int], task: str, **keep: bool) -> Scored:
+        return as_if_unseen(cache, scorer, items, watch, task, **keep)
+
+    items = references + plan.calibration
+    scored = unseen(items, "calibrate", embeddings=True)
+    calibration = estimated_fields or calibration_of(
+        scored.of(range(len(references), len(items))), held_out.names, run.settings.false_alarm_rate
+    )
+    suspects = [items[k] for k in np.argsort(-scored.scores["default"])[:MAX_SUSPECTS]]
+    embeddings, seen = torch.cat(scored.embeddings), unseen(suspects, "suspects", heat=True)
+    gallery, shown = gallery_of(source, references, embeddings, suspects, seen)
+    _tell(run, spec)
+    parts = {"ensembles": {}, "inspection": spec, "default": scorer.terms["default"]}
+    return FittedDetector(
+        detector_spec(run, plan, **parts, **calibration, **shown), reader, scorer, gallery
+    )
+
+
+def joined(
+    run: Run,
+    cache: FeatureCache,
+    members: list[MemberSpec],
+    densities: list[PatchDensity],
+    maps: list[Maps] | None,
+    watch: Watcher,
+) -> tuple[Scorer, dict[str, Any]]:
+    """The members as one scorer, given their `maps` of the validation photos if those were held
+    out. With no calibration photos, also the spec's fields of an estimated calibration.
+    """
+    plan, rate = cache.plan, run.settings.false_alarm_rate
+    if maps is None:
+        normal = cache.references(member.scale for member in members)
+        maps = cross_validated_maps(run, cache, members, densities, normal, watch)
+    spec = _inspection_spec(run, plan, members, len(maps[0]))
     usual = [usual_of(own, member.pooling) for own, member in zip(maps, members, strict=True)]
     inspector = Inspector(spec, densities, torch.stack(usual)).to(hardware.device())
     by_photo = [[own.to(hardware.device()) for own in photo] for photo in zip(*maps, strict=True)]
-    evidence = Evidence.join([inspector.evidence(photo) for photo in by_photo])
-    scores = {name: FittedScore.fit(score, evidence) for name, score in spec.scores.items()}
-    default = [Term(view=PHOTO, score="peak")]
-    scorer, reader = Scorer({}, {PHOTO: scores}, default, inspector), PhotoReader(plan.input, spec)
-
-    peaks, embeddings = zip(*_as_if_unseen(cache, inspector, references, watch), strict=True)
-    suspicion = dict(zip(references, peaks, strict=True))
+    evidence = {PHOTO: Evidence.join([inspector.evidence(photo) for photo in by_photo])}
+    scores = {name: FittedScore.fit(score, evidence[PHOTO]) for name, score in spec.scores.items()}
+    default, region = [Term(view=PHOTO, score="peak")], plan.input.reading.region
+    scorer = Scorer({}, {PHOTO: scores}, default, inspector, region=region)
     if plan.calibration:
-        batches = reader.observe(source.subset(plan.calibration))
-        scored = score_batches(scorer, batches, len(plan.calibration), watch, "calibrate")
-        held_out, estimate = scored.readable(), None
-        suspicion |= zip(plan.calibration, scored.scores["default"].tolist(), strict=True)
-    else:
-        crossed = scorer.joined({PHOTO: evidence})
-        held_out = {name: estimated(own.cpu().numpy(), rate) for name, own in crossed.items()}
-        estimate = estimate_of(len(normal), rate)
-        log.warning(estimate.note)
+        return scorer, {}
 
-    suspects = sorted(suspicion, key=suspicion.__getitem__, reverse=True)
-    gallery, names = gallery_of(plan, source, references, torch.cat(embeddings), suspects)
-    calibration = conformal.calibration(held_out, rate)
-    parts = {"ensembles": {}, "inspection": spec, "default": default, "estimate": estimate}
-    _tell(run, spec)
-    whole = detector_spec(run, plan, calibration=calibration, **parts, **names)
-    return FittedDetector(whole, reader, scorer, gallery)
+    def estimates(columns: Mapping[str, Tensor]) -> dict[str, list[float]]:
+        own = {name: estimated(values.cpu().numpy(), rate) for name, values in columns.items()}
+        return {name: sorted(values.tolist()) for name, values in own.items()}
+
+    heat, estimate = scorer.heat(evidence), estimate_of(len(by_photo), rate)
+    assert heat is not None
+    log.warning(estimate.note)
+    return scorer, {
+        "calibration": estimates(scorer.joined(evidence)),
+        "heat_calibration": estimates(figures_of(heat, region)),
+        "estimate": estimate,
+    }
+
+
+def as_if_unseen(
+    cache: FeatureCache, scorer: Scorer, items: list[int], watch: Watcher, task: str, **keep: bool
+) -> Scored:
+    """Cached photos' scores, each with no memory of its own group."""
+    assert scorer.inspector is not None
+    wanted, calibration = scorer.inspector.spec.wanted, set(cache.plan.calibration)
+
+    def observed(row: int, item: int) -> Observed:
+        looks = cache.looks(held(item) if item in calibration else good(item), wanted)
+        examples = {
+            PHOTO: looks,
+            FORGOTTEN: None if item in calibration else cache.own.groups[item],
+        }
+        return Observed(range(row, row + 1), examples, {})
+
+    return score_batches(
+        scorer, starmap(observed, enumerate(items)), len(items), watch, task, **keep
+    )
 
 
 def inspection_metrics(run: Run, detector: FittedDetector) -> dict[str, Any]:
@@ -106,13 +156,25 @@ def inspection_metrics(run: Run, detector: FittedDetector) -> dict[str, Any]:
     }
 
 
-def _trained(run: Run) -> tuple[list[MemberSpec], list[PatchDensity]]:
+def trained_members(run: Run) -> tuple[list[MemberSpec], list[PatchDensity]]:
     members, densities = [], []
     for stage, member in zip(run.members, chosen_members(run), strict=True):
         flow = read_json(run.result(stage, PHOTO))["flow"]
         members.append(member.model_copy(update={"flow": flow and FlowSpec(**flow)}))
         densities.append(restored_density(members[-1], read_tensors(run.weights(stage, PHOTO))))
     return members, densities
+
+
+class _WithoutAndWith(nn.Module):
+    """A density's map without its flow, and with it, from one search for the nearest centres."""
+
+    def __init__(self, density: PatchDensity) -> None:
+        super().__init__()
+        self.density = density
+
+    def forward(self, features: Tensor, tile: Tile) -> Tensor:
+        z = self.density.remainders(features, tile)
+        return torch.cat([surprise_of(z, tile, flow) for flow in (None, self.density.flow)])
 
 
 def _with_useful_flows(
@@ -125,10 +187,10 @@ def _with_useful_flows(
     jury = Jury.of(cache.judged())
     plain = [member.model_copy(update={"flow": None}) for member in members]
     pairs = [(density.with_flow(None), density) for density in densities]
-    maps = [
-        maps_of(cache, jury.names, m.scale, m.layer, own)
-        for m, own in zip(members, pairs, strict=True)
-    ]
+    maps = []
+    for member, density in zip(members, densities, strict=True):
+        (both,) = maps_of(cache, jury.names, member.scale, member.layer, [_WithoutAndWith(density)])
+        maps.append([[own[k : k + 1] for own in both] for k in (0, 1)])
     ready = [
         [ready_maps(jury, x, m.pooling) for x in own] for m, own in zip(members, maps, strict=True)
     ]
@@ -168,23 +230,13 @@ def _inspection_spec(
         layers=own.layers,
         members=members,
         hottest=HOTTEST,
+        surround=_SURROUND,
+        faint=_FAINT,
         heat_size=(height, width),
         smallest_defect=math.ceil(round(SEEN_SHARE * own.optics.pixels_a_position(finest), 6)),
         distribution=read_json(run.result(SEARCH, PHOTO))["distribution"],
         scores=scores,
     )
-
-
-def _as_if_unseen(
-    cache: FeatureCache, inspector: Inspector, items: list[int], watch: Watcher
-) -> Iterator[tuple[float, Tensor]]:
-    """Each item's peak with no memory of its own group, and its embedding."""
-    spec = inspector.spec
-    for done, item in enumerate(items, 1):
-        looks, group = cache.looks(good(item), spec.wanted), cache.own.groups[item]
-        maps, embedding = surprise_maps(spec.members, inspector.densities, looks, without=group)
-        yield inspector.evidence(maps).peak.item(), embedding.cpu()
-        watch(Progress("suspects", done, len(items)))
 
 
 def _tell(run: Run, spec: InspectionSpec) -> None:

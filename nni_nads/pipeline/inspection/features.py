@@ -1,6 +1,6 @@
 """The backbone's features of a run's photos, which are nearly all of its cost, kept on disk."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ... import hardware
 from ...data.batches import read_whole
-from ...data.reader import open_data
+from ...data.repeats import digest
 from ...data.source import Source
 from ...detection.storage import serialised
 from ...errors import NadsError
@@ -20,7 +20,7 @@ from ...views.optics import Photo, Tile, side_of
 from ...views.patches import Look, PatchObserver
 from ..plan import InspectionPlan, Plan
 from ..run import Run
-from ..survey import digest
+from ..survey import known_defects
 
 _MIN_TRAINING = 4  # photos at each scale, however large they are
 _SMALLEST, _LARGEST = 0.8, 13  # the made flaws' widths, in positions of the finest scale
@@ -40,9 +40,18 @@ class FeatureCache:
         budget = self.own.budget.training_patches
         return self.own.within(self.plan.training, scale, budget, _MIN_TRAINING)
 
+    def references(self, scales: Iterable[int]) -> list[int]:
+        """The training and validation photos that are cached at all these scales."""
+        cached = set.intersection(*(set(self.training(scale)) for scale in scales))
+        return [item for item in self.plan.training if item in cached] + self.plan.validation
+
     def judged(self) -> dict[str, list[str]]:
         """The photos that the search is judged on, by their kind."""
         return read_json(self.folder / "judged.json")
+
+    def accepted(self) -> list[str]:
+        """The good photos that updates have added."""
+        return self.judged().get("accepted", [])
 
     def tiles(self, name: str, scale: int) -> list[tuple[Tile, str]]:
         """Each with the key of its features."""
@@ -78,6 +87,20 @@ class FeatureCache:
                     write_bytes(self._file(keys[-1]), serialised(halves))
             write_json(self._index(name, scale), {"size": photo.size, "keys": keys})
 
+    def add_all(
+        self,
+        names: Sequence[str],
+        source: Source,
+        scales: Sequence[int],
+        observer: PatchObserver,
+        watch: Watcher,
+    ) -> None:
+        left = [k for k, name in enumerate(names) if not all(self.has(name, s) for s in scales)]
+        photos = zip(left, _read(source.subset(left), self.own), strict=True)
+        for done, (k, photo) in enumerate(photos, 1):
+            self.add(names[k], photo, scales, observer)
+            watch(Progress("more features", done, len(left)))
+
     def _index(self, name: str, scale: int) -> Path:
         return self.folder / "photos" / f"{name}-at-{scale}.json"
 
@@ -87,6 +110,11 @@ class FeatureCache:
 
 def good(item: int) -> str:
     return f"good-{item}"
+
+
+def held(item: int) -> str:
+    """A calibration photo. It is cached only once the members are settled."""
+    return f"held-{item}"
 
 
 def fill_features(run: Run, plan: Plan, source: Source, watch: Watcher) -> None:
@@ -103,7 +131,7 @@ def fill_features(run: Run, plan: Plan, source: Source, watch: Watcher) -> None:
     )
 
     is_searched = bool(plan.validation)
-    known = open_data(run.defects) if is_searched and run.defects is not None else None
+    known = known_defects(run, source.reading) if is_searched else None
     judged = {
         "good": [good(item) for item in plan.validation],
         "made": [f"made-{k}" for k in range(own.budget.made * is_searched)],

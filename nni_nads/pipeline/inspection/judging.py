@@ -5,11 +5,11 @@ from itertools import product
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ... import hardware
 from ...detection.inspector import POOLINGS, joined_peak, pooled, stitched, usual_of
-from ...detection.patch_density import CONTEXTS, PatchDensity
+from ...detection.patch_density import CONTEXTS
 from ...detection.spec import MemberSpec
 from ...detection.storage import read_tensors, serialised
 from ...files import write_bytes
@@ -50,14 +50,10 @@ def choices_of(plan: InspectionPlan) -> dict[str, list[str]]:
     }
 
 
-def deep_layers(plan: InspectionPlan) -> list[str]:
-    """The shallowest layer sees made flaws well, but also every harmless mark."""
-    return list(plan.layers)[1:] or list(plan.layers)
-
-
-def departures(plan: InspectionPlan, member: MemberSpec) -> int:
-    unusual = sum(getattr(member, choice) != plain for choice, plain in PLAIN.items())
-    return unusual + (member.layer not in deep_layers(plan))
+def departures(member: MemberSpec) -> float:
+    """From the plain choices. A mixture is not far from a memory."""
+    own = [getattr(member, choice) for choice in PLAIN]
+    return sum(1 / 3 if name == "mixture" else name not in PLAIN.values() for name in own)
 
 
 def cost(plan: InspectionPlan, members: Sequence[MemberSpec]) -> float:
@@ -75,7 +71,7 @@ def maps_of(
     names: Sequence[str],
     scale: int,
     layer: str,
-    densities: Sequence[PatchDensity],
+    densities: Sequence[nn.Module],
 ) -> list[Maps]:
     """Each density's. A tile that a made outlier shares with its photo is looked at once."""
     densities = [density.to(hardware.device()) for density in densities]
@@ -93,24 +89,21 @@ def maps_of(
 
 
 def try_densities(
-    run: Run, cache: FeatureCache, jury: Jury, watch: Watcher
+    run: Run, cache: FeatureCache, jury: Jury, scales: Sequence[int], watch: Watcher
 ) -> dict[tuple[int, str, str, str], Maps]:
-    """The maps under each scale, layer, context and base."""
-    sights, kinds = (
-        list(product(cache.own.scales, cache.own.layers)),
-        list(product(CONTEXTS, BASES)),
-    )
+    """The maps under each scale, layer, context and base. Those that are cached are kept."""
+    sights, kinds = list(product(scales, cache.own.layers)), list(product(CONTEXTS, BASES))
     tried: dict[tuple[int, str, str, str], Maps] = {}
     for done, (scale, layer) in enumerate(sights, 1):
         path = run.cache / "maps" / f"{layer}-at-{scale}.safetensors"
-        if not path.exists():
+        stacks = read_tensors(path) if path.exists() else {}
+        if names := [name for name in jury.names if name not in stacks]:
             items, seed = cache.training(scale), run.seed("patches", scale, layer)
             samples = sample_patches(cache, items, scale, layer, list(CONTEXTS), _SAMPLE, seed)
             densities = [fit(sample, _REMEMBERED) for sample in samples for fit in BASES.values()]
-            by_photo = zip(*maps_of(cache, jury.names, scale, layer, densities), strict=True)
-            stacks = dict(zip(jury.names, map(torch.stack, by_photo), strict=True))
+            by_photo = zip(*maps_of(cache, names, scale, layer, densities), strict=True)
+            stacks |= zip(names, map(torch.stack, by_photo), strict=True)
             write_bytes(path, serialised(stacks))
-        stacks = read_tensors(path)
         for k, (context, base) in enumerate(kinds):
             tried[scale, layer, context, base] = [stacks[name][k] for name in jury.names]
         watch(Progress("densities", done, len(sights)))

@@ -24,7 +24,7 @@ from ..search import search
 from .features import FeatureCache, good
 from .sampling import Mask, sample_patches
 
-_CROP = 12  # positions a side
+CROP = 12  # positions a side
 _TRAINING_CROPS, _VALIDATION_CROPS = 256, 48
 _MIN_SAMPLE = 24_000
 
@@ -118,7 +118,7 @@ def _crops(
 ) -> list[Tensor]:
     """Of what the base density leaves, with no memory of each photo's own group."""
     tiles = [(item, *own) for item in items for own in cache.tiles(good(item), member.scale)]
-    each = max(1, math.prod(cache.features(tiles[0][2], member.layer).shape[2:]) // _CROP**2)
+    each = max(1, math.prod(cache.features(tiles[0][2], member.layer).shape[2:]) // CROP**2)
     crops = []
     for k in torch.randperm(len(tiles), generator=generator)[: math.ceil(count / each)].tolist():
         item, tile, key = tiles[k]
@@ -127,8 +127,8 @@ def _crops(
         ]
         for _ in range(each):
             top, left = (
-                int(torch.randint(max(1, side - _CROP + 1), (), generator=generator))
+                int(torch.randint(max(1, side - CROP + 1), (), generator=generator))
                 for side in z.shape[1:]
             )
-            crops.append(z[:, top : top + _CROP, left : left + _CROP].clone())
+            crops.append(z[:, top : top + CROP, left : left + CROP].clone())
     return crops

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import shutil
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -10,29 +9,32 @@ import numpy as np
 import torch
 from scipy.cluster.hierarchy import DisjointSet
 
-from ... import presets
+from ... import hardware, presets
 from ...data import duplicates
 from ...data.batches import read_whole
 from ...data.pixels import conform
-from ...data.reader import open_data
+from ...data.repeats import Repeats, digest
 from ...data.source import Source
 from ...detection.conformal import items_needed
 from ...errors import NadsError
 from ...flow.operations import extended
+from ...presets import MAX_DEFECTS
 from ...progress import Watcher
 from ...scores import planned_scores
 from ...settings import Settings
 from ...views.backbone import Backbone
 from ...views.observer import InputSpec
 from ...views.optics import Optics, Size, side_of
+from ..forecast import check_disk
+from ..memory import check_memory
 from ..plan import InspectionPlan, Plan, fingerprint
 from ..run import Run
-from ..survey import digest, distinct_readable, sampled
+from ..survey import known_defects, sampled, surveyed
+from .member import CROP
 
 log = logging.getLogger(__name__)
 
 SEEN_SHARE = 0.5  # of a position's side, which a defect must span to be seen
-MAX_DEFECTS = 200
 _SCALES = (224, 448)
 _MAX_POSITIONS = 300_000  # of one photo
 _MIN_MADE, _MAX_MADE_POSITIONS = 14, 2_000_000  # the search holds many maps of each made outlier
@@ -46,8 +48,9 @@ def plan_inspection(run: Run, source: Source, backbone: Backbone, watch: Watcher
     settings = run.settings
     planned_scores(settings, "photo")  # these two refuse an unknown name
     extended({}, settings.extra_operations)
-    known = None if run.defects is None else open_data(run.defects)
-    items, sizes, groups, unreadable = _survey(run, source, known, watch)
+    known = known_defects(run, source.reading)
+    repeats, sizes, groups, unreadable = _survey(run, source, known, watch)
+    items = repeats.units
 
     heights, widths = zip(*sizes.values(), strict=True)
     typical = (round(np.median(heights)), round(np.median(widths)))
@@ -78,17 +81,26 @@ def plan_inspection(run: Run, source: Source, backbone: Backbone, watch: Watcher
     plan = Plan(
         fingerprint=fingerprint(source),
         input=InputSpec(
-            shape=(3, *heat_size), views={}, backbone=backbone.spec, precision=settings.precision
+            shape=(3, *heat_size),
+            views={},
+            backbone=backbone.spec,
+            precision=hardware.native_precision(settings.precision),
+            reading=source.reading,
         ),
         views={},
         training=training,
         validation=validation,
-        calibration=calibration,
+        calibration=repeats.weighted(calibration),
+        seen=repeats.keys(training + validation),
+        calibration_keys=repeats.keys(calibration),
         unreadable=unreadable,
         inspection=inspection,
         defects=None if known is None else fingerprint(known),
     )
-    _check_disk(run, plan, inspection, backbone, len(known or ()))
+    blank = torch.zeros(1, 3, presets.BACKBONE_SIDE, presets.BACKBONE_SIDE, dtype=torch.uint8)
+    channels = [own.shape[1] for own in backbone(blank, list(inspection.layers.values()))]
+    check_memory(inspection.flows, (max(channels), CROP, CROP))
+    check_disk(run, 2 * sum(channels) * _cached_patches(plan, inspection, len(known or ())))
     use = f"{len(calibration):,} for calibration" if calibration else "all for cross-validation"
     log.info(
         f"Searching for defects. Good photos: {len(items):,}, or {len(set(groups.values())):,} "
@@ -99,14 +111,14 @@ def plan_inspection(run: Run, source: Source, backbone: Backbone, watch: Watcher
 
 def _survey(
     run: Run, source: Source, known: Source | None, watch: Watcher
-) -> tuple[list[int], dict[int, Size], dict[int, int], dict[str, str]]:
-    """The distinct readable items, their sizes and their groups; and the unreadable ones."""
+) -> tuple[Repeats, dict[int, Size], dict[int, int], dict[str, str]]:
+    """The readable items, their sizes and their groups; and the unreadable ones."""
 
     def glance(pixels: np.ndarray) -> tuple[bytes, Size, np.ndarray]:
         thumbnail = conform(pixels[None], (1, duplicates.SIDE, duplicates.SIDE))[0]
         return digest(pixels), pixels.shape[:2], thumbnail.copy()
 
-    bad = _known_defects(known) if known is not None else {}
+    bad = _defect_names(known) if known is not None else {}
     chosen, sizes, thumbnails = sampled(run, source, has_backbone=True), {}, {}
 
     def contents() -> Iterator[bytes | NadsError]:
@@ -120,17 +132,21 @@ def _survey(
                     )
             yield seen if isinstance(seen, NadsError) else content
 
-    items, unreadable = distinct_readable(source, chosen, contents(), watch)
-    if not items:
-        raise NadsError("None of the photos can be read.")
+    repeats, unreadable = surveyed(source, chosen, contents(), watch)
+    items = repeats.units
     alike = duplicates.near_duplicates(torch.from_numpy(np.stack([thumbnails[i] for i in items])))
-    labellings: list[Sequence[object]] = [alike]
+    labellings: list[Sequence[object]] = [
+        [
+            -1 - item if item in repeats.common else own
+            for item, own in zip(items, alike, strict=True)
+        ]
+    ]
     if run.settings.keep_folders:
         labellings.append([source.groups[i] for i in items])
-    return items, {i: sizes[i] for i in items}, _joined(items, labellings), unreadable
+    return repeats, {i: sizes[i] for i in items}, _joined(items, labellings), unreadable
 
 
-def _known_defects(known: Source) -> dict[bytes, str]:
+def _defect_names(known: Source) -> dict[bytes, str]:
     if len(known) > MAX_DEFECTS:
         raise NadsError(f"Give at most {MAX_DEFECTS} known defects, not {len(known):,}.")
     names = {}
@@ -200,18 +216,11 @@ def _in_turn(bundles: list[list[int]]) -> list[int]:
     return [item for _, item in sorted(ranked, key=lambda pair: pair[0])]
 
 
-def _check_disk(run: Run, plan: Plan, own: InspectionPlan, backbone: Backbone, known: int) -> None:
-    blank = torch.zeros(1, 3, presets.BACKBONE_SIDE, presets.BACKBONE_SIDE, dtype=torch.uint8)
-    channels = sum(features.shape[1] for features in backbone(blank, list(own.layers.values())))
+def _cached_patches(plan: Plan, own: InspectionPlan, known: int) -> int:
     patches = 0
     for scale in own.scales:
         each = math.prod(own.optics.grid(own.optics.typical, scale))
         patches += min(each * len(plan.training), max(own.budget.training_patches, 4 * each))
         patches += each * (len(plan.validation) + known)
         patches += own.budget.made * min(each, own.optics.max_untiled**2)
-    needed, free = 2 * channels * patches, shutil.disk_usage(run.folder).free
-    if needed > free:
-        raise NadsError(
-            f"The run needs about {needed / 1e6:,.0f} MB, and {run.folder} has {free / 1e6:,.0f} "
-            "MB free. Make room, or lower max_items."
-        )
+    return patches + each * len(plan.calibration)

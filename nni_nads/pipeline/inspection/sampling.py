@@ -3,14 +3,18 @@
 from collections.abc import Callable, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from ...data.masks import region_at
 from ...detection.patch_density import CONTEXTS, patches_of
 from ...views.optics import Tile
 from ..bases import Sample, ordered_sample
 from .features import FeatureCache, good
 
 Mask = Callable[[Tile], Tensor]  # which positions of a tile to use, on its grid
+
+_OUTSIDE = 0.05  # the region: all is black there, and needs few patches
 
 
 def sample_patches(
@@ -26,14 +30,14 @@ def sample_patches(
     """About `count` patches of `items`, for each context."""
     generator = torch.Generator().manual_seed(seed)
     tiles = [(item, *own) for item in items for own in cache.tiles(good(item), scale)]
-    share = count / sum(len(tile.rows.seen) * len(tile.columns.seen) for _, tile, _ in tiles)
+    chances = [_chances(tile, cache.plan.input.reading.region) for _, tile, _ in tiles]
+    share = count / sum(own.sum().item() for own in chances)
     parts: dict[str, list[tuple[Tensor, ...]]] = {context: [] for context in contexts}
-    for item, tile, key in tiles:
+    for (item, tile, key), chance in zip(tiles, chances, strict=True):
         features = cache.features(key, layer).cpu()
-        taken = torch.rand(features.shape[2:], generator=generator) < share
-        if mask is not None:
-            allowed = mask(tile)[None, None].float()
-            taken &= torch.nn.functional.interpolate(allowed, taken.shape)[0, 0].bool()
+        allowed = chance if mask is None else chance * mask(tile)
+        allowed = F.interpolate(allowed[None, None], features.shape[2:])[0, 0]
+        taken = torch.rand(allowed.shape, generator=generator) < share * allowed
         rows = taken.flatten().nonzero()[:, 0]
         for context, own in parts.items():
             patches, cosines = patches_of(features, tile, context, CONTEXTS[context].waves)
@@ -50,3 +54,11 @@ def sample_patches(
         patches = (patches - cosines @ trend)[order]
         samples.append(ordered_sample(context, patches, groups[order], trend))
     return samples
+
+
+def _chances(tile: Tile, region: str | None) -> Tensor:
+    if region is None:
+        return torch.ones(len(tile.rows.seen), len(tile.columns.seen))
+    inside = torch.tensor(region_at(region, (tile.rows.whole, tile.columns.whole))).float()
+    near = F.max_pool2d(inside[None], 3, 1, 1)[0]
+    return near[list(tile.rows.seen)][:, list(tile.columns.seen)].clamp_min(_OUTSIDE)

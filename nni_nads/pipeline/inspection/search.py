@@ -19,35 +19,51 @@ from .judging import (
     Maps,
     choices_of,
     cost,
-    deep_layers,
     departures,
     ready_maps,
     set_scores,
     try_densities,
 )
 
+_FINE = 448
+
 
 def search_where(run: Run, plan: Plan, watch: Watcher) -> dict[str, Any]:
     cache = FeatureCache(run, plan)
-    own, trial = cache.own, partial(_trial, run, cache, watch) if plan.validation else None
-    fixed = fixed_members(own, own.search.members)
-    return Contest(PHOTO, own.search, MemberSpec, choices_of(own), fixed, trial).hold(run, watch)
+    own, trial = (
+        cache.own,
+        partial(trial_of, run, cache, cache.own.scales, watch) if plan.validation else None,
+    )
+    count, coarser = own.search.members, [] if run.settings.smallest_defect else own.scales[:-1]
+    fixed = fixed_members(own, count, own.scales)
+    cheaper = [fixed_members(own, count, [scale]) for scale in coarser]
+    contest = Contest(PHOTO, own.search, MemberSpec, choices_of(own), fixed, trial, cheaper)
+    return contest.hold(run, watch)
 
 
-def fixed_members(plan: InspectionPlan, count: int) -> list[MemberSpec]:
-    """What serves best with no search: remembered patches of the deeper layers, at every scale."""
-    sights = product(deep_layers(plan), reversed(plan.scales))
+def fixed_members(plan: InspectionPlan, count: int, scales: list[int]) -> list[MemberSpec]:
+    """What serves best with no search: a memory of each layer, the middle ones first.
+
+    Coarse scales only dilute the fine ones, so they come last.
+    """
+    names = list(plan.layers)
+    layers = sorted(names, key=lambda name: abs(names.index(name) - len(names) // 2))
+    fine = [scale for scale in reversed(scales) if scale >= min(_FINE, max(scales))]
+    coarse = [scale for scale in scales if scale not in fine]
+    sights = [*product(layers, fine), *product(layers, coarse)]
     return [
         MemberSpec.model_validate({"scale": scale, "layer": layer, **PLAIN})
         for layer, scale in islice(cycle(sights), count)
     ]
 
 
-def _trial(run: Run, cache: FeatureCache, watch: Watcher) -> Trial[MemberSpec]:
+def trial_of(
+    run: Run, cache: FeatureCache, scales: Sequence[int], watch: Watcher
+) -> Trial[MemberSpec]:
     jury = Jury.of(cache.judged())
-    tried = try_densities(run, cache, jury, watch)
+    tried = try_densities(run, cache, jury, scales, watch)
 
-    @lru_cache(maxsize=12)
+    @lru_cache(maxsize=16)
     def ready(member: MemberSpec) -> Maps:
         maps = tried[member.scale, member.layer, member.context, member.base]
         return ready_maps(jury, maps, member.pooling)
@@ -56,7 +72,7 @@ def _trial(run: Run, cache: FeatureCache, watch: Watcher) -> Trial[MemberSpec]:
         return set_scores(jury, [ready(m) for m in members], [m.scale for m in members])
 
     def price(members: Sequence[MemberSpec]) -> float:
-        unusual = sum(departures(cache.own, member) for member in members)
+        unusual = sum(departures(member) for member in members)
         return cost(cache.own, members) + jury.doubt * unusual
 
     return Trial(jury, scores, price)

@@ -1,0 +1,59 @@
+"""TIFFs as cameras and microscopes write them. Pillow drops their bits, bands and pages."""
+
+from typing import IO
+
+import numpy as np
+
+from ..errors import NadsError
+from .pixels import check_size
+
+TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_ORIENTATION = 274
+_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB = 0, 1, 2
+_PREMULTIPLIED, _ALPHA = 1, 2
+
+
+def check_single(frames: int) -> None:
+    if frames > 1:
+        raise NadsError(
+            f"The file holds {frames} pages or frames, and an item is one image. Save each as a "
+            "file of its own, or give them all as one array."
+        )
+
+
+def read_tiff(file: IO[bytes]) -> tuple[np.ndarray, object] | None:
+    """The pixels `(H, W, C)` and their orientation. None for a palette, CMYK and the like."""
+    import tifffile
+
+    file.seek(0)
+    with tifffile.TiffFile(file, name="image.tif") as tiff:
+        images = [own for own in tiff.series if not own.keyframe.subfiletype & 5]  # no previews
+        if not images:
+            raise NadsError("The TIFF is damaged, or holds only a preview.")
+        check_single(sum(own.size // own.keyframe.size * own.keyframe.imagedepth for own in images))
+        page = images[0].keyframe
+        check_size(page.imagelength, page.imagewidth)
+        if page.photometric not in (_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB):
+            return None
+        extras = page.extrasamples
+        has_alpha = bool(extras) and extras[-1] in (_PREMULTIPLIED, _ALPHA)
+        if page.samplesperpixel - has_alpha not in (1, 3):
+            raise NadsError(
+                f"The TIFF has {page.samplesperpixel} bands, and an image has one or three, with "
+                "or without alpha. Choose the bands to look at, and save those."
+            )
+        pixels = np.moveaxis(page.asarray(squeeze=False), 0, -1)
+        pixels = pixels.reshape(page.imagelength, page.imagewidth, -1)
+        orientation = page.tags.valueof(_ORIENTATION)
+
+    full = 1 if pixels.dtype.kind == "f" else 2**page.bitspersample - 1
+    if page.bitspersample < 8:
+        pixels, full = (pixels.astype(np.uint16) * 255 // full).astype(np.uint8), 255
+    colours, alpha = np.split(pixels, [pixels.shape[2] - has_alpha], axis=2)
+    if page.photometric == _WHITE_IS_ZERO:
+        colours = ~colours if colours.dtype.kind == "i" else full - colours
+    if not has_alpha:
+        return colours, orientation
+    if extras[-1] == _PREMULTIPLIED:  # laid over white, as all others will be
+        return np.minimum(colours, alpha) + (full - alpha), orientation
+    return np.concatenate([colours.repeat(3 // colours.shape[2], 2), alpha], axis=2), orientation

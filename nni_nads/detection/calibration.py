@@ -1,0 +1,131 @@
+"""Which normal items' scores a detector takes its p-values from, and what is told about them."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..data.repeats import Repeats, key_of
+from ..data.source import Source
+from ..errors import NadsError
+from ..progress import Watcher, unwatched
+from . import conformal
+from .fitted import FittedDetector
+from .scoring import Scored
+from .spec import now
+
+log = logging.getLogger(__name__)
+
+_FAR = 5  # times the span of the middle half of the scores, above its top
+_MAX_NAMED = 10
+
+
+def calibration_of(scored: Scored, names: Sequence[str], rate: float) -> dict[str, Any]:
+    """The fields of a spec that the scores of these normal items make."""
+    scores = scored.readable()
+    calibration = conformal.calibration(scores, rate)
+    _warn_of_far_items(scores["default"], np.delete(np.array(names, object), list(scored.errors)))
+    heat = {
+        name: sorted(own.tolist()) for name, own in scored.readable(scored.heat_figures).items()
+    }
+    return {"calibration": calibration, "heat_calibration": heat}
+
+
+def float32_calibration(detector: FittedDetector, source: Source) -> dict[str, list[float]] | None:
+    """For an export, and for a machine that lacks the bfloat16 that `detector` computes in."""
+    if detector.spec.input.precision == "float32":
+        return None
+    scores = detector.in_float32().score(source).readable()
+    return {name: sorted(own.tolist()) for name, own in scores.items()}
+
+
+def recalibrate(
+    detector: FittedDetector,
+    source: Source,
+    rate: float | None = None,
+    add: bool = False,
+    watch: Watcher = unwatched,
+) -> str:
+    """Take the p-values from new normal items, or `add` those. Gives what changed, in words."""
+    spec, before = detector.spec, detector.calibration()
+    rate = spec.false_alarm_rate if rate is None else rate
+    if add and spec.estimate:
+        raise NadsError("This detector's threshold is an estimate, so there is nothing to add to.")
+    source, keys = _fresh(detector, source, spec.calibration_keys * add)
+    conformal.threshold(np.zeros(len(keys) + len(before) * add), rate)  # refuses too few
+
+    scored = detector.score(source, watch, embeddings=not spec.seen)
+    if not spec.seen:
+        _warn_of_references(detector, scored, source)
+    new = calibration_of(scored, source.names, max(rate, 0.5))
+    new["float32_calibration"] = float32_calibration(detector, source)
+    if add:
+        for field, columns in new.items():
+            old = getattr(spec, field)
+            new[field] = old and columns and {k: sorted(old[k] + columns[k]) for k in columns}
+    new |= {"calibration_keys": spec.calibration_keys * add + keys, "calibrated": now()}
+
+    old_threshold = detector.threshold()
+    detector.spec = spec.model_copy(update=new | {"false_alarm_rate": rate, "estimate": None})
+    scores, threshold = scored.readable()["default"], detector.threshold()
+    earlier = "an estimate" if spec.estimate else f"{len(before):,}"
+    told = (
+        f"Calibrated on {len(detector.calibration()):,} items, in place of {earlier}. The "
+        f"threshold for {100 * rate:g}% false alarms is {threshold:.4g}; it was "
+        f"{old_threshold:.4g} for {100 * spec.false_alarm_rate:g}%, which flagged "
+        f"{(scores > old_threshold).sum():,} of the {len(scores):,} new items."
+    )
+    if not add and not spec.estimate:
+        told += f" The new one flags {(before > threshold).mean():.0%} of the earlier items."
+    return told
+
+
+def _fresh(detector: FittedDetector, source: Source, held: list[int]) -> tuple[Source, list[int]]:
+    """The items that the detector has not seen, with their copies as `fit` counts them."""
+    contents = {}
+    read = detector.reader.digests(source.as_read(detector.spec.input.reading))
+    for index, content in enumerate(read):
+        if isinstance(content, NadsError):
+            log.warning(f"Cannot read {source.names[index]}: {content}")
+        else:
+            contents[index] = content
+    repeats = Repeats(contents)
+    units = repeats.units
+    for keys, what in ((detector.spec.seen, "learned from"), (held, "is calibrated on")):
+        known = set(keys)
+        old = {u for u in units if key_of(contents[u]) in known and u not in repeats.common}
+        cause = f"the detector {what} them already, such as {source.names[min(old, default=0)]}"
+        if units and len(old) == len(units):
+            raise NadsError(f"None of the items is new: {cause}. Give items that it never saw.")
+        if old:
+            log.warning(f"Left out {len(old):,} items: {cause}.")
+        units = [unit for unit in units if unit not in old]
+    if not units:
+        raise NadsError("None of the items can be read.")
+    return source.subset(repeats.weighted(units)), [key_of(contents[unit]) for unit in units]
+
+
+def _warn_of_references(detector: FittedDetector, scored: Scored, source: Source) -> None:
+    """Format 1 kept no keys of its training items, but their embeddings give them away."""
+    references = detector.gallery.embeddings.double()
+    distances = torch.cdist(torch.cat(scored.embeddings).double(), references).amin(1)
+    seen = (distances < 1e-3 * references.std(0).norm()).nonzero()[:, 0].tolist()
+    if seen:
+        log.warning(
+            f"{len(seen):,} of these items seem to be ones that the detector learned from, such as "
+            f"{source.names[seen[0]]}. With them, it will raise more false alarms than it says."
+        )
+
+
+def _warn_of_far_items(scores: np.ndarray, names: np.ndarray) -> None:
+    low, high = np.quantile(scores, [0.25, 0.75])
+    far = np.flatnonzero(scores > high + _FAR * (high - low))
+    if len(far) and len(far) <= max(2, len(scores) / 10):
+        worst = far[np.argsort(-scores[far])][:_MAX_NAMED]
+        log.warning(
+            f"{len(far)} of the {len(scores):,} calibration items score far above the rest: "
+            f"{', '.join(names[worst])}. If they are not good, they raise the threshold and hide "
+            "defects: leave them out with --exclude."
+        )

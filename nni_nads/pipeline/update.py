@@ -1,0 +1,153 @@
+"""A new detector from an old one, new good items and new known defects, with no new search."""
+
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from .. import hardware
+from ..data.repeats import key_of
+from ..data.source import Source
+from ..detection.accepted import Accepted
+from ..detection.fitted import FittedDetector
+from ..detection.readers import PhotoReader
+from ..detection.spec import PHOTO, Update, now
+from ..detection.storage import SPEC_FILE
+from ..errors import NadsError
+from ..files import locked, write_json
+from ..presets import MAX_DEFECTS
+from ..progress import Watcher, unwatched
+from .inspection.corrections import correct
+from .inspection.features import FeatureCache
+from .plan import Plan
+from .run import SEARCH, Run
+
+MAX_NORMAL = 2000
+_UNFINISHED = ".updating"
+
+
+def update(
+    folder: Path,
+    out: Path,
+    normal: Source | None,
+    defects: Source | None,
+    watch: Watcher = unwatched,
+) -> FittedDetector:
+    """From the run or detector in `folder`, which stays as it is, to a new one in `out`."""
+    _check_request(out, normal, defects)
+    detector = FittedDetector.load(folder)
+    reading, has_cache = detector.spec.input.reading, _has_cache(folder, detector)
+    if defects and not (has_cache and Plan.read(folder / "plan.json").validation):
+        raise NadsError(
+            "Known defects choose among the members of a search on photos, and need its run folder "
+            f"with the cache, which {folder} is not. Fit again, with --defects."
+        )
+    if any(term.score == "local" for term in detector.spec.default):
+        raise NadsError(
+            "This detector models feature maps by likelihood, and cannot be updated. Add the new "
+            "photos to its data, and fit again."
+        )
+    normal, keys = _readable(detector, normal and normal.as_read(reading))
+    defects, bad_keys = _readable(detector, defects and defects.as_read(reading))
+    if set(bad_keys) & {*keys, *detector.spec.seen, *detector.spec.calibration_keys}:
+        raise NadsError("A known defect is also among the good photos. Remove it from one of them.")
+
+    with locked(out, "run"):
+        (out / _UNFINISHED).touch()
+        cache = _copied_cache(folder, out) if has_cache else None
+        if defects and cache:
+            from .inspection.rechoosing import rechosen  # brings NNI, as only defects need
+
+            detector = rechosen(Run.open(out), cache, detector, defects, watch)
+        if normal and detector.spec.inspection:
+            _learn_photos(detector, normal, cache, watch)
+        elif normal:
+            _accept_items(detector, normal, watch)
+        done = Update(date=now(), normal=len(keys), defects=len(bad_keys))
+        changes = {"seen": detector.spec.seen + keys, "updates": [*detector.spec.updates, done]}
+        detector.spec = detector.spec.model_copy(update=changes)
+        detector.save(out / "detector")
+        (out / _UNFINISHED).unlink()
+    return detector
+
+
+def _check_request(out: Path, normal: Source | None, defects: Source | None) -> None:
+    if normal is None and defects is None:
+        raise NadsError("Give new good items with --normal, known defects with --defects, or both.")
+    if len(normal or ()) > MAX_NORMAL or len(defects or ()) > MAX_DEFECTS:
+        raise NadsError(
+            f"An update takes at most {MAX_NORMAL:,} good items and {MAX_DEFECTS} defects. "
+            "With more, fit again."
+        )
+    is_unfinished = (out / _UNFINISHED).exists() and not (out / "detector" / SPEC_FILE).exists()
+    if out.is_file() or (any(out.glob("[!.]*")) and not is_unfinished):
+        raise NadsError(
+            f"{out} is not empty. An update leaves the old detector: name a new folder."
+        )
+
+
+def _has_cache(folder: Path, detector: FittedDetector) -> bool:
+    return detector.spec.inspection is not None and (folder / "cache/judged.json").exists()
+
+
+def _readable(detector: FittedDetector, source: Source | None) -> tuple[Source | None, list[int]]:
+    """One of each item, and their keys."""
+    if source is None:
+        return None, []
+    first_of: dict[int, int] = {}
+    for index, content in enumerate(detector.reader.digests(source)):
+        if isinstance(content, NadsError):
+            raise NadsError(f"Cannot read {source.names[index]}: {content}")
+        first_of.setdefault(key_of(content), index)
+    return source.subset(list(first_of.values())), list(first_of)
+
+
+def _copied_cache(folder: Path, out: Path) -> FeatureCache:
+    """Tiles never change, so the two runs share them where the file system allows."""
+
+    def copy(source: str, target: str) -> None:
+        if Path(source).parent.name == "tiles" and Path(source).stat().st_dev == out.stat().st_dev:
+            with suppress(OSError):
+                return os.link(source, target)
+        shutil.copyfile(source, target)
+
+    try:
+        for name in ("cache", SEARCH):
+            shutil.rmtree(out / name, ignore_errors=True)  # of an update that was interrupted
+            shutil.copytree(folder / name, out / name, copy_function=copy)
+        for name in ("plan.json", "run.json"):
+            shutil.copyfile(folder / name, out / name)
+    except OSError as error:
+        raise NadsError(f"Cannot copy the cache of {folder} to {out}: {error}") from error
+    return FeatureCache(Run.open(out), Plan.read(out / "plan.json"))
+
+
+def _learn_photos(
+    detector: FittedDetector, normal: Source, cache: FeatureCache | None, watch: Watcher
+) -> None:
+    inspector, reader = detector.scorer.inspector, detector.reader
+    assert inspector is not None and isinstance(reader, PhotoReader)
+    if cache is None:
+        photos = (observed.examples[PHOTO] for observed in reader.observe(normal))
+    else:  # so that members chosen later can learn them too
+        earlier, wanted = cache.accepted(), inspector.spec.wanted
+        names = [f"accepted-{len(earlier) + k}" for k in range(len(normal))]
+        cache.add_all(names, normal, list(wanted), reader.observer, watch)
+        write_json(cache.folder / "judged.json", cache.judged() | {"accepted": earlier + names})
+        photos = (cache.looks(name, wanted) for name in names)
+    correct(inspector, photos, len(normal))
+
+
+def _accept_items(detector: FittedDetector, normal: Source, watch: Watcher) -> None:
+    """Only those near or over the threshold: any other would hide outliers to no purpose."""
+    scored, scorer = detector.score(normal, watch, embeddings=True), detector.scorer
+    is_alarming = detector.p_values(scored) <= 2 * detector.spec.false_alarm_rate
+    embeddings = torch.cat(scored.embeddings)[torch.from_numpy(is_alarming)]
+    if scorer.accepted is not None:
+        embeddings = torch.cat([scorer.accepted.embeddings.cpu(), embeddings])
+    if len(embeddings):
+        calibration = torch.from_numpy(detector.calibration())
+        accepted = Accepted.fit(embeddings, detector.gallery.embeddings, calibration)
+        scorer.accepted = accepted.to(hardware.device())

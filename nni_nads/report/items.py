@@ -1,0 +1,110 @@
+"""The report's items: a row for each, and pictures of as many as the file has room for."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from ..data.source import Source
+from ..detection.findings import Finding, findings
+from ..detection.fitted import FittedDetector
+from ..detection.gallery import picture, unpacked
+from ..progress import Progress, Watcher
+from .pictures import data_url, png
+
+HEAT_REACH = 6.0  # heat is stored in 8 bits, from 0 to so many thresholds
+_HEAT_SIDE = 96
+_LARGE, _SMALL = 900, 200  # pixels a side
+_BYTES_FOR_LARGE, _BYTES = 12_000_000, 20_000_000
+
+
+@dataclass
+class Item:
+    """Without the finding's heat, which would fill the memory."""
+
+    source: Source
+    index: int
+    scores: dict[str, float]
+    heat_figures: dict[str, float]
+    p_value: float
+    error: str | None
+    heat: bytes
+    nearest: int
+
+    @property
+    def name(self) -> str:
+        return self.source.names[self.index]
+
+    @property
+    def path(self) -> Path | None:
+        return self.source.path(self.index)
+
+
+def items_of(detector: FittedDetector, name: str, source: Source, watch: Watcher) -> list[Item]:
+    shown = detector.as_shown(source)
+    return [
+        Item(
+            source=shown,
+            index=found.index,
+            scores=found.scores,
+            heat_figures=found.heat_figures,
+            p_value=found.p_value,
+            error=found.error,
+            heat=b"" if found.grid is None else _heat_file(found),
+            nearest=int(detector.gallery.nearest(found.embedding[None], 1)),
+        )
+        for found in findings(detector, source, watch, f"score {Path(name).name}")
+    ]
+
+
+def pictures_of(detector: FittedDetector, ranked: Sequence[Item], watch: Watcher) -> dict[str, Any]:
+    """For the page's script. The most unusual items get large pictures, and the next small ones."""
+    stored = unpacked(detector.gallery.references)
+    items: list[dict[str, Any]] = []
+    references: dict[int, dict[str, str]] = {}
+    size = 0
+    for item in ranked:
+        own: dict[str, Any] = {"score": None if item.error else item.scores["default"]}
+        items.append(own)
+        if item.error or size > _BYTES:
+            continue
+        own["nearest"] = item.nearest
+        if item.nearest not in references:
+            image = data_url(stored[item.nearest]) if stored else ""
+            references[item.nearest] = {
+                "name": detector.spec.references[item.nearest],
+                "image": image,
+            }
+            size += len(image)
+        if stored:
+            side = _LARGE if size < _BYTES_FOR_LARGE else _SMALL
+            own["image"] = data_url(picture(item.source.whole(item.index), side))
+            own["heat"] = (item.heat and data_url(item.heat)) or None
+            size += len(own["image"]) + len(own["heat"] or "")
+        watch(Progress("pictures", len(items), len(ranked)))
+    watch(Progress("pictures", len(ranked), len(ranked)))
+    return {"items": items, "references": references}
+
+
+def suspects_of(detector: FittedDetector) -> Iterable[dict[str, Any]]:
+    spec, heat = detector.spec, detector.gallery.suspect_heat
+    images = unpacked(detector.gallery.suspects)
+    for k in range(len(spec.suspects)):
+        own = None if heat is None else heat[k].float().numpy() / detector.heat_threshold()
+        yield {
+            "score": spec.suspect_scores[k] if spec.suspect_scores else None,
+            "image": data_url(images[k]) if images else None,
+            "heat": None if own is None else data_url(_in_8_bits(own)),
+        }
+
+
+def _heat_file(found: Finding) -> bytes:
+    height, width = (min(side, _HEAT_SIDE) for side in found.size)
+    return _in_8_bits(found.heat_at((height, width)) / found.heat_threshold)
+
+
+def _in_8_bits(shares: np.ndarray) -> bytes:
+    return png(Image.fromarray((255 * shares / HEAT_REACH).round().clip(0, 255).astype(np.uint8)))
