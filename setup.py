@@ -2,7 +2,7 @@ from pathlib import Path
 
 from setuptools import find_packages, setup
 
-FEATURES = ["timm>=1.0.20", "transformers>=4.48", "huggingface_hub"]
+FEATURES = ["timm>=1.0.20", "transformers>=4.48", "huggingface_hub>=0.26"]
 PROBO = ["gpytorch>=1.13", "pyro-ppl>=1.9"]
 BASELINES = ["pytorch-ood>=0.4"]
 CHECKS = [
@@ -29,7 +29,7 @@ setup(
     package_data={"": ["py.typed", "kernel/*", "*.jinja", "*.js", "*.css"]},
     install_requires=[
         "nni==3.0; platform_machine in 'x86_64 AMD64'",  # its only wheels; elsewhere, we score
-        "setuptools<81",  # nnictl imports pkg_resources
+        "setuptools>=68,<81",  # nnictl imports pkg_resources
         "torch>=2.6",
         "torchvision>=0.21",
         "pytorch-lightning>=2.6,<3",
@@ -41,17 +41,17 @@ setup(
         "imagecodecs>=2024.9.22",
         "charset-normalizer>=3",
         "safetensors>=0.4",
-        "tensorboard>=2.16",
+        "tensorboard>=2.18",
         "matplotlib>=3.8",
         "pydantic>=2.7,<3",
-        "pyyaml>=6",
+        "pyyaml>=6.0.1",
         "typer>=0.16",
         "rich>=13",
         "jinja2>=3.1",
-        "filelock",
-        "requests",
-        "psutil",
-        "threadpoolctl",
+        "filelock>=3.11",
+        "requests>=2.31",
+        "psutil>=5.9.4",
+        "threadpoolctl>=3.1",
     ],
     extras_require={
         "features": FEATURES,

@@ -25,7 +25,7 @@ from sklearn.covariance import LedoitWolf
 from sklearn.metrics import roc_auc_score
 from sklearn.neighbors import NearestNeighbors
 
-from nni_nads import Detector
+from nni_nads import Detector, hardware
 from nni_nads.data.reader import open_data
 from nni_nads.data.source import Source
 from nni_nads.detection import conformal
@@ -37,7 +37,11 @@ TEST_PER_CLASS = 200
 
 def fitted(options: argparse.Namespace, name: str, data: Any) -> tuple[Detector, float]:
     start = time.process_time()
-    detector = Detector(out=options.work / name, **json.loads(options.settings)).fit(data)
+    # Vectors that stand in for images must get the objective that those images would.
+    settings = {"objective": "likelihood"} if name.endswith("rows") else {}
+    detector = Detector(out=options.work / name, **settings | json.loads(options.settings)).fit(
+        data
+    )
     return detector, round(time.process_time() - start)
 
 
@@ -148,6 +152,7 @@ def main() -> None:
     parser.add_argument("--settings", default="{}", help="a JSON object")
     options = parser.parse_args()
 
+    hardware.keep_freed_memory()
     use_store(options.work / "features")
     for row in cases[options.case](options):
         print(

@@ -41,7 +41,7 @@ def save(photo: Image.Image, path: Path) -> None:
 if __name__ == "__main__":
     root = Path(sys.argv[1])
     makers = {
-        "cloth/train/good": (80, good),
+        "cloth/train/good": (90, good),
         "cloth/test/good": (20, good),
         "tuesday": (10, good),
         "wednesday": (12, stamped),

@@ -11,6 +11,7 @@ tuner:
     data: digits:train@0-4
     inliers: digits:test@0-4
     outliers: [digits:test@5-9]
+    objective: likelihood
     bits: 4 # the digits have only 17 grey levels
     strategy: darts
     out: ../runs/darts

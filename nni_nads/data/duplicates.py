@@ -7,7 +7,7 @@ from scipy.cluster.hierarchy import DisjointSet
 from torch import Tensor
 
 SIDE = 48  # of the grey thumbnails that are compared
-_ALIKE = 0.5  # the correlation of their detail
+_ALIKE, _ALIKE_IN_A_CROWD = 0.5, 0.95  # the correlation of their detail
 _MIN_CAP, _MAX_SHARE = 6, 0.05
 _NEIGHBOURS = 8
 _SHIFTS = [(y, x) for y in (-1, 0, 1) for x in (-1, 0, 1)]
@@ -20,15 +20,18 @@ def near_duplicates(thumbnails: Tensor) -> list[int]:
     of that size is no duplicate, and training must see some of it, so a group's size is capped.
     """
     count, detail = len(thumbnails), _own_detail(thumbnails)
-    links = []
+    links, cap = [], int(max(_MIN_CAP, _MAX_SHARE * count))
     for rows in torch.arange(count).split(512):
         shifted = (detail[rows].roll(shift, (1, 2)).flatten(1) for shift in _SHIFTS)
         alike = torch.stack([own @ detail.flatten(1).T for own in shifted]).amax(0)
+        # The photos of a regular weave all correlate, and then only the closest are duplicates.
+        is_crowded = (alike > _ALIKE).sum(1, keepdim=True) > 2 * cap
+        least = torch.where(is_crowded, _ALIKE_IN_A_CROWD, _ALIKE)
         values, others = alike.topk(min(count, 1 + _NEIGHBOURS))
-        for row, column in (values > _ALIKE).nonzero().tolist():
+        for row, column in (values > least).nonzero().tolist():
             links.append((values[row, column].item(), int(rows[row]), int(others[row, column])))
 
-    groups, cap = DisjointSet(range(count)), max(_MIN_CAP, _MAX_SHARE * count)
+    groups = DisjointSet(range(count))
     for _, first, second in sorted(links, reverse=True):
         if len(groups.subset(first) | groups.subset(second)) <= cap:
             groups.merge(first, second)
