@@ -40,7 +40,7 @@ setup(
         "tifffile>=2024.8.30",
         "imagecodecs>=2024.9.22",
         "charset-normalizer>=3",
-        "safetensors>=0.4",
+        "safetensors>=0.5",
         "tensorboard>=2.18",
         "matplotlib>=3.8",
         "pydantic>=2.7,<3",

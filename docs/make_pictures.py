@@ -32,8 +32,8 @@ def overlays(detector: Detector, paths: list[Path]) -> list[tuple[Image.Image, b
 def screenshot(page: Path) -> bytes:
     with sync_playwright() as driver:
         browser = driver.chromium.launch(executable_path=shutil.which("chromium"))
-        tab = browser.new_page(viewport={"width": 1200, "height": 760})
-        tab.goto(page.absolute().as_uri())
+        tab = browser.new_page(viewport={"width": 1200, "height": 820})
+        tab.set_content(page.read_text().replace(f"{Path.cwd()}/", ""))
         tab.wait_for_timeout(2000)
         return tab.screenshot()
 

@@ -19,7 +19,8 @@ def check_file(out: Path | None, run: Path, sources: Iterable["Source"] = ()) ->
         return
     if out.is_dir():
         raise NadsError(f"--out names a file, and {out} is a folder.")
-    stages = (run, run.parent, *run.glob("[!.]*/"))
+    run = run.parent if (run.parent / "run.json").exists() else run
+    stages = (run, *run.glob("[!.]*/"))
     stored = [folder / name for folder in stages for name in _OF_A_RUN]
     stored += [path for kind in ("search", "member-*", "cache") for path in run.glob(f"{kind}/*")]
     if any(_is_same(out, path) for path in stored):

@@ -17,6 +17,8 @@ from .spec import InspectionSpec, MemberSpec
 from .storage import under
 
 ODD = 2.0  # deviations; a patch under that needs no correcting
+_REACH = 3  # positions, around each, that make its area
+_EXPLAINED, _UNEXPLAINED = 0.3, 0.7  # the shares of an area's surprise that corrections leave
 _GLARING = 6  # times what is faint
 
 # What is made of a member's map, (batch, h, w), before the hottest positions give the score.
@@ -118,11 +120,19 @@ class Inspector(nn.Module):
         return evidence, embedding
 
     def _corrected(self, m: int, surprise: Tensor, by_correction: Tensor) -> Tensor:
-        """Not far down, or a correction would dull the member to everything."""
-        mean, deviation = self.usual[m, 0]
-        if self.spec.members[m].base != "memory":  # a patch has noise of its own, unlike a mean
-            by_correction = by_correction - mean.clamp_max(self.densities[m].centres.shape[1] / 2)
-        return surprise.minimum(by_correction.maximum(mean + ODD * deviation))
+        """A few photos cover a mark less closely than the fit's cover the rest. So where they
+        explain most of a hot area, all of it is let off. It stays a little odd all the same, or a
+        correction would dull the member to everything.
+        """
+        floor = self.usual[m, 0, 0] + ODD * self.usual[m, 0, 1]
+        before, after = (surprise - floor).relu(), (surprise.minimum(by_correction) - floor).relu()
+
+        def nearby(x: Tensor) -> Tensor:
+            return F.avg_pool2d(x, 2 * _REACH + 1, 1, _REACH)
+
+        left = nearby(before * after) / nearby(before * before).clamp_min(1e-12)
+        kept = ((left - _EXPLAINED) / (_UNEXPLAINED - _EXPLAINED)).clamp(0, 1)
+        return surprise.minimum(floor + kept * after)
 
     def evidence(self, maps: Sequence[Tensor]) -> Evidence:
         """Likelihoods of different features do not compare, so all are in deviations."""

@@ -22,7 +22,7 @@ const isFlagged = (item) => item.score !== null && item.score > rate().threshold
 
 function says(item) {
   if (item.score === null) return item.row?.querySelector(".says").textContent ?? "";
-  const p = item.row ? `, p = ${item.row.querySelector(".p").textContent}` : "";
+  const p = item.row ? `, p\u00a0=\u00a0${item.row.querySelector(".p").textContent}` : "";
   return `${isFlagged(item) ? "Flagged" : "Not flagged"}: score ${item.score.toPrecision(3)}${p}`;
 }
 

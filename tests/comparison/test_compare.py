@@ -74,7 +74,7 @@ def test_methods_share_their_splits_and_their_curves_overlay(finished):
     assert splits == [splits[0]] * 4 != [read(out / "nads/seed-1/plan.json")["validation"]] * 4
     for method in "nads", "darts":
         events = EventAccumulator(str(out / method / "seed-0/tensorboard/search/pixels")).Reload()
-        assert "bits_per_dim" in events.Tags()["scalars"]
+        assert "1_main/bits_per_dim" in events.Tags()["scalars"]
 
 
 def test_a_single_model_is_what_it_would_be_if_trained_alone(finished, tmp_path):
