@@ -46,8 +46,8 @@ class Jury(NamedTuple):
 
     @staticmethod
     def is_gain(differences: np.ndarray) -> bool:
-        """Whether these differences of log-likelihoods exceed their standard error."""
-        return bool(differences.mean() > scipy.stats.sem(differences))
+        """Whether these differences of log-likelihoods exceed two standard errors."""
+        return bool(differences.mean() > 2 * scipy.stats.sem(differences))
 
     def log_likelihoods(self, scores: np.ndarray) -> np.ndarray:
         """Each item's weighted log p(y | score), under the logistic function that fits best."""

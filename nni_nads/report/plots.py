@@ -21,8 +21,9 @@ def histograms(
     """The first set is the normal one. Scores far beyond it gather in the outermost bins."""
     figure = Figure(figsize=(7, 3), layout="constrained")
     axes = figure.subplots()
+    everything = np.concatenate(list(sets.values()))
     low, high = np.quantile(next(iter(sets.values())), [0.005, 0.995])
-    reach = np.quantile(np.concatenate(list(sets.values())), [0.005, 0.995])
+    reach = everything.min(), everything.max()
     span = max(high - low, 1e-9)
     bins = np.linspace(
         max(reach[0], low - 4 * span), max(low + span, min(reach[1], high + 4 * span)), 50
@@ -36,7 +37,6 @@ def histograms(
             alpha=0.55,
             label=literal(name),
         )
-    everything = np.concatenate(list(sets.values()))
     if beyond := int((everything > bins[-1]).sum()):
         note = f"the last bar holds {beyond} beyond it, up to {everything.max():.3g}"
         axes.set_title(note, loc="right", size=9)

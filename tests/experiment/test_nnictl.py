@@ -11,6 +11,7 @@ from nni.experiment import ExperimentConfig
 
 from nni_nads import Detector
 from nni_nads.data.reader import open_data
+from nni_nads.pipeline.run import Run
 from nni_nads.settings import Settings
 
 EXPERIMENTS = Path(__file__).parents[2] / "experiments"
@@ -40,6 +41,9 @@ def test_the_main_job(nnictl, tiny, tmp_path):
     assert final["default"] == stored["outliers"]["digits:test@5-9"]["default"]["auroc"]
     assert set(Detector.load(run).predict("digits:test")) == {-1, 1}
     assert f"The detector is in {run / 'detector'}" in nnictl.log("dispatcher")
+
+    with Run.open(run).claimed():  # the tuner, which still runs, has let go of the folder
+        pass
 
     board = nnictl.api("tensorboard", "POST", json={"trials": search["trialJobId"]})  # the button
 
