@@ -60,7 +60,7 @@ def export(detector: FittedDetector, path: Path, score: str = "default") -> None
     free = (0, 2, 3) if detector.spec.inspection else (0,)  # an inspection resizes by itself
     any_batch = [dict.fromkeys(free, torch.export.Dim.DYNAMIC)]
     program = torch.export.export(
-        Served(detector, score).cpu(), (example,), dynamic_shapes=any_batch
+        Served(detector, score).cpu(), (example,), dynamic_shapes=any_batch, strict=False
     )
     content = io.BytesIO()
     torch.export.save(program, content)

@@ -13,12 +13,12 @@ _FAR = 1e4  # deviations; a remembered row is kept in float16
 
 def shades(images: Tensor, side: int) -> Tensor:
     """A smaller copy, whatever its brightness."""
-    return F.normalize(_shrunk((images / 255).sqrt(), side).flatten(1))
+    return F.normalize(_shrunk((images.float() / 255).sqrt(), side).flatten(1))
 
 
 def edges(images: Tensor, side: int) -> Tensor:
     """How much edge of each direction lies in each cell of a grid, whatever the contrast."""
-    grey = F.pad((images / 255).mean(1, keepdim=True), (1, 1, 1, 1), mode="replicate")
+    grey = F.pad((images.float() / 255).mean(1, keepdim=True), (1, 1, 1, 1), mode="replicate")
     down = grey[..., 2:, 1:-1] - grey[..., :-2, 1:-1]
     across = grey[..., 1:-1, 2:] - grey[..., 1:-1, :-2]
     strength = (down.square() + across.square()).sqrt() + 1e-6
