@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..data.masks import region_at
+from ..errors import NadsError
 from ..files import write_bytes
 from .conformal import tensor_p_values
 from .fitted import FittedDetector
@@ -54,6 +55,8 @@ class Served(nn.Module):
 
 def export(detector: FittedDetector, path: Path, score: str = "default") -> None:
     """The program maps a batch of items, at the detector's shape, to scores and p-values."""
+    if torch.__version__ < "2.7":  # compared as versions; 2.6 cannot save a batch of any size
+        raise NadsError(f"Exporting needs a newer torch than {torch.__version__}. Upgrade it.")
     shape = detector.reader.shape
     is_bytes = len(shape) == 3 and detector.spec.input.reading.levels is None
     example = torch.zeros(2, *shape, dtype=torch.uint8 if is_bytes else torch.float32)

@@ -97,7 +97,9 @@ class Contest(Generic[Member]):
         log_p = torch.stack([distribution.log_prob(a) for a in architectures])
         members = self.fixed
         for other in self.cheaper:
-            members = other if trial.prefers(other, members) else members
+            # A few known defects cannot vouch for a coarser scale, so they lower no margin here.
+            gains = trial.log_likelihoods(other) - trial.log_likelihoods(members)
+            members = other if Jury.is_gain(gains) else members
         members = improved(members, everyone, log_p, trial, generator, self.settings)
         gains = trial.log_likelihoods(members) - trial.log_likelihoods(self.fixed)
         return members, result | {"gain_over_fixed": float(gains.mean())}
