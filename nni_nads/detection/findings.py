@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..data.batches import spans
@@ -15,6 +14,7 @@ from ..data.source import Source
 from ..progress import Progress, Watcher, unwatched
 from ..views.optics import Size
 from .fitted import FittedDetector
+from .inspector import on_grid
 
 _AT_ONCE = 256  # items whose heat is held
 
@@ -41,10 +41,7 @@ class Finding:
     def heat_at(self, size: Size) -> np.ndarray:
         if self.grid is None:
             return np.zeros(size, np.float32)
-        # A smaller copy keeps the maxima, so that it shows what the verdict rests on.
-        fewer = (min(size[0], self.grid.shape[0]), min(size[1], self.grid.shape[1]))
-        grid = F.adaptive_max_pool2d(self.grid[None, None].float(), fewer)
-        heat = F.interpolate(grid, size, mode="bilinear")[0, 0].numpy()
+        heat = on_grid(self.grid[None].float(), size)[0].numpy()
         return np.where(region_at(self.region, size), heat, heat.min()) if self.region else heat
 
     @cached_property

@@ -142,13 +142,13 @@ class Inspector(nn.Module):
         means = torch.stack([heat.mean((1, 2)) for heat in heats], dim=1).double()
         maxima = torch.stack([heat.amax((1, 2)) for heat in heats], dim=1).double()
         finest = max((heat.shape[1:] for heat in heats), key=torch.Size.numel)
-        heat = torch.stack([_on_grid(own, (finest[0], finest[1])) for own in heats]).mean(0)
+        heat = torch.stack([on_grid(own, (finest[0], finest[1])) for own in heats]).mean(0)
         if self.spec.surround:
             heat = _with_surround(heat, self.spec.surround, self.spec.faint)
         return Evidence(
             log_likelihoods=-means,
             statistics=torch.stack([means, maxima], dim=2)[..., None],
-            surprise=_on_grid(heat, self.spec.heat_size),
+            surprise=on_grid(heat, self.spec.heat_size),
             peak=joined_peak(ready, [member.scale for member in members], self.spec.hottest),
             weights=means.new_full((len(maps),), 1 / len(maps)),
             dimensions=1,
@@ -178,7 +178,7 @@ def _with_surround(heat: Tensor, deviation: float, faint: float) -> Tensor:
     return torch.maximum(wide, heat - faint)
 
 
-def _on_grid(heat: Tensor, size: Size) -> Tensor:
+def on_grid(heat: Tensor, size: Size) -> Tensor:
     """Shrinking keeps the maxima, or a small defect would be averaged away."""
     fewer = (min(heat.shape[1], size[0]), min(heat.shape[2], size[1]))
     heat = heat if fewer == heat.shape[1:] else F.adaptive_max_pool2d(heat, fewer)

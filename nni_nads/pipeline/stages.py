@@ -95,8 +95,9 @@ def _assemble(run: Run, plan: Plan, source: Source, watch: Watcher) -> dict[str,
             detector.spec.float32_calibration = exact
         detector.save(run.detector)
         run.metrics_file.unlink(missing_ok=True)
-    load(run.detector)  # a damaged one must not pass for a finished run
-    if not _is_measured(run):
+    if _is_measured(run):
+        load(run.detector)  # a damaged one must not pass for a finished run
+    else:
         write_json(run.metrics_file, measure(run, plan, FittedDetector.load(run.detector), watch))
     return read_json(run.metrics_file)
 

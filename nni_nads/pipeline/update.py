@@ -108,7 +108,7 @@ def _copied_cache(folder: Path, out: Path) -> FeatureCache:
     """Tiles never change, so the two runs share them where the file system allows."""
 
     def copy(source: str, target: str) -> None:
-        if Path(source).parent.name == "tiles" and Path(source).stat().st_dev == out.stat().st_dev:
+        if Path(source).parent.name == "tiles":
             with suppress(OSError):
                 return os.link(source, target)
         shutil.copyfile(source, target)

@@ -47,7 +47,7 @@ _SMALL_DEFECT = 10  # pixels; a detector that misses larger ones says so, unless
 
 @torch.no_grad()
 def assemble_inspection(run: Run, plan: Plan, source: Source, watch: Watcher) -> FittedDetector:
-    cache, (members, densities), maps = FeatureCache(run, plan), trained_members(run), None
+    cache, (members, densities), maps = FeatureCache(run, plan), _trained(run), None
     if plan.calibration and plan.validation:
         members, densities, maps = _with_useful_flows(run, cache, members, densities)
     scorer, estimated_fields = joined(run, cache, members, densities, maps, watch)
@@ -156,7 +156,7 @@ def inspection_metrics(run: Run, detector: FittedDetector) -> dict[str, Any]:
     }
 
 
-def trained_members(run: Run) -> tuple[list[MemberSpec], list[PatchDensity]]:
+def _trained(run: Run) -> tuple[list[MemberSpec], list[PatchDensity]]:
     members, densities = [], []
     for stage, member in zip(run.members, chosen_members(run), strict=True):
         flow = read_json(run.result(stage, PHOTO))["flow"]

@@ -17,8 +17,8 @@ _MOST, _FEWEST, _BUDGET = 256, 16, 8192  # patches a photo, and of all photos of
 def correct(inspector: Inspector, photos: Iterable[Looks], count: int) -> None:
     """Remember, for each member, the patches of each of `count` photos that surprise it most.
 
-    A patch then counts as the likelier of what the member and these say. No score can rise by
-    that, so the false-alarm rate holds with the calibration as it is.
+    The inspector lets off the areas that these explain. No score can rise by that, so the
+    false-alarm rate holds with the calibration as it is.
     """
     members, densities = inspector.spec.members, inspector.densities
     each = max(_FEWEST, min(_MOST, _BUDGET // count))
