@@ -33,6 +33,9 @@ class DensityEstimation(LightningModule):
     loader, so that all draws of a step see the same noise. With `decay_steps`, the learning rate
     warms up briefly and then falls to zero over that many steps. `optimizer` is "adam", or "soap",
     which takes a flow as far in fewer steps.
+
+    A multi-trial strategy, which maximises, is told the log-likelihood in bits per dimension: on
+    the validation data, or without any on the last epoch's training data.
     """
 
     def __init__(
@@ -67,6 +70,25 @@ class DensityEstimation(LightningModule):
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         self.log("val_loss", self.training_step(batch, batch_idx), sync_dist=True)
 
+    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if _is_one_trial_of_many():
+            self.log("train_loss", outputs["loss"], on_step=False, on_epoch=True, sync_dist=True)
+
+    def on_validation_end(self) -> None:
+        if _is_one_trial_of_many() and not self.trainer.sanity_checking:
+            fitting = self.trainer.state.fn == "fit"
+            self._report(nni.report_intermediate_result if fitting else nni.report_final_result)
+
+    def on_fit_end(self) -> None:
+        if _is_one_trial_of_many():
+            self._report(nni.report_final_result)
+
+    def _report(self, report: Callable[[float], None]) -> None:
+        logged = self.trainer.callback_metrics
+        loss = logged.get("val_loss", logged.get("train_loss"))
+        if loss is not None and self.trainer.is_global_zero:
+            report(-loss.item())
+
     def configure_optimizers(self) -> Any:
         optimizer = self.recipe.build(self.parameters(), self.learning_rate, (0.9, 0.99))
         if self.decay_steps is None:
@@ -74,6 +96,15 @@ class DensityEstimation(LightningModule):
         schedule = partial(_warm_up_and_decay, steps=self.decay_steps, fall=self.recipe.fall)
         scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, schedule)
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+
+def _is_one_trial_of_many() -> bool:
+    """A stage under `nnictl` reports for itself, and a one-shot search has no sample.
+
+    NNI leaves a finished trial's model as the current one, hence the status.
+    """
+    model = nni.get_current_parameter()
+    return getattr(model, "sample", None) is not None and model.status in ("frozen", "training")
 
 
 def _examples(batch: Any) -> Tensor:
