@@ -1,15 +1,23 @@
 """ProBO as a multi-trial strategy for NNI's neural architecture search."""
 
+import json
 import logging
+import math
+from collections.abc import Iterator
+from copy import copy, deepcopy
 from typing import Any
 
+import torch
 from nni.mutable import Categorical, CategoricalMultiple, LabeledMutable, Numerical, Sample
-from nni.nas.execution import ExecutionEngine
+from nni.mutable.utils import label as NniLabel
+from nni.nas.evaluator.pytorch import Lightning
+from nni.nas.execution import ExecutionEngine, FinalMetricEvent, ModelEventType, TrainingEndEvent
 from nni.nas.space import ExecutableModelSpace, ModelStatus
 from nni.nas.strategy.base import Strategy
 
 from ..errors import NadsError
-from .observations import observe
+from .checkpoint import calling_experiment, save_checkpoint
+from .observations import Observation, observe
 from .optimizer import Optimizer
 from .parameters import is_number
 from .space import Parameters
@@ -21,7 +29,8 @@ class ProBOStrategy(Strategy):
     """Trains the architectures that ProBO chooses, where `Random()` or `TPE()` would stand.
 
     It maximises the evaluator's final metric, as NNI's `export_top_models` does. A model that fails
-    to train is a failed run. No architecture is trained twice, and constraints are kept.
+    to train is a failed run. No architecture is trained twice, and constraints are kept. The
+    experiment's checkpoint is written after every trial, so that it resumes even after a kill.
 
     Args:
         options: Those of `Optimizer`, such as `model`, `acquisition` and `seed`.
@@ -32,8 +41,9 @@ class ProBOStrategy(Strategy):
         if "optimize_mode" in options:
             raise NadsError("NNI's NAS always maximises: report the negative of a loss.")
         self._options = options
-        self._earlier: list[tuple[Parameters, Any]] = []
+        self._earlier: list[Observation] = []
         self._submitted: list[tuple[Parameters, ExecutableModelSpace]] = []
+        self._results: dict[int, Observation] = {}  # by their place in `_submitted`
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value!r}" for name, value in self._options.items())
@@ -55,31 +65,80 @@ class ProBOStrategy(Strategy):
         self._optimizer = Optimizer(
             space, optimize_mode="maximize", feasible=self._is_new_and_valid, **self._options
         )
+        self._experiment = calling_experiment()
+        engine.register_model_event_callback(ModelEventType.FinalMetric, self._record)
+        engine.register_model_event_callback(ModelEventType.TrainingEnd, self._record)
+        torch.serialization.add_safe_globals([NniLabel])  # the keys in checkpoints of release 0.2
         return model_space
 
     def _run(self) -> None:
+        after_silence = None
         while self.wait_for_resource():
-            pending = [point for point, model in self._submitted if _is_pending(model)]
-            outcomes = self._outcomes()
-            self._tried = [self._sample(point) for point in pending + [p for p, _ in outcomes]]
-            self._optimizer._replay([observe(*outcome) for outcome in outcomes], pending)
+            ended = self._results.copy()  # results arrive on another thread
+            observations = self._earlier + list(ended.values())
+            pending = [trial for i, trial in enumerate(self._submitted) if i not in ended]
+            points = [point for point, _ in pending]
+            # A metric may trail the end of its trial, but not by the whole of a later trial.
+            silent = [model for _, model in pending if model.status == ModelStatus.Trained]
+            unheard = all(math.isnan(seen.value) for seen in observations)
+            if unheard and any(model is after_silence for model in silent):
+                raise NadsError(
+                    "Models finish without a metric, so ProBO has nothing to learn from. The "
+                    "evaluator must call nni.report_final_result."
+                )
+
+            self._tried = [self._sample(p) for p in points + [o.parameters for o in observations]]
+            self._optimizer._replay(observations, points)
             point = self._optimizer.ask()
             if point is None:
                 _logger.info("Every architecture has been tried.")
                 return
             model = self.model_space.freeze(self._sample(point))
+            model.evaluator = _unused(model.evaluator)
+            if silent and after_silence is None:
+                after_silence = model
             self._submitted.append((point, model))
             self.engine.submit_models(model)
 
+    def _record(self, event: FinalMetricEvent | TrainingEndEvent) -> None:
+        """A metric may arrive after the end of training, and an interrupted model did not fail."""
+        for i, (point, model) in enumerate(self._submitted):
+            if model is not event.model:
+                continue
+            if isinstance(event, FinalMetricEvent):
+                self._results[i] = observe(point, event.metric)
+            elif event.status in (ModelStatus.Failed, ModelStatus.Invalid):
+                self._results.setdefault(i, observe(point, None))
+            if self._experiment and i in self._results:
+                save_checkpoint(self._experiment)
+
+    def list_models(
+        self, sort: bool = True, limit: int | None = None
+    ) -> Iterator[ExecutableModelSpace]:
+        """The best first, with the models from before a resume and without the failed ones."""
+        if not sort:
+            yield from super().list_models(sort, limit)
+            return
+        # An engine may have forgotten the earlier models, and NNI's order is undefined with a NaN.
+        earlier = [self._restore(seen) for seen in self._earlier]
+        known = [model.sample for model in earlier]
+        later = [model for model in super().list_models() if model.sample not in known]
+        scored = [model for model in earlier + later if math.isfinite(model.metric)]
+        yield from sorted(scored, key=lambda model: model.metric, reverse=True)[:limit]
+
+    def _restore(self, seen: Observation) -> ExecutableModelSpace:
+        model = self.model_space.freeze(self._sample(seen.parameters))
+        model.status, model.metrics.final = ModelStatus.Trained, seen.value
+        return model
+
     def state_dict(self) -> dict[str, Any]:
-        return {"outcomes": self._outcomes()}
+        observations = self._earlier + list(self._results.copy().values())
+        outcomes = [(seen.parameters, _metric(seen)) for seen in observations]
+        # Plain values only: `torch.load` refuses NNI's labels and NumPy's numbers.
+        return {"outcomes": json.loads(json.dumps(outcomes, default=lambda number: number.item()))}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._earlier = [(point, metric) for point, metric in state_dict["outcomes"]]
-
-    def _outcomes(self) -> list[tuple[Parameters, Any]]:
-        ended = [(point, model) for point, model in self._submitted if not _is_pending(model)]
-        return self._earlier + [(point, model.metric) for point, model in ended]
+        self._earlier = [observe(point, metric) for point, metric in state_dict["outcomes"]]
 
     def _is_new_and_valid(self, point: Parameters) -> bool:
         sample = self._sample(point)
@@ -89,9 +148,23 @@ class ProBOStrategy(Strategy):
         return {label: _value(mutable, point) for label, mutable in self._mutables.items()}
 
 
-def _is_pending(model: ExecutableModelSpace) -> bool:
-    """A metric may arrive after the end of training, and an interrupted model did not fail."""
-    return model.metric is None and model.status not in (ModelStatus.Failed, ModelStatus.Invalid)
+def _metric(seen: Observation) -> Any:
+    """The plainest metric from which `observe` makes `seen` again."""
+    value = None if math.isnan(seen.value) else seen.value
+    is_implied = seen.state == observe({}, value).state
+    return value if is_implied else {"default": value, "state": seen.state}
+
+
+def _unused(evaluator: Any) -> Any:
+    """NNI's sequential engine would hand every model one trainer, whose epochs are soon spent."""
+    if not isinstance(evaluator, Lightning):
+        return evaluator
+    recipe = evaluator.trainer.trace_copy()
+    if "callbacks" in recipe.trace_kwargs:  # early stopping, say, remembers the last model
+        recipe.trace_kwargs["callbacks"] = deepcopy(recipe.trace_kwargs["callbacks"])
+    fresh = copy(evaluator)
+    fresh.trainer = recipe.get()
+    return fresh
 
 
 def _search_space(mutable: LabeledMutable) -> dict[str, Any]:
