@@ -15,13 +15,13 @@ from .errors import NadsError
 
 
 @contextmanager
-def atomic(path: Path) -> Iterator[Path]:
+def atomic(path: Path, *, through_hard_links: bool = True) -> Iterator[Path]:
     """Yield a draft to write to; it takes the place of `path` if the block succeeds.
 
     A link keeps pointing where it did, and a file keeps its mode. A pipe or a device is no file
     to replace, and is itself yielded.
     """
-    try:
+    with writing(path):
         if path.is_dir():
             raise NadsError(f"Cannot write {path}: it is a folder. Name a file.")
         if is_stream(path):
@@ -29,15 +29,22 @@ def atomic(path: Path) -> Iterator[Path]:
             return
         target = Path(os.path.realpath(path))
         target.parent.mkdir(parents=True, exist_ok=True)
-        draft = target.with_name(f".draft-{os.getpid()}-{target.name[-40:]}")
+        # Not by the process's number, which one on another machine may have too.
+        draft = target.with_name(f".draft-{os.urandom(4).hex()}-{target.name[-40:]}")
         try:
             draft.write_bytes(b"")
             yield draft
             with draft.open("rb+") as file:
                 os.fsync(file.fileno())
-            _replace(target, draft)
+            _replace(target, draft, through_hard_links)
         finally:
             draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise NadsError(f"Cannot write {path}: {error.strerror or error}.") from error
 
@@ -48,9 +55,9 @@ def is_stream(path: Path) -> bool:
     return path.exists() and (is_descriptor or not path.is_file())
 
 
-def _replace(target: Path, draft: Path) -> None:
+def _replace(target: Path, draft: Path, through_hard_links: bool) -> None:
     if target.exists():
-        if target.stat().st_nlink > 1:  # its other names must see the new content too
+        if through_hard_links and target.stat().st_nlink > 1:
             shutil.copyfile(draft, target)
             return
         shutil.copymode(target, draft)
@@ -87,7 +94,9 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_json(path: Path, content: Any) -> None:
-    write_text(path, json.dumps(content, indent=1) + "\n")
+    """A file of our own. Another name for it is a backup, as `cp -al` makes, and stays as it is."""
+    with atomic(path, through_hard_links=False) as draft:
+        draft.write_text(json.dumps(content, indent=1) + "\n", encoding="ascii")
 
 
 def read_json(path: Path) -> Any:

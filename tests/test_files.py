@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from nni_nads.files import locked, write_text
+from nni_nads.files import locked, write_json, write_text
 
 
 def test_links_pipes_and_modes_survive(tmp_path):
@@ -23,6 +23,8 @@ def test_links_pipes_and_modes_survive(tmp_path):
     (tmp_path / "hard").hardlink_to(target)
     write_text(tmp_path / "hard", "second")
     assert target.read_text() == "second"
+    write_json(tmp_path / "hard", "our own file")
+    assert target.read_text() == "second"  # a backup by `cp -al`
     os.mkfifo(pipe := tmp_path / "pipe")
     with ThreadPoolExecutor() as pool:
         heard = pool.submit(pipe.read_text)
@@ -46,6 +48,7 @@ def test_a_lock_can_be_given_back_on_another_thread(tmp_path):
         ("score run photos --out link", "part of the input"),
         ("report run photos --out photos/a.png", "part of the input"),
         ("score run photos --masks photos/masks", "lies within"),
+        ("score run photos --masks ground_truth", "holds true masks"),
         ("score run photos --out run/detector/detector.json", "belongs to the detector"),
         ("export run/detector --out run/detector/weights.safetensors", "belongs to the detector"),
         ("sample run --out run/plan.json", "belongs to the detector"),
@@ -59,6 +62,7 @@ def test_what_a_command_reads_is_never_replaced(
     shutil.copytree(digits_run, "run")
     np.save("new.npy", np.zeros((2, 8, 8), np.uint8))
     (tmp_path / "photos").mkdir()
+    (tmp_path / "ground_truth").mkdir()
     Image.new("L", (8, 8)).save("photos/a.png")
     (tmp_path / "link").symlink_to("photos/a.png")
 

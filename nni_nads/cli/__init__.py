@@ -55,7 +55,7 @@ def main(arguments: list[str] | None = None) -> None:
     show_messages()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # a file's name need not be UTF-8
-            stream.reconfigure(errors="backslashreplace")
+            stream.reconfigure(errors="backslashreplace", line_buffering=True)
     try:
         app(
             _repeat_outliers_flag(sys.argv[1:] if arguments is None else arguments),

@@ -8,9 +8,10 @@ from typing import Annotated
 from typer import Argument, Option
 
 from ..errors import NadsError
-from ..files import atomic, is_stream, write_bytes, write_text
+from ..files import is_stream, write_bytes, write_text
+from ..serving.outputs import check_file
+from ..serving.shards import Shard
 from .options import AsJson, Data, Inliers, Outliers, Rate, RunFolder, Score, load_detector
-from .outputs import check_file, check_folder
 from .terminal import console, print_metrics, progress_bars
 
 
@@ -28,29 +29,26 @@ def score(
         Path | None, Option(help="A folder for each photo with its heat and outlines.")
     ] = None,
     as_json: AsJson = False,
+    shard: Annotated[
+        str, Option(metavar="I/N", help="Score only the Ith of N pieces, counted from 1.")
+    ] = "1/1",
 ) -> None:
-    """Write a CSV with a row for each item: item, score, p_value, outlier."""
-    from ..data.reader import open_data
-    from ..report.verdicts import judge
+    """Write a CSV with a row for each item: item, score, p_value, outlier.
 
-    if false_alarm_rate is not None and false_discovery_rate is not None:
-        raise NadsError("Give --false-alarm-rate or --false-discovery-rate, not both.")
-    source = open_data(data)
-    check_file(out, run, [source])
-    check_folder(masks, data)
-    check_folder(overlays, data)
-    detector, rates = load_detector(run), (false_alarm_rate, false_discovery_rate)
-    with progress_bars() as watch:
-        verdicts = judge(detector, source, score, *rates, masks, overlays, as_json, watch)
-    write = verdicts.write_json if as_json else verdicts.write_csv
-    if out is None:
-        write(sys.stdout)
-    else:
-        with atomic(out) as draft, draft.open("a", encoding="utf-8", newline="") as file:
-            write(file)
-    flags = verdicts.flags
-    console.print(f"Flagged {flags.sum()} of {len(flags)}, {len(verdicts.errors)} as unreadable.")
-    for note in filter(None, [verdicts.drift.advice, (own := detector.spec.estimate) and own.note]):
+    With --out, the same command resumes after a kill.
+    """
+    piece = Shard.parse(shard)
+    from .. import hardware
+    from ..serving import scoring
+
+    hardware.keep_freed_memory()
+    rates = (false_alarm_rate, false_discovery_rate)
+    request = scoring.Request(run, data, out, score, *rates, masks, overlays, as_json, piece)
+    with progress_bars(hidden=out is None and sys.stdout.isatty()) as watch:
+        tally = scoring.score(request, watch)
+    console.print(f"Flagged {tally.flagged} of {tally.items}, {tally.unreadable} as unreadable.")
+    estimate = tally.detector.spec.estimate
+    for note in filter(None, [tally.drift.advice, estimate and estimate.note]):
         console.print(note, style="yellow")
 
 

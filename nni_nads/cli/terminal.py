@@ -26,7 +26,7 @@ def show_messages() -> None:
 
 
 @contextmanager
-def progress_bars() -> Iterator[Watcher]:
+def progress_bars(hidden: bool = False) -> Iterator[Watcher]:
     bars = progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
@@ -35,6 +35,7 @@ def progress_bars() -> Iterator[Watcher]:
         progress.TextColumn("{task.fields[note]}", markup=False),
         console=console,
         redirect_stdout=False,
+        disable=hidden,
     )
     tasks: dict[str, progress.TaskID] = {}
 

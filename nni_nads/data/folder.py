@@ -2,7 +2,8 @@
 
 import hashlib
 import os
-from collections.abc import Iterator, Sequence
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -47,7 +48,7 @@ class ImageFiles(Pictures):
 
 def open_folder(folder: Path) -> ImageFiles:
     try:
-        names = list(_walk(folder, "", {_identity(above) for above in folder.resolve().parents}))
+        names = _packed(_walk(folder, "", {_identity(up) for up in folder.resolve().parents}))
     except OSError as error:
         raise NadsError(f"Cannot list {error.filename}: {error.strerror}.") from error
     if not names:
@@ -89,17 +90,28 @@ def subfolder_labels(names: Sequence[str]) -> np.ndarray | None:
     return np.fromiter((number.get(name.partition("/")[0], -1) for name in names), np.int64)
 
 
+def _packed(names: Iterable[str]) -> Sequence[str]:
+    """As strings, a million names would take 80 MB, and as much again in each forked worker."""
+    content, ends = bytearray(), array("q", [0])
+    for name in names:
+        content += os.fsencode(name)
+        ends.append(len(content))
+    return Mapped(
+        lambda k: os.fsdecode(bytes(content[ends[k] : ends[k + 1]])), range(len(ends) - 1)
+    )
+
+
 def _walk(folder: Path, prefix: str, seen: set[tuple[int, int]]) -> Iterator[str]:
     """Image names in sorted order. Each real folder is entered once, so links cannot loop."""
     if (identity := _identity(folder)) in seen:
         return
     seen.add(identity)
     with os.scandir(folder) as scan:
-        entries = sorted((entry.name, _is_folder(entry)) for entry in scan)
-    for name, is_folder in entries:
+        folders = {entry.name for entry in scan if _is_folder(entry)}
+    for name in sorted(os.listdir(folder)):  # noqa: PTH208 (a million paths would be slow)
         if name.startswith(".") or name in CLUTTER:
             continue
-        if is_folder:
+        if name in folders:
             yield from _walk(folder / name, f"{prefix}{name}/", seen)
         elif name[name.rfind(".") :].lower() in IMAGE_SUFFIXES:
             yield prefix + name

@@ -1,7 +1,7 @@
 """Telling a change of camera or light, which touches all of most photos, from defects."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,29 +26,42 @@ def drift_of(
     spec: DetectorSpec, scores: np.ndarray, flags: np.ndarray, heat: Mapping[str, np.ndarray]
 ) -> Drift:
     """Given the readable items' `default` scores, verdicts and heat figures."""
-    if len(scores) < _FEWEST:
+    is_odd = is_drifted(spec)(scores, heat) if len(scores) else flags
+    return drift_among(spec, len(scores), int(is_odd.sum()), int((flags & is_odd).sum()))
+
+
+def is_drifted(spec: DetectorSpec) -> Callable[[Any, Mapping[str, Any]], Any]:
+    """The test of an item's `default` score and heat figures, or of arrays of those."""
+    if not (backgrounds := spec.heat_calibration.get("background")):
+        limit = np.quantile(spec.calibration["default"], _USUAL)
+        return lambda score, heat: score > limit
+    low, usual, high = np.quantile(backgrounds, [0.02, 0.5, 0.98])
+    if spec.inspection:  # only to a flow is a blurred or dim image likelier than any other
+        low = -np.inf
+    hottest = np.median(spec.heat_calibration["hottest"])
+
+    def test(score: Any, heat: Mapping[str, Any]) -> Any:
+        background, spill = heat["background"], _SPILL * (heat["hottest"] - hottest)
+        return (background > high) & (background - usual > spill) | (background < low)
+
+    return test
+
+
+def drift_among(spec: DetectorSpec, items: int, drifted: int, drifted_alarms: int) -> Drift:
+    if items < _FEWEST:
         return Drift(False, None, None)
-    backgrounds = spec.heat_calibration.get("background")
-    if backgrounds:
-        low, usual, high = np.quantile(backgrounds, [0.02, 0.5, 0.98])
-        peaks = heat["hottest"] - np.median(spec.heat_calibration["hottest"])
-        is_odd = (heat["background"] > high) & (heat["background"] - usual > _SPILL * peaks)
-        if spec.inspection is None:  # to a flow, a blurred or dim image is likelier than any other
-            is_odd |= heat["background"] < low
-        share = float(is_odd.mean())
+    share = drifted / items
+    # A change that raises no alarms needs no advice.
+    if share <= _MOST or drifted_alarms / items <= min(_MOST, 3 * spec.false_alarm_rate):
+        return Drift(False, share, None)
+    if spec.heat_calibration.get("background"):
         cause = (
             f"Drift: {share:.0%} of the images differ from the good ones all over, and not in a "
             "spot. Check the camera, the focus, the light and the material."
         )
     else:
-        is_odd = scores > np.quantile(spec.calibration["default"], _USUAL)
-        share = float(is_odd.mean())
         cause = (
             f"Drift: {share:.0%} of the items are unusual. Unless most really are bad, check how "
             "they were recorded."
         )
-    # A change that raises no alarms needs no advice.
-    detected = share > _MOST and bool(
-        np.mean(flags & is_odd) > min(_MOST, 3 * spec.false_alarm_rate)
-    )
-    return Drift(detected, share, f"{cause} {_RECALIBRATE}" if detected else None)
+    return Drift(True, share, f"{cause} {_RECALIBRATE}")

@@ -1,5 +1,6 @@
 """What a detector finds in each item: its verdict, and where on the photo the cause lies."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,15 +9,16 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from ..data.batches import spans
 from ..data.masks import region_at
 from ..data.source import Source
 from ..progress import Progress, Watcher, unwatched
 from ..views.optics import Size
+from . import conformal
 from .fitted import FittedDetector
 from .inspector import on_grid
+from .scoring import score_batches
 
-_AT_ONCE = 256  # items whose heat is held
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -29,9 +31,19 @@ class Finding:
     embedding: Tensor
     heat_figures: dict[str, float]
     grid: Tensor | None  # the heat as the detector gives it; None for rows and unreadable items
-    size: Size
     heat_threshold: float
-    region: str | None
+    source: Source  # that `index` is of
+    seen_size: Size | None  # where the reader saw the photo as it was taken
+
+    @cached_property
+    def size(self) -> Size:
+        if self.grid is None:
+            return (0, 0)
+        return self.seen_size or self.source.whole(self.index).shape[:2]
+
+    @property
+    def region(self) -> str | None:
+        return self.source.reading.region
 
     @cached_property
     def heat(self) -> np.ndarray:
@@ -81,37 +93,43 @@ def findings(
     task: str = "score",
     score: str = "default",
     rate: float | None = None,
+    span: range | None = None,
 ) -> Iterator[Finding]:
-    """In one pass, and in memory that does not grow with the source."""
-    threshold, reading = detector.threshold(score, rate), detector.spec.input.reading
+    """Of the items in `span`, or all. In one pass, and in memory that does not grow with them."""
+    span = range(len(source)) if span is None else span
+    if not span:
+        return
+    threshold, normal = detector.threshold(score, rate), detector.calibration(score)
     hot = detector.heat_threshold(rate) if detector.has_heat else np.inf
-    for span in spans(len(source), _AT_ONCE):
-
-        def tell(progress: Progress, first: int = span.start) -> None:
-            watch(Progress(task, first + progress.done, len(source)))
-
-        part = source.subset(span).as_read(reading)
-        scored = detector.score(part, tell, heat=True, embeddings=True)
-        p_values = detector.p_values(scored, score)
-        embeddings = [own for batch in scored.embeddings for own in batch]
-        for k, index in enumerate(span):
-            grid, size = None, (0, 0)
-            if scored.heat and k not in scored.errors:
-                grid = scored.heat[k]
-                size = scored.sizes[k] if scored.sizes else part.whole(k).shape[:2]
+    source = source.as_read(detector.spec.input.reading)
+    # The last digits depend on the batch, so a part is scored in the batches of the whole.
+    step = detector.reader.batch_size
+    first, last = span.start // step * step, min(len(source), -(-span.stop // step) * step)
+    for observed in detector.reader.observe(source.subset(range(first, last))):
+        batch = observed.indices
+        errors = {index - batch.start: cause for index, cause in observed.errors.items()}
+        alone = observed._replace(indices=range(len(batch)), errors=errors)
+        scored = score_batches(detector.scorer, [alone], len(batch), heat=True, embeddings=True)
+        p_values = conformal.p_values(scored.scores[score], normal)
+        for k, index in enumerate(range(first + batch.start, first + batch.stop)):
+            if index not in span:
+                continue
+            if k in errors:
+                log.warning(f"Cannot read {source.names[index]}: {errors[k]}")
             yield Finding(
                 index=index,
                 scores={name: float(own[k]) for name, own in scored.scores.items()},
                 p_value=float(p_values[k]),
                 outlier=bool(scored.scores[score][k] > threshold),
-                error=scored.errors.get(k),
-                embedding=embeddings[k],
+                error=errors.get(k),
+                embedding=scored.embeddings[0][k],
                 heat_figures={name: float(own[k]) for name, own in scored.heat_figures.items()},
-                grid=grid,
-                size=size,
+                grid=scored.heat[k] if scored.heat and k not in errors else None,
                 heat_threshold=hot,
-                region=reading.region,
+                source=source,
+                seen_size=scored.sizes[k] if scored.sizes else None,
             )
+        watch(Progress(task, min(first + batch.stop, span.stop) - span.start, len(span)))
 
 
 def inspect(detector: FittedDetector, source: Source, rate: float | None = None) -> Inspection:

@@ -24,6 +24,7 @@ class ViewReader(nn.Module):
         super().__init__()
         self.spec, self.observer = spec, Observer(spec)
         self.shape: Shape = spec.shape
+        self.batch_size = spec.batch_size
 
     def forward(self, items: Tensor) -> Examples:
         return self.observer(items)
@@ -32,12 +33,14 @@ class ViewReader(nn.Module):
         return digests(source, self.shape)
 
     def observe(self, source: Source) -> Iterator[Observed]:
-        for indices, items, errors in read_batches(source, self.shape, self.spec.batch_size):
+        for indices, items, errors in read_batches(source, self.shape, self.batch_size):
             yield Observed(indices, self(items.to(hardware.device())), errors)
 
 
 class PhotoReader(nn.Module):
     """Reads each photo in its own proportions."""
+
+    batch_size = 1
 
     def __init__(self, spec: InputSpec, inspection: InspectionSpec) -> None:
         super().__init__()

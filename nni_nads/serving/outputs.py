@@ -33,15 +33,15 @@ def check_file(out: Path | None, run: Path, sources: Iterable["Source"] = ()) ->
 
 
 def check_folder(folder: Path | None, data: str) -> None:
-    if (
-        folder is not None
-        and Path(data).is_dir()
-        and folder.resolve().is_relative_to(Path(data).resolve())
-    ):
+    if folder is None:
+        return
+    if Path(data).is_dir() and folder.resolve().is_relative_to(Path(data).resolve()):
         raise NadsError(
             f"{folder} lies within {data}, where what is written could replace a file, and would "
             "be scored next time. Choose a folder outside it."
         )
+    if "ground_truth" in folder.resolve().parts and folder.exists():
+        raise NadsError(f"{folder} holds true masks, which would be replaced. Choose another.")
 
 
 def _is_same(out: Path, path: Path | None) -> bool:

@@ -1,0 +1,1 @@
+"""A detector at work: streamed verdicts, shards, and exports."""

@@ -1,0 +1,59 @@
+"""The verdicts so far, kept beside the file that they are for, so that a killed run goes on."""
+
+import hashlib
+import json
+import logging
+import os
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from ..data.source import Source
+from .verdicts import Verdict
+
+log = logging.getLogger(__name__)
+
+
+class Journal:
+    """Lines are only ever appended, and each is stamped with the request and its item's file.
+
+    So a torn line, a stale one, or one from a host that was given up for lost is just passed over.
+    """
+
+    def __init__(self, out: Path, request: str, source: Source) -> None:
+        name = hashlib.sha256(os.fsencode(out.name)).hexdigest()[:8]
+        self.path = out.with_name(f".{out.name[-40:]}-{name}.journal")
+        self.request, self.source = hashlib.sha256(request.encode()).hexdigest(), source
+
+    def resumed(
+        self, span: range, judge: Callable[[range], Iterator[Verdict]]
+    ) -> Iterator[Verdict]:
+        """The verdicts on `span`: those that still hold, and then `judge`'s on the rest."""
+        done = span.start
+        with self.path.open("a+", encoding="ascii", errors="replace", buffering=1) as file:
+            file.seek(0)
+            for line in file:
+                if done < span.stop and (verdict := self._valid(line, done)):
+                    done += 1
+                    yield verdict
+            if done > span.start:
+                log.info(f"Resuming after {done - span.start:,} of {len(span):,} items.")
+            file.write("\n")  # ends a torn line
+            for verdict in judge(range(done, span.stop)):
+                file.write(json.dumps([self._stamp(verdict.place), *verdict]) + "\n")
+                yield verdict
+
+    def _valid(self, line: str, index: int) -> Verdict | None:
+        with suppress(ValueError, TypeError):
+            stamp, *fields = json.loads(line)
+            if (verdict := Verdict(*fields)).place == index and stamp == self._stamp(index):
+                return verdict
+        return None
+
+    def _stamp(self, index: int) -> str:
+        facts: list[object] = [self.request, self.source.names[index]]
+        if path := self.source.path(index) or self.source.origin:
+            with suppress(OSError):  # its verdict says so
+                status = path.stat()
+                facts += [status.st_size, status.st_mtime_ns]
+        return hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]

@@ -1,0 +1,134 @@
+"""`nads score`, from a request to its CSV or JSON. A shard under nnictl runs the same."""
+
+import csv
+import json
+import math
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple, TextIO
+
+from ..data.reader import open_data
+from ..detection import conformal
+from ..detection.fitted import FittedDetector
+from ..errors import NadsError
+from ..files import atomic, is_stream, writing
+from ..progress import Watcher, unwatched
+from .journal import Journal
+from .marks import Marks
+from .outputs import check_file, check_folder
+from .shards import Shard
+from .verdicts import Judge, Tally, Verdict
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", " ")
+
+
+class Request(NamedTuple):
+    run: Path
+    data: str
+    out: Path | None = None  # else standard output
+    score: str = "default"
+    false_alarm_rate: float | None = None
+    false_discovery_rate: float | None = None
+    masks: Path | None = None
+    overlays: Path | None = None
+    as_json: bool = False
+    shard: Shard = Shard()
+
+    def check(self) -> None:
+        if self.false_discovery_rate is not None:
+            conformal.items_needed(self.false_discovery_rate)
+            if self.false_alarm_rate is not None:
+                raise NadsError("Give --false-alarm-rate or --false-discovery-rate, not both.")
+            if self.shard.total > 1:
+                raise NadsError("A false discovery rate is of all items, so it takes no --shard.")
+        check_folder(self.masks, self.data)
+        check_folder(self.overlays, self.data)
+
+
+def score(request: Request, watch: Watcher = unwatched) -> Tally:
+    request.check()
+    source, out, discovery = open_data(request.data), request.out, request.false_discovery_rate
+    check_file(out, request.run, [source])
+    detector = FittedDetector.load(request.run)
+    source.read([], detector.reader.shape)  # rows for images, or the reverse: before any output
+    threshold = detector.threshold(request.score, request.false_alarm_rate)
+    if (request.masks or request.overlays) and not detector.has_heat:
+        raise NadsError("This detector has no heat, so it gives no masks or overlays.")
+
+    with_boxes = request.as_json and detector.has_heat
+    marks = Marks(detector.as_shown(source), request.masks, request.overlays, with_boxes)
+    judge = Judge(detector, source, request.score, request.false_alarm_rate, marks, watch)
+    verdicts_on, journal = partial(judge.verdicts, marked=discovery is None), None
+    if out is not None and not is_stream(out):
+        journal = Journal(out, ascii((request, detector.spec.model_dump())), source)
+    span, tally = request.shard.of(len(source)), Tally(detector)
+    verdicts = journal.resumed(span, verdicts_on) if journal else verdicts_on(span)
+    if discovery is not None:
+        verdicts = judge.discoveries(verdicts, discovery)
+    verdicts = tally.counting(verdicts)
+
+    with _opened(out) as file:
+        if request.as_json:
+            limit = threshold if discovery is None else None
+            _write_json(file, source.names, verdicts, tally, limit)
+        else:
+            _write_csv(file, source.names, verdicts)
+    if journal:
+        journal.path.unlink(missing_ok=True)
+    return tally
+
+
+@contextmanager
+def _opened(out: Path | None) -> Iterator[TextIO]:
+    """A stream gets each row at once. A file appears whole, and a kill leaves no draft of it."""
+    if out is None:
+        yield sys.stdout
+    elif is_stream(out):
+        with writing(out), out.open("a", 1, "utf-8", newline="") as stream:
+            yield stream
+    else:
+        with writing(out):
+            out.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryFile("w+", encoding="utf-8", newline="", dir=out.parent) as rows:
+                yield rows
+                rows.seek(0)
+                with atomic(out) as draft, draft.open("a", encoding="utf-8", newline="") as file:
+                    shutil.copyfileobj(rows, file)
+
+
+def _write_csv(file: TextIO, names: Sequence[str], verdicts: Iterable[Verdict]) -> None:
+    writer = csv.writer(file)
+    writer.writerow(["item", "score", "p_value", "outlier"])
+    for own in verdicts:
+        # A spreadsheet would run "=..." as a formula; "./=..." is text, and the same path.
+        name = names[own.place]
+        text = f"./{name}" if name.startswith(_FORMULA_STARTS) else name
+        printable = text.encode(errors="backslashreplace").decode()
+        writer.writerow([printable, f"{own.score:.8g}", f"{own.p_value:.6g}", int(own.outlier)])
+
+
+def _write_json(
+    file: TextIO,
+    names: Sequence[str],
+    verdicts: Iterable[Verdict],
+    tally: Tally,
+    threshold: float | None,
+) -> None:
+    file.write('{"items": [')
+    for row, own in enumerate(verdicts):
+        item = {
+            "item": names[own.place],
+            "score": own.score if math.isfinite(own.score) else None,
+            "p_value": own.p_value,
+            "outlier": own.outlier,
+            "boxes": own.boxes,
+            "error": own.error,
+        }
+        file.write(", " * bool(row) + json.dumps(item))
+    rest = {"threshold": threshold, "flagged": tally.flagged, "drift": tally.drift._asdict()}
+    file.write(f"], {json.dumps(rest).removeprefix('{')}\n")

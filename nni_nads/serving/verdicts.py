@@ -1,0 +1,103 @@
+"""Each item's verdict as soon as it is known, in memory that does not grow with their number."""
+
+import json
+import math
+import tempfile
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ..data.source import Source
+from ..detection import conformal
+from ..detection.drift import Drift, drift_among, is_drifted
+from ..detection.findings import Finding, findings
+from ..detection.fitted import FittedDetector
+from ..progress import Watcher
+from .marks import Marks
+
+
+class Verdict(NamedTuple):
+    place: int  # in the source
+    score: float  # infinite for an unreadable item
+    p_value: float
+    outlier: bool
+    boxes: list[list[int]]
+    error: str | None
+    is_drifted: bool
+    is_alarm: bool  # by the `default` score at the detector's own rate, as drift is judged
+
+
+@dataclass
+class Judge:
+    detector: FittedDetector
+    source: Source
+    score: str
+    rate: float | None
+    marks: Marks
+    watch: Watcher
+
+    def verdicts(self, span: range, marked: bool = True) -> Iterator[Verdict]:
+        drifted, usual = is_drifted(self.detector.spec), self.detector.threshold()
+        for found in self._findings(span, "score"):
+            default = found.scores["default"]
+            yield Verdict(
+                found.index,
+                found.scores[self.score],
+                found.p_value,
+                found.outlier,
+                self.marks.add(found) if marked else [],
+                found.error,
+                bool(drifted(default, found.heat_figures)),
+                default > usual,
+            )
+
+    def discoveries(self, verdicts: Iterable[Verdict], rate: float) -> Iterator[Verdict]:
+        """These depend on all items, so they wait on disk, and marks take a second pass."""
+        with tempfile.TemporaryFile("w+") as waiting:
+            counts: Counter[float] = Counter()  # p-values take few values
+            for verdict in verdicts:
+                counts[verdict.p_value] += 1
+                print(json.dumps(verdict), file=waiting)
+            p = np.repeat(list(counts), list(counts.values()))
+            limit = p[conformal.discoveries(p, rate)].max(initial=-math.inf)
+            waiting.seek(0)
+            again = self._findings(range(len(p)), "marks") if self.marks.are_wanted else None
+            for line in waiting:
+                verdict = Verdict(*json.loads(line))
+                outlier = bool(verdict.p_value <= limit)
+                boxes = self.marks.add(replace(next(again), outlier=outlier)) if again else []
+                yield verdict._replace(outlier=outlier, boxes=boxes)
+
+    def _findings(self, span: range, task: str) -> Iterator[Finding]:
+        return findings(self.detector, self.source, self.watch, task, self.score, self.rate, span)
+
+
+@dataclass
+class Tally:
+    """What is told of all verdicts together."""
+
+    detector: FittedDetector
+    items: int = 0
+    flagged: int = 0
+    unreadable: int = 0
+    drifted: int = 0
+    drifted_alarms: int = 0
+
+    def counting(self, verdicts: Iterable[Verdict]) -> Iterator[Verdict]:
+        for verdict in verdicts:
+            self.items += 1
+            self.flagged += verdict.outlier
+            if verdict.error:
+                self.unreadable += 1
+            elif verdict.is_drifted:
+                self.drifted += 1
+                self.drifted_alarms += verdict.is_alarm
+            yield verdict
+
+    @property
+    def drift(self) -> Drift:
+        readable = self.items - self.unreadable
+        return drift_among(self.detector.spec, readable, self.drifted, self.drifted_alarms)
