@@ -55,7 +55,9 @@ class Board:
         top, bottom = figure.subplots(2, sharex=True, height_ratios=[2, 1])
         top.fill_between(along, low, high, alpha=0.25, label="90% of draws")
         top.plot(along, median, label="median")
-        top.plot(data.x.positions[:, axis], self._sign * data.y, "k.", label="all results")
+        # A diverged run would flatten the picture.
+        shown = data.take(data.y - query.failure <= 10 * (query.failure - query.incumbent))
+        top.plot(shown.x.positions[:, axis], self._sign * shown.y, "k.", label="results")
         top.set_ylabel("value")
         top.legend(fontsize="small")
         bottom.plot(along, query.at_full_fidelity(x), color="tab:orange")

@@ -17,10 +17,11 @@ from threadpoolctl import ThreadpoolController
 
 from ..errors import NadsError
 from .acquisitions import ACQUISITIONS
+from .answer import best_row
 from .catalog import build_model
 from .evolution import rank_candidates
 from .observations import Observation, observe
-from .protocol import Data, Model, Posterior, moments, split_seed
+from .protocol import Data, Model, Posterior, expects_no_garbage, moments, split_seed
 from .query import Query, draw
 from .space import Parameters, Points, Space
 
@@ -37,7 +38,7 @@ Pin = Callable[[np.ndarray], Points]
 
 @dataclass(frozen=True)
 class Result:
-    """The evaluated point that the model believes best, which a lucky or garbled value is not."""
+    """Of the points with the best observed values, the one that the model believes best."""
 
     best_parameters: Parameters
     best_value: float
@@ -166,10 +167,7 @@ class Optimizer:
             _logger.warning("The model failed, so the result is the best seen.", exc_info=True)
             mean, variance = data.y, np.zeros_like(data.y)
 
-        # Where the model rejects the observed value, that value must not become the answer.
-        miss = np.abs(data.y - mean)
-        rejected = miss > 5 * np.sqrt(variance) + 10 * np.nanmedian(miss)
-        best = np.lexsort((data.y, mean, rejected, ~eligible))[0]
+        best = best_row(data.y, mean, variance, eligible, expects_no_garbage(self._model))
         chosen = self.observations[best]
         estimate = float(self._sign * mean[best])
         return Result(deepcopy(chosen.parameters), chosen.value, estimate, list(self.observations))
@@ -207,7 +205,7 @@ class Optimizer:
             self._acquisition,
             self._fidelities,
             incumbent=np.nanmin(mean),
-            failure=np.nanmax(data.y),
+            failure=np.nanmax(mean),
             pending=pending,
             seed=query_seed,
         )

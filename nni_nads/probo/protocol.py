@@ -54,6 +54,11 @@ class Model(Protocol):
         ...
 
 
+def expects_no_garbage(*models: Model) -> bool:
+    """Whether all have normal noise, and so no right to dismiss a good result as garbage."""
+    return all(getattr(model, "expects_no_garbage", False) for model in models)
+
+
 def map_latents(function: Callable[[np.ndarray], np.ndarray], z: Latents) -> Latents:
     return {
         name: map_latents(function, value) if isinstance(value, dict) else function(value)

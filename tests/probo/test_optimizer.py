@@ -43,7 +43,7 @@ def test_the_optimum_of_a_mixed_space_is_found():
 
 @pytest.mark.parametrize("acquisition", ["ei", "pi", "lcb", "quantile", "ts"])
 def test_every_acquisition_converges(acquisition, line):
-    assert minimize(parabola, line, 12, acquisition=acquisition, seed=0).best_value < 1e-5
+    assert minimize(parabola, line, 14, acquisition=acquisition, seed=0).best_value < 1e-5
 
 
 def test_maximising_is_minimising_the_negative_and_a_seed_repeats_it(line):

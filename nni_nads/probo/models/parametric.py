@@ -30,6 +30,8 @@ class Parametric:
         options: `inference`, `samples` and `steps`, as for `PyroModel`.
     """
 
+    expects_no_garbage = True
+
     def __init__(
         self, shape: Callable[..., Tensor], priors: Mapping[str, Any], **options: Any
     ) -> None:

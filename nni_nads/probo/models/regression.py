@@ -30,7 +30,7 @@ class Regression:
         seed: int,
         known_noise: Tensor | float = 0.0,
     ) -> None:
-        self.prior, self.x, self.units = prior, x, units
+        self.prior, self.x, self.y, self.units = prior, x, y, units
         noise = prior.noise(x) + known_noise
         self._cholesky = torch.linalg.cholesky(prior.covariance(x, x) + torch.diag(noise))
         self._residual = self._whiten((y - prior.mean(x))[:, None])[:, 0]
@@ -59,6 +59,13 @@ class Regression:
         direction *= (self.units.spread * variance.clamp(0).sqrt() / direction.norm(dim=1))[:, None]
         return self.units.restore(mean.numpy()) + z["weights"] @ direction.numpy().T
 
+    def leave_one_out(self) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and deviation of each result given the others, noise included."""
+        whitening = self._whiten(torch.eye(len(self.y), dtype=self.y.dtype))
+        precision = whitening.square().sum(dim=0)
+        mean = self.y - whitening.T @ self._residual / precision
+        return self.units.restore(mean.numpy()), self.units.spread * precision.rsqrt().numpy()
+
     def _waves(self, x: Tensor) -> Tensor:
         waves = torch.cos(self.prior.inputs(x) @ self._frequencies + self._phases)
         return (2 / _WAVES) ** 0.5 * self.prior.amplitude(x)[:, None] * waves
@@ -73,6 +80,6 @@ def regress(
     """Fit `prior` to the standardised `y` and condition on it."""
     units = Units.of(y)
     inputs, targets = torch.from_numpy(x.features), torch.from_numpy(units.standardize(y))
-    noise = torch.as_tensor(np.asarray(known_noise / units.spread**2))
+    noise = torch.as_tensor(np.asarray(known_noise / units.spread / units.spread))
     prior.fit(inputs, targets, noise)
     return Regression(prior, inputs, targets, units, seed, noise)

@@ -14,7 +14,10 @@ class Units:
 
     @classmethod
     def of(cls, y: np.ndarray) -> "Units":
-        return cls(float(y.mean()), float(y.std()) if np.ptp(y) else 1.0)
+        if not np.ptp(y):
+            return cls(float(y[0]), 1.0)
+        size = np.abs(y).max()  # the square of a diverged loss may overflow
+        return cls(float(size * (y / size).mean()), float(size * (y / size).std()))
 
     def standardize(self, y: np.ndarray) -> np.ndarray:
         return (y - self.centre) / self.spread

@@ -26,6 +26,8 @@ class Warp:
         context: The parameter, or the parameters, that name the task or hold the context.
     """
 
+    expects_no_garbage = True
+
     def __init__(self, context: str | Sequence[str]) -> None:
         self.reads = [context] if isinstance(context, str) else list(context)
 
