@@ -4,6 +4,7 @@ from setuptools import find_packages, setup
 
 FEATURES = ["timm>=1.0.20", "transformers>=4.48", "huggingface_hub>=0.26"]
 PROBO = ["gpytorch>=1.13", "pyro-ppl>=1.9"]
+ONNX = ["onnxscript>=0.5"]
 BASELINES = ["pytorch-ood>=0.4"]
 CHECKS = [
     "pytest",
@@ -41,6 +42,8 @@ setup(
         "imagecodecs>=2024.9.22",
         "charset-normalizer>=3",
         "safetensors>=0.5",
+        "onnx>=1.17",
+        "onnxruntime>=1.20",
         "tensorboard>=2.18",
         "matplotlib>=3.8",
         "pydantic>=2.7,<3",
@@ -57,7 +60,8 @@ setup(
         "features": FEATURES,
         "probo": PROBO,
         "baselines": BASELINES,
-        "dev": FEATURES + PROBO + BASELINES + CHECKS + TESTED_WITH + PEERS,
+        "onnx": ONNX,
+        "dev": FEATURES + PROBO + ONNX + BASELINES + CHECKS + TESTED_WITH + PEERS,
     },
     entry_points={
         "console_scripts": ["nads = nni_nads.cli:main"],

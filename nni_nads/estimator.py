@@ -114,16 +114,17 @@ class Detector(OutlierMixin, BaseEstimator):
         detector._adopt(ensemble)
         return detector
 
-    def save(self, folder: str | Path) -> None:
+    def save(self, folder: str | Path, *, with_backbone: bool = False) -> None:
+        """`with_backbone`, it then loads on a machine that has no network."""
         self._fitted.threshold(rate=self._rate)  # refuses a rate that the calibration cannot keep
         self._fitted.spec.false_alarm_rate = self._rate
-        self._fitted.save(Path(folder))
+        self._fitted.save(Path(folder), with_backbone)
 
-    def export(self, path: str | Path, score: str = "default") -> None:
-        """Write a `torch.export` program that maps a batch to outlier scores and p-values."""
-        from .detection.export import export
+    def export(self, path: str | Path, score: str = "default", *, heat: bool = False) -> None:
+        """Write FILE.onnx, or a `torch.export` program FILE.pt2, which gives `heat` on request."""
+        from .serving.export import export
 
-        export(self._fitted, Path(path), score)
+        export(self._fitted, Path(path), score, heat)
 
     def score_samples(self, X: Any, score: str = "default") -> np.ndarray:
         """The negative of the named outlier score: lower is more unusual."""

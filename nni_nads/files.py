@@ -83,6 +83,11 @@ def locked(folder: Path, name: str) -> Iterator[None]:
             keeper.submit(lock.release).result()
 
 
+def cache_folder() -> Path:
+    """For what can always be built again."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nni-nads"
+
+
 def write_bytes(path: Path, content: bytes) -> None:
     with atomic(path) as draft, draft.open("ab") as file:  # a stream must not be cut short
         file.write(content)

@@ -4,9 +4,10 @@ import ctypes
 import os
 import platform
 from pathlib import Path
-from typing import Literal
 
 import torch
+
+from .settings import Precision
 
 
 def device() -> torch.device:
@@ -29,8 +30,8 @@ def uses_bfloat16(precision: str) -> bool:
     return precision == "bfloat16" and has_bfloat16()
 
 
-def native_precision(wanted: str) -> Literal["float32", "bfloat16"]:
-    return "bfloat16" if uses_bfloat16(wanted) else "float32"
+def native_precision(wanted: Precision) -> Precision:
+    return "float32" if wanted == "bfloat16" and not has_bfloat16() else wanted
 
 
 def keep_freed_memory() -> None:

@@ -23,6 +23,7 @@ Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Side = Annotated[int, Field(ge=2, le=2048)]
 Optimizer = Literal["soap", "adam"]
+Precision = Literal["float32", "bfloat16", "int8"]
 Preset = Literal["quick", "standard", "paper"]
 Rate = Annotated[float, Field(gt=0, lt=1)]
 Unit = Literal["nats", "bits_per_dim"]
@@ -119,8 +120,8 @@ class Settings(BaseModel):
 
     # The hardware
     devices: Count = about(1, "More than one runs DDP.")
-    precision: Literal["float32", "bfloat16"] = about(
-        "float32", "Of backbones and coupling networks; bfloat16 only where it is native."
+    precision: Precision = about(
+        "float32", "int8 makes DINOv2 faster on any CPU; bfloat16 applies where it is native."
     )
     recompute: bool | None = about(None, "Recover activations by inversion, to save memory.")
 

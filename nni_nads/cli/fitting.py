@@ -8,6 +8,7 @@ from typer import Option
 
 from ..errors import NadsError, require_nni
 from ..files import write_bytes, write_text
+from ..serving.outputs import check_new_folder
 from .options import (
     Data,
     Exclude,
@@ -106,8 +107,7 @@ def calibrate(
     from ..detection.storage import SPEC_FILE, locate
 
     source, detector, folder = open_normal(data, exclude or ()), load_detector(run), locate(run)
-    if out is not None and (out.is_file() or any(out.glob("[!.]*"))):
-        raise NadsError(f"{out} is not empty. Name a new folder, or leave --out out.")
+    check_new_folder(out)
     with progress_bars() as watch:
         print(recalibrate(detector, source, false_alarm_rate, add, watch))
     if out is not None:

@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from ..errors import NadsError
 from ..files import is_stream, write_bytes, write_text
-from ..serving.outputs import check_file
+from ..serving.outputs import check_file, check_new_folder
 from ..serving.shards import Shard
 from .options import AsJson, Data, Inliers, Outliers, Rate, RunFolder, Score, load_detector
 from .terminal import console, print_metrics, progress_bars
@@ -153,14 +153,19 @@ def sample(
 
 def export(
     run: RunFolder,
-    out: Annotated[Path, Option(help="The .pt2 file to write.")],
+    out: Annotated[Path, Option(help="FILE.onnx, or FILE.pt2 for a torch.export program.")],
     score: Score = "default",
+    heat: Annotated[bool, Option("--heat", help="Let a .pt2 give heat too, as ONNX does.")] = False,
 ) -> None:
-    """Write a torch.export program, which serves the detector with torch alone."""
-    from ..detection import export
+    """Write one file that ONNX Runtime, or torch, can serve without this package."""
+    from ..serving.export import export
 
     check_file(out, run)
-    detector = load_detector(run)
-    export.export(detector, out, score)
-    shape = ", ".join(map(str, detector.reader.shape))
-    print(f"{out} maps a batch of shape (n, {shape}) to scores and p-values.")
+    print(export(load_detector(run), out, score, heat))
+
+
+def pack(run: RunFolder, out: Annotated[Path, Option(help="A new folder.")]) -> None:
+    """Save the detector with its backbone inside, for a machine with no network."""
+    check_new_folder(out)
+    load_detector(run).save(out, with_backbone=True)
+    print(f"{out} holds all that scoring needs.")

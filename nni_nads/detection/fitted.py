@@ -55,9 +55,9 @@ class FittedDetector:
             spec, reader_for(spec.input, spec.inspection), scorer.to(hardware.device()), gallery
         )
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, with_backbone: bool = False) -> None:
         gallery = {f"gallery.{name}": tensor for name, tensor in self.gallery.tensors().items()}
-        storage.save(folder, self.spec, self.scorer.state_dict() | gallery)
+        storage.save(folder, self.spec, self.scorer.state_dict() | gallery, with_backbone)
 
     def in_float32(self) -> "FittedDetector":
         """A copy that computes as any machine can, with the calibration that belongs to that."""

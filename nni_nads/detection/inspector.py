@@ -20,6 +20,7 @@ ODD = 2.0  # deviations; a patch under that needs no correcting
 _REACH = 3  # positions, around each, that make its area
 _EXPLAINED, _UNEXPLAINED = 0.3, 0.7  # the shares of an area's surprise that corrections leave
 _GLARING = 6  # times what is faint
+_COLDEST = 50.0  # deviations under the usual, whose exponential float32 still holds
 
 # What is made of a member's map, (batch, h, w), before the hottest positions give the score.
 POOLINGS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -51,8 +52,11 @@ def stitched(tiles: Sequence[tuple[Tile, Tensor]]) -> Tensor:
     bands = defaultdict(list)
     for (_, rows, columns), surprise in tiles:
         bands[rows.kept.start].append(surprise[:, rows.kept_of_seen, columns.kept_of_seen])
-    whole = torch.cat([torch.cat(band, dim=2) for band in bands.values()], dim=1)
-    return whole.nan_to_num(WORST).clamp_max(WORST)
+    return bounded(torch.cat([torch.cat(band, dim=2) for band in bands.values()], dim=1))
+
+
+def bounded(surprise: Tensor) -> Tensor:
+    return surprise.nan_to_num(WORST).clamp_max(WORST)
 
 
 def usual_of(maps: Sequence[Tensor], pooling: str) -> Tensor:
@@ -105,11 +109,21 @@ class Inspector(nn.Module):
                 self.corrections.append(restored_density(member, state))
         return self
 
+    @property
+    def lookers(self) -> list[tuple[MemberSpec, nn.Module]]:
+        """All densities, each with its member: their own, and then their corrections."""
+        densities = [*self.densities, *self.corrections]
+        return list(zip(2 * self.spec.members, densities, strict=False))
+
     def forward(self, looks: Looks, without: int | None = None) -> tuple[Evidence, Tensor]:
         """The evidence, and the embedding by which the nearest normal photos are found."""
-        count, densities = len(self.densities), [*self.densities, *self.corrections]
-        members = (2 * self.spec.members)[: len(densities)]
+        members, densities = zip(*self.lookers, strict=True)
         maps, embedding = surprise_maps(members, densities, looks, without)
+        return self.judged(maps), embedding
+
+    def judged(self, maps: Sequence[Tensor]) -> Evidence:
+        """Given the map of each of the `lookers`."""
+        count = len(self.densities)
         evidence = self.evidence(maps[:count])
         if self.corrections:
             # Only what cannot rise by them takes part, so that its calibration still holds.
@@ -117,7 +131,7 @@ class Inspector(nn.Module):
                 [self._corrected(m, maps[m], maps[count + m]) for m in range(count)]
             )
             evidence = evidence._replace(surprise=lower.surprise, peak=lower.peak)
-        return evidence, embedding
+        return evidence
 
     def _corrected(self, m: int, surprise: Tensor, by_correction: Tensor) -> Tensor:
         """A few photos cover a mark less closely than the fit's cover the rest. So where they
@@ -141,10 +155,10 @@ class Inspector(nn.Module):
         ready = [pooled(x, members[m].pooling, usual[m]) for m, x in enumerate(maps)]
         means = torch.stack([heat.mean((1, 2)) for heat in heats], dim=1).double()
         maxima = torch.stack([heat.amax((1, 2)) for heat in heats], dim=1).double()
-        finest = max((heat.shape[1:] for heat in heats), key=torch.Size.numel)
+        finest = heats[max(range(len(members)), key=lambda m: members[m].scale)].shape[1:]
         heat = torch.stack([on_grid(own, (finest[0], finest[1])) for own in heats]).mean(0)
         if self.spec.surround:
-            heat = _with_surround(heat, self.spec.surround, self.spec.faint)
+            heat = _with_surround(heat, self.spec)
         return Evidence(
             log_likelihoods=-means,
             statistics=torch.stack([means, maxima], dim=2)[..., None],
@@ -166,20 +180,38 @@ def restored_density(member: MemberSpec, state: Mapping[str, Tensor]) -> PatchDe
     return PatchDensity(member.context, state, flow)
 
 
-def _with_surround(heat: Tensor, deviation: float, faint: float) -> Tensor:
+def _with_surround(heat: Tensor, spec: InspectionSpec) -> Tensor:
     """A wide mean, and what stands out of it. A wide fault may show at its edges alone."""
 
     def weights(length: int) -> Tensor:
         places = torch.arange(length).to(heat)
-        return (-0.5 * ((places[:, None] - places) / deviation).square()).softmax(1)
+        return (-0.5 * ((places[:, None] - places) / spec.surround).square()).softmax(1)
+
+    def mean(x: Tensor) -> Tensor:
+        return weights(x.shape[1]) @ x @ weights(x.shape[2]).T
 
     # Capped, or one glaring spot would heat the whole photo.
-    wide = weights(heat.shape[1]) @ heat.clamp_max(_GLARING * faint) @ weights(heat.shape[2]).T
-    return torch.maximum(wide, heat - faint)
+    if spec.glare is None:
+        wide = mean(heat.clamp_max(_GLARING * spec.faint))
+    else:  # a thin hot edge would drown in a plain mean
+        wide = mean(heat.clamp(-_COLDEST, spec.glare).exp()).log()
+    return torch.maximum(wide, heat - spec.faint)
 
 
 def on_grid(heat: Tensor, size: Size) -> Tensor:
     """Shrinking keeps the maxima, or a small defect would be averaged away."""
-    fewer = (min(heat.shape[1], size[0]), min(heat.shape[2], size[1]))
-    heat = heat if fewer == heat.shape[1:] else F.adaptive_max_pool2d(heat, fewer)
+    if torch.compiler.is_compiling():
+        heat = _shrunk(_shrunk(heat.mT, size[1]).mT, size[0])
+    elif heat.shape[1:] != (fewer := (min(heat.shape[1], size[0]), min(heat.shape[2], size[1]))):
+        heat = F.adaptive_max_pool2d(heat, fewer)
     return F.interpolate(heat[:, None], size, mode="bilinear")[:, 0]
+
+
+def _shrunk(heat: Tensor, most: int) -> Tensor:
+    """Adaptive max pooling of the rows, for a graph in which both of their numbers are free."""
+    old = heat.shape[1]
+    new = torch.sym_min(old, most)
+    edges = torch.arange(new + 1) * old
+    first, last = edges[:-1] // new, (edges[1:] - 1) // new
+    rows = torch.minimum(first[:, None] + torch.arange(old // new + 2), last[:, None])
+    return heat[:, rows].amax(2)

@@ -41,17 +41,20 @@ def patches_of(features: Tensor, tile: Tile, context: str, waves: int) -> tuple[
     """The patches `(batch, h * w, C)` in their context, and the cosines of their places."""
 
     def along(span: Span, count: int) -> Tensor:
-        places = span.seen.start + (torch.arange(count) + 0.5) * len(span.seen) / count
+        places = span.start + (torch.arange(count) + 0.5) * span.length / count
         return (math.pi * places[:, None] / span.whole * torch.arange(waves)).cos()
 
     down, across = along(tile.rows, features.shape[2]), along(tile.columns, features.shape[3])
     patches = CONTEXTS[context].describe(features).flatten(2).transpose(1, 2)
-    return patches, torch.kron(down, across).to(features)
+    cosines = down[:, None, :, None] * across[None, :, None, :]
+    return patches, cosines.flatten(2).flatten(0, 1).to(features)
 
 
 def nearest(points: Tensor, centres: Tensor, barred: Tensor | None = None) -> Tensor:
     """The index of each point's nearest centre, leaving out those that are `barred`."""
     bias = -0.5 * centres.square().sum(1)
+    if torch.compiler.is_compiling() and barred is None:  # a graph has no loop over a free size
+        return _argmax(F.linear(points, centres, bias))
     found = []
     for start in range(0, points.shape[-2], _CHUNK):
         closeness = F.linear(points[..., start : start + _CHUNK, :], centres, bias)
@@ -112,7 +115,7 @@ class PatchDensity(nn.Module):
 def surprise_of(z: Tensor, tile: Tile, flow: Flow | None) -> Tensor:
     """The negative log-density at each position of the tile, but for a constant."""
     surprise = 0.5 * z.square().sum(1) if flow is None else -flow.encode(z)[0].log_density()
-    grid = (len(tile.rows.seen), len(tile.columns.seen))
-    if surprise.shape[1:] == grid:
+    grid = (tile.rows.length, tile.columns.length)
+    if not torch.compiler.is_compiling() and surprise.shape[1:] == grid:
         return surprise
     return F.interpolate(surprise[:, None], grid, mode="bilinear")[:, 0]  # a coarser layer's

@@ -79,6 +79,7 @@ class InspectionSpec(BaseModel):
     hottest: int = Field(ge=1)  # how many positions a peak averages
     surround: float = 0.0  # the deviation, in positions, of the mean that faint heat sinks into
     faint: float = 0.0  # deviations from that mean
+    glare: float | None = None  # makes it a soft maximum, of heat up to so many deviations
     heat_size: tuple[int, int]
     smallest_defect: float  # about the smallest that it sees, in pixels of a typical photo
     distribution: dict[str, Any]

@@ -13,10 +13,12 @@ from torch import Tensor
 
 from ..errors import NadsError, NotInstalledError
 from ..files import read_versioned, write_bytes, write_json
+from ..views.hub import copy_model, model_folder
 from . import migrations
 from .spec import FORMAT, DetectorSpec
 
 SPEC_FILE, WEIGHTS_FILE = "detector.json", "weights.safetensors"
+PACKED = "backbone"  # the folder of its copy, in a detector that carries one
 _SEAL, _SEALED = "sha256", ("input", "ensembles", "inspection", "whole", "default", "calibration")
 
 
@@ -65,8 +67,10 @@ def under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
 
 
-def save(folder: Path, spec: DetectorSpec, tensors: Mapping[str, Tensor]) -> None:
-    """The JSON comes last, so that it marks a whole detector."""
+def save(
+    folder: Path, spec: DetectorSpec, tensors: Mapping[str, Tensor], with_backbone: bool = False
+) -> None:
+    """The JSON comes last, so that it marks a whole detector. A packed backbone stays packed."""
     content = serialised(tensors)
     if (folder / "run.json").is_file() or (folder / "detector" / SPEC_FILE).is_file():
         folder = locate(folder)  # where `load` will look
@@ -78,13 +82,20 @@ def save(folder: Path, spec: DetectorSpec, tensors: Mapping[str, Tensor]) -> Non
     else:
         write_bytes(folder / WEIGHTS_FILE, content)
         weights = _Weights(weights_sha256=hashlib.sha256(content).hexdigest())
+    if (backbone := spec.input.backbone) and (with_backbone or backbone.packed):
+        copy_model(
+            backbone.packed or model_folder(backbone.name, backbone.revision), folder / PACKED
+        )
     record = spec.model_dump()
     write_json(folder / SPEC_FILE, record | weights.model_dump() | {_SEAL: _seal(record)})
 
 
 def load(folder: Path) -> tuple[DetectorSpec, dict[str, Tensor]]:
     """In today's format, whichever it was saved in."""
-    return _read(folder)[:2]
+    spec, tensors, _ = _read(folder)
+    if spec.input.backbone and (folder / PACKED / "config.json").exists():
+        spec.input.backbone.packed = (folder / PACKED).absolute()
+    return spec, tensors
 
 
 def _seal(record: dict[str, Any]) -> str:

@@ -21,6 +21,10 @@ MAX_VECTOR_LENGTH = 8192  # each member holds a square matrix of this side
 def plan_input(settings: Settings, source: Source) -> InputSpec:
     native = source.shape
     scene, kinds = (_rows if len(native) == 1 else _images)(settings, native)
+    if settings.precision == "int8" and scene.backbone is None:
+        raise NadsError(
+            "The precision int8 is for a backbone, and this data is modelled with none."
+        )
     # Rows go by the name of a backbone's vector, in files and in metrics.
     views = {"vector" if kind == "rows" else kind: planned_view(kind, scene) for kind in kinds}
     for name, view in views.items():
@@ -39,8 +43,8 @@ def plan_input(settings: Settings, source: Source) -> InputSpec:
 
 
 def open_backbone(name: str, settings: Settings) -> Backbone:
-    bfloat16 = hardware.uses_bfloat16(settings.precision)
-    return Backbone(name, bfloat16=bfloat16, device=hardware.device())
+    precision = hardware.native_precision(settings.precision)
+    return Backbone(name, precision=precision, device=hardware.device())
 
 
 def _rows(settings: Settings, native: Shape) -> tuple[Scene, tuple[str, ...]]:

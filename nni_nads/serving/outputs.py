@@ -23,6 +23,7 @@ def check_file(out: Path | None, run: Path, sources: Iterable["Source"] = ()) ->
     stages = (run, *run.glob("[!.]*/"))
     stored = [folder / name for folder in stages for name in _OF_A_RUN]
     stored += [path for kind in ("search", "member-*", "cache") for path in run.glob(f"{kind}/*")]
+    stored += [path for folder in stages for path in folder.glob("backbone/*")]
     if any(_is_same(out, path) for path in stored):
         raise NadsError(f"{out} belongs to the detector. Choose another --out.")
     for source in sources:
@@ -42,6 +43,11 @@ def check_folder(folder: Path | None, data: str) -> None:
         )
     if "ground_truth" in folder.resolve().parts and folder.exists():
         raise NadsError(f"{folder} holds true masks, which would be replaced. Choose another.")
+
+
+def check_new_folder(out: Path | None) -> None:
+    if out is not None and (out.is_file() or any(out.glob("[!.]*"))):
+        raise NadsError(f"{out} is not empty. Name a new folder.")
 
 
 def _is_same(out: Path, path: Path | None) -> bool:

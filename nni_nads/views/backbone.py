@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from safetensors import safe_open
 from torch import Tensor, nn
 from torch.nn import functional
 
 from ..errors import NadsError
 from ..files import read_json
+from .dinov2 import Dinov2
 from .hub import model_folder, revision_of
 from .trunk import Layer, Trunk
 from .trunks import load_trunk
@@ -33,6 +34,7 @@ class BackboneSpec(BaseModel):
     revision: str | None = None  # the hub's commit; a folder has none
     mean: tuple[float, ...] | None = None  # of each channel, from 0 to 1
     std: tuple[float, ...] | None = None
+    packed: Path | None = Field(None, exclude=True)  # its copy within a loaded detector
 
 
 class Backbone(nn.Module):
@@ -46,7 +48,8 @@ class Backbone(nn.Module):
         revision: The hub's commit, in place of the newest that is at hand.
         mean, std: The preprocessing, in place of the model's own.
         by_library: Run DINOv2 through transformers, and not through our own code.
-        bfloat16: Compute in bfloat16. The features are float32 either way.
+        precision: What to compute in: float32, bfloat16, or for DINOv2 int8. The features
+            are float32 all the same.
         device: Where the network runs and its features arrive.
     """
 
@@ -61,12 +64,12 @@ class Backbone(nn.Module):
         mean: tuple[float, ...] | None = None,
         std: tuple[float, ...] | None = None,
         by_library: bool = False,
-        bfloat16: bool = False,
+        precision: str = "float32",
         device: torch.device | str = "cpu",
     ) -> None:
         super().__init__()
         self.name = name
-        self.dtype = torch.bfloat16 if bfloat16 else torch.float32
+        self.dtype = torch.bfloat16 if precision == "bfloat16" else torch.float32
         try:
             folder = model_folder(name, revision)
             self.trunk = _load(name, folder, by_library).to(self.dtype)
@@ -75,6 +78,10 @@ class Backbone(nn.Module):
                 f"The backbone {name} needs the extra `features`: "
                 f'pip install "nni-nads[features]" ({error}).'
             ) from error
+        if precision == "int8":
+            if not isinstance(self.trunk, Dinov2):
+                raise NadsError(f"The precision int8 is for DINOv2 backbones, and not for {name}.")
+            self.trunk.int8 = True
         self.spec = BackboneSpec(
             name=name,
             digest=_digest(folder),
@@ -92,16 +99,17 @@ class Backbone(nn.Module):
         """The backbone that a detector was fitted with, or an error that says what differs."""
         # Where the flows of a format 1 detector agree, its `typicality` hangs on the last digit.
         options["by_library"] = spec.config_digest is None
-        self = cls(spec.name, revision=spec.revision, mean=spec.mean, std=spec.std, **options)
+        name = str(spec.packed or spec.name)
+        self = cls(name, revision=spec.revision, mean=spec.mean, std=spec.std, **options)
         if self.spec.digest != spec.digest:
             raise NadsError(
-                f"The weights of {spec.name} are not the ones this detector was fitted with "
+                f"The weights of {name} are not the ones this detector was fitted with "
                 f"(SHA-256 {spec.digest[:12]}, now {self.spec.digest[:12]}). "
                 "Restore them, or fit again."
             )
         if spec.config_digest not in (None, self.spec.config_digest):
             raise NadsError(
-                f"The config.json of {spec.name} has changed since this detector was fitted. "
+                f"The config.json of {name} has changed since this detector was fitted. "
                 "Restore it, or fit again."
             )
         return self

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from .engine import run_blocks
 from .trunk import Layer, Tokens
 
 _TAKEN = {"model_type": "dinov2", "hidden_act": "gelu", "use_swiglu_ffn": False, "qkv_bias": True}
@@ -79,6 +80,7 @@ class _Block(nn.Module):
 class Dinov2(Tokens):
     first: Tensor  # the class token, at its place
     places: Tensor  # (1, channels, side, side)
+    int8 = False  # whether the blocks' matrix products are
 
     def __init__(
         self,
@@ -116,12 +118,16 @@ class Dinov2(Tokens):
 
         count = len(self.blocks)
         depths = [layer.block(count) if layer else count - 1 for layer in layers]
-        outputs = {}
-        for k in range(1 + max(depths)):
-            x = self.blocks[k](x)
-            if k in depths:
-                outputs[k] = self.norm(x)
+        wanted = sorted(set(depths))
+        outputs = dict(zip(wanted, map(self.norm, self._after(x, wanted)), strict=True))
         return [
             outputs[k][:, 1:].transpose(1, 2).unflatten(2, grid) if layer else outputs[k][:, 0]
             for k, layer in zip(depths, layers, strict=True)
         ]
+
+    def _after(self, x: Tensor, depths: Sequence[int]) -> list[Tensor]:
+        is_for_engine = self.int8 or (x.is_cpu and x.dtype == torch.float32)
+        if is_for_engine and not torch.compiler.is_compiling() and len(x):
+            return [own.to(x) for own in run_blocks(self.blocks, x.cpu(), depths, self.int8)]
+        outputs = [x := self.blocks[k](x) for k in range(1 + depths[-1])]
+        return [outputs[k] for k in depths]

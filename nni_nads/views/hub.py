@@ -1,5 +1,6 @@
 """From a backbone's name to a folder with its configuration and its safetensors weights."""
 
+import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -8,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import NadsError
-from ..files import read_json
+from ..files import atomic, read_json
 
-__all__ = ["is_timm", "model_folder", "revision_of"]
+__all__ = ["copy_model", "is_timm", "model_folder", "revision_of"]
 
 ALIASES = {"dinov2-small": "facebook/dinov2-small", "resnet18": "timm/resnet18.a1_in1k"}
 # Nothing else is fetched, so neither code nor a pickle ever arrives.
@@ -30,6 +31,14 @@ def model_folder(name: str, revision: str | None = None) -> Path:
             "Pickled weights (.bin, .pt, .pth) are never loaded."
         )
     return folder
+
+
+def copy_model(source: Path, target: Path) -> None:
+    """Its config.json comes last, so that it marks a whole copy."""
+    for pattern in reversed(FILES) if source.resolve() != target.resolve() else ():
+        for path in source.glob(pattern):
+            with atomic(target / path.name) as draft:
+                shutil.copyfile(path, draft)
 
 
 def revision_of(folder: Path) -> str | None:

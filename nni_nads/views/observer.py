@@ -1,7 +1,7 @@
 """From a batch of items to each view's examples, with one pass of the backbone."""
 
 import math
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import BaseModel
 from torch import Tensor, nn
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from .. import hardware
 from ..data.reading import Reading
 from ..data.source import Shape
+from ..settings import Precision
 from . import StoredView
 from .backbone import Backbone, BackboneSpec
 
@@ -21,7 +22,7 @@ class InputSpec(BaseModel):
     shape: Shape  # items are read at this shape
     views: dict[str, StoredView]  # by the name that files and metrics go by
     backbone: BackboneSpec | None = None
-    precision: Literal["float32", "bfloat16"] = "float32"
+    precision: Precision = "float32"
     reading: Reading = Reading()
 
     @property
@@ -31,8 +32,8 @@ class InputSpec(BaseModel):
 
     def load_backbone(self) -> Backbone:
         assert self.backbone is not None
-        bfloat16 = hardware.uses_bfloat16(self.precision)
-        return Backbone.as_recorded(self.backbone, bfloat16=bfloat16, device=hardware.device())
+        precision = hardware.native_precision(self.precision)
+        return Backbone.as_recorded(self.backbone, precision=precision, device=hardware.device())
 
 
 class Observer(nn.Module):

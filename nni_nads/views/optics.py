@@ -16,7 +16,7 @@ from torch import Tensor
 
 Size = tuple[int, int]
 
-_MAX_ELONGATION = 8  # of a side, over that of the square
+MAX_ELONGATION = 8  # of a side, over that of the square
 
 
 class Photo(NamedTuple):
@@ -33,6 +33,14 @@ class Span(NamedTuple):
     seen: range
     kept: range  # neighbouring tiles overlap, and each keeps the part nearer its own middle
     whole: int
+
+    @property
+    def start(self) -> int:
+        return self.seen.start
+
+    @property
+    def length(self) -> int:
+        return len(self.seen)
 
     @property
     def kept_of_seen(self) -> slice:
@@ -66,7 +74,7 @@ class Optics(BaseModel, frozen=True):
     def grid(self, size: Size, scale: int) -> Size:
         held = min(max(side_of(size), self.sides[0]), self.sides[1])
         positions = held / self.pixels_a_position(scale)
-        height, width = (min(side / side_of(size), _MAX_ELONGATION) * positions for side in size)
+        height, width = (min(side / side_of(size), MAX_ELONGATION) * positions for side in size)
         return max(2, round(height)), max(2, round(width))
 
     def read_size(self, size: Size) -> Size:

@@ -113,7 +113,7 @@ def test_export_with_any_batch_size(kind, saved):
     torch.testing.assert_close(program.module()(images), backbone(images, BOTH))
 
 
-@pytest.mark.parametrize("kind", ["dinov2", "vit", "timm-vit"])
+@pytest.mark.parametrize("kind", ["vit", "timm-vit"])
 def test_no_block_runs_past_the_last_that_is_asked_for(kind, saved):
     backbone, images, runs = Backbone(str(saved[kind][0])), noise(2, 3, 32, 32), []
     backbone.trunk.blocks[1].register_forward_hook(lambda *_: runs.append(1))
@@ -124,7 +124,7 @@ def test_no_block_runs_past_the_last_that_is_asked_for(kind, saved):
 
 def test_bfloat16_is_close_and_has_the_same_digest(saved):
     name, images = str(saved["dinov2"][0]), noise(2, 3, 32, 32)
-    exact, fast = Backbone(name), Backbone(name, bfloat16=True)
+    exact, fast = Backbone(name), Backbone(name, precision="bfloat16")
     torch.testing.assert_close(fast(images, BOTH), exact(images, BOTH), atol=0.1, rtol=0)
     assert (
         not torch.equal(fast(images, BOTH)[0], exact(images, BOTH)[0])

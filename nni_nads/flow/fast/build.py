@@ -12,6 +12,8 @@ from pathlib import Path
 
 import torch
 
+from ...files import cache_folder
+
 _SOURCES = Path(__file__).with_name("kernel")
 _COMMON = ["-std=c++17", "-O3", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
 _COMMON += ["-fvisibility=hidden"]  # or the two precisions would share their inline functions
@@ -44,7 +46,7 @@ def build(capability: str, bfloat16: bool = False) -> ctypes.CDLL:
     flags = _COMMON + _BY_CAPABILITY.get(capability, ["-DLANES=4"]) + _BFLOAT16 * bfloat16
     sources = b"".join(path.read_bytes() for path in sorted(_SOURCES.iterdir()))
     key = hashlib.sha256(sources + repr((flags, platform.machine())).encode())
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nni-nads"
+    folder = cache_folder()
     library = folder / f"kernel-{key.hexdigest()[:16]}.so"
     seal = library.with_suffix(".sha256")  # loading a truncated library kills the process
     if not (library.exists() and seal.exists() and seal.read_bytes() == _hash(library)):

@@ -40,7 +40,7 @@ from .planning import SEEN_SHARE
 log = logging.getLogger(__name__)
 
 _MAX_HEAT_SIDE = 256
-_SURROUND, _FAINT = 8.0, 0.5
+_SURROUND, _GLARE = 8.0, 4.0
 _MIN_FOR_ALL_SCORES = 8  # normal photos, from which the other scores learn what is usual
 _SMALL_DEFECT = 10  # pixels; a detector that misses larger ones says so, unless that was asked for
 
@@ -231,7 +231,7 @@ def _inspection_spec(
         members=members,
         hottest=HOTTEST,
         surround=_SURROUND,
-        faint=_FAINT,
+        glare=_GLARE,
         heat_size=(height, width),
         smallest_defect=math.ceil(round(SEEN_SHARE * own.optics.pixels_a_position(finest), 6)),
         distribution=read_json(run.result(SEARCH, PHOTO))["distribution"],

@@ -1,0 +1,70 @@
+"""DINOv2's blocks on ONNX Runtime, against the plain code."""
+
+import multiprocessing
+import pickle
+
+import pytest
+import torch
+
+from nni_nads import Detector, NadsError
+from nni_nads.views import engine
+from nni_nads.views.backbone import Backbone
+
+LOOSE = {"atol": 1e-4, "rtol": 1e-4}
+
+
+@pytest.fixture
+def blocks(toy_backbone):
+    blocks = Backbone(toy_backbone).trunk.blocks
+    for weights in blocks.buffers():
+        weights.normal_(0, 0.3)
+    return blocks
+
+
+def plain(blocks, x):
+    return [x := block(x) for block in blocks]
+
+
+def test_float32_gives_what_torch_does_and_runs_no_further(blocks):
+    x = torch.randn(3, 50, 16)
+    first, _, third = plain(blocks, x)
+    torch.testing.assert_close(engine.run_blocks(blocks, x, [0, 2], False), [first, third], **LOOSE)
+    blocks[1].ask = None
+    torch.testing.assert_close(engine.run_blocks(blocks, x, [0], False), [first], **LOOSE)
+
+
+def test_int8_is_close_and_the_same_in_any_batch(blocks):
+    x = torch.randn(3, 50, 16) * torch.tensor([1, 9, 0.1])[:, None, None]
+    (rough,), exact = engine.run_blocks(blocks, x, [1], True), plain(blocks, x)[1]
+    assert 1e-3 < (rough - exact).norm() / exact.norm() < 0.05
+    assert torch.equal(engine.run_blocks(blocks, x[2:], [1], True)[0], rough[2:])
+
+
+@pytest.mark.parametrize("home", ["damaged", "unwritable"])
+def test_the_kept_graph_is_only_a_shortcut(home, blocks, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    x = torch.randn(1, 5, 16)
+    expected = engine.run_blocks(blocks, x, [1], False)
+    (kept,) = tmp_path.glob("nni-nads/*")
+    kept.write_bytes(kept.read_bytes().replace(b"Add", b"Sub"))
+    if home == "unwritable":
+        monkeypatch.setenv("XDG_CACHE_HOME", str(kept))
+    copy = pickle.loads(pickle.dumps(blocks))
+    torch.testing.assert_close(engine.run_blocks(copy, x, [1], False), expected, atol=0, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_process_can_free_a_backbone(blocks):
+    held = [pickle.loads(pickle.dumps(blocks))]
+    engine._sessions[held[0]] = {"threaded": engine._session(held[0], (1,), False, 2)}
+    child = multiprocessing.get_context("fork").Process(target=held.clear, daemon=True)
+    child.start()
+    child.join(30)
+    assert child.exitcode == 0
+
+
+def test_int8_is_refused_where_it_would_do_nothing(toy_backbone, tiny):
+    with pytest.raises(NadsError, match="int8 is for DINOv2"):
+        Backbone(toy_backbone, precision="int8", by_library=True)
+    with pytest.raises(NadsError, match="int8 is for a backbone"):
+        Detector(precision="int8", **tiny).fit("digits:train@0-1")
