@@ -2,26 +2,18 @@
 
     python benchmarks/inspection.py ROOT WORK [--half report] [--methods nads fixed] [--seeds 0 1 2]
 
-Half of the test photos are for development and half for reporting, with each physical part on one
-side. `--groups` is a CSV of `file,tile` for the good photos; defective ones with near numbers in
-their names then count as one part. WORK keeps the backbone's features for all runs, so the times
-here are not those of a fit. Each run prints a JSON line.
+WORK keeps the backbone's features for all runs, so the times here are not those of a fit.
+Each run prints a JSON line.
 """
 
 import argparse
-import csv
 import json
-from collections import defaultdict
-from itertools import accumulate, pairwise, product
-from pathlib import Path
+from itertools import product
 from typing import Any
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 from feature_store import use_store
-from PIL import Image
-from sklearn.metrics import roc_auc_score
+from halves import add_arguments, halves, pixel_auroc, ranking
 
 from nni_nads import hardware
 from nni_nads.data.reader import open_data
@@ -30,7 +22,6 @@ from nni_nads.pipeline.run import Run
 from nni_nads.pipeline.stages import fit
 from nni_nads.settings import Settings
 
-NEAR = 400  # file numbers of one part lie closer than this
 METHODS: dict[str, dict[str, Any]] = {
     "nads": {},
     "fixed": {"strategy": "fixed"},
@@ -41,43 +32,9 @@ METHODS: dict[str, dict[str, Any]] = {
 }
 
 
-def parts_of(folder: Path, groups: dict[str, int]) -> list[list[Path]]:
-    paths = sorted(folder.iterdir())
-    if not groups:
-        return [[path] for path in paths]
-    if folder.name == "good":
-        labels = [groups[path.name] for path in paths]
-    else:
-        numbers = sorted((int(path.stem.rpartition("_")[2]), path) for path in paths)
-        paths = [path for _, path in numbers]
-        labels = list(accumulate((b - a > NEAR for (a, _), (b, _) in pairwise(numbers)), initial=0))
-    parts = defaultdict(list)
-    for label, path in zip(labels, paths, strict=True):
-        parts[label].append(path)
-    return [parts[label] for label in sorted(parts)]
-
-
-def pixel_auroc(root: Path, paths: list[Path], heat: list[torch.Tensor]) -> float:
-    """Over all pixels of all photos, good ones too; of those, every fourth each way."""
-    truths, heats = [], []
-    for path, own in zip(paths, heat, strict=True):
-        width, height = Image.open(path).size
-        mask = root / "ground_truth" / path.parent.name / f"{path.stem}_mask.png"
-        truth = (
-            np.array(Image.open(mask).convert("L")) if mask.exists() else np.zeros((height, width))
-        )
-        full = F.interpolate(own[None, None], (height, width), mode="bilinear")[0, 0]
-        truths.append(truth[::4, ::4].ravel() > 127)
-        heats.append(full[::4, ::4].flatten())
-    return roc_auc_score(np.concatenate(truths), torch.cat(heats))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("root", type=Path)
-    parser.add_argument("work", type=Path)
-    parser.add_argument("--groups", type=Path)
-    parser.add_argument("--half", choices=["development", "report"], default="development")
+    add_arguments(parser)
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=["nads"])
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--normal", type=int, help="fit on only so many good photos")
@@ -87,14 +44,7 @@ def main() -> None:
     hardware.keep_freed_memory()
     use_store(options.work / "features")
 
-    rows = csv.DictReader(options.groups.read_text().splitlines()) if options.groups else ()
-    groups = {row["file"]: int(row["tile"]) for row in rows}
-    kinds = [parts_of(folder, groups) for folder in sorted((options.root / "test").iterdir())]
-    own = int(options.half == "report")
-    tested = [path for parts in kinds for part in parts[own::2] for path in part]
-    others = [
-        part for parts in kinds for part in parts[1 - own :: 2] if part[0].parent.name != "good"
-    ]
+    tested, others = halves(options)
     is_bad = np.array([path.parent.name != "good" for path in tested])
 
     for seed, method in product(options.seeds, options.methods):
@@ -115,9 +65,7 @@ def main() -> None:
         detector = FittedDetector.load(run.folder)
         scored = detector.score(open_data(tested), heat=True)
         scores, threshold = scored.scores["default"], detector.threshold()
-        figures = {
-            "auroc": roc_auc_score(is_bad, scores),
-            "recall_at_5": np.mean(scores[is_bad] > np.quantile(scores[~is_bad], 0.95)),
+        figures = ranking(tested, scores) | {
             "recall": np.mean(scores[is_bad] > threshold),
             "false_alarms": np.mean(scores[~is_bad] > threshold),
             "pixel_auroc": pixel_auroc(options.root, tested, scored.heat),

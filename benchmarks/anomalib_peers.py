@@ -1,0 +1,102 @@
+"""anomalib's PatchCore or FastFlow on a set in the MVTec layout. Prints a JSON line.
+
+    python benchmarks/anomalib_peers.py ROOT WORK --model patchcore [--half report] [--normal 120]
+
+Run it in an environment that has anomalib and OpenVINO. The models' settings are anomalib's
+defaults. They see `--normal` good photos, one of each part first, as our default does. The model is
+left in WORK as ONNX, for benchmarks/serving.py, and is judged as OpenVINO runs that.
+"""
+
+import argparse
+import json
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+import openvino
+import torch
+from anomalib.models import Fastflow, Patchcore
+from anomalib.models.components.sampling import KCenterGreedy
+from halves import add_arguments, groups_of, halves, parts_of, pixel_auroc, ranking
+from PIL import Image
+from torch import Tensor, nn
+
+BATCH = 8
+
+
+def update_distances(self: KCenterGreedy, cluster_center: Tensor) -> None:
+    """anomalib's distances, by one product: its own way takes hours on a CPU."""
+    if self.min_distances is None:
+        self.squares = self.features.square().sum(1)
+        self.min_distances = torch.full((len(self.features), 1), torch.inf)
+    products = torch.addmv(self.squares, self.features, self.features[cluster_center], alpha=-2)
+    distances = (products + self.squares[cluster_center]).clamp_min(0).sqrt()
+    self.min_distances = torch.minimum(self.min_distances, distances[:, None])
+
+
+def fit_patchcore(module: Patchcore, images: Tensor, epochs: int) -> None:
+    KCenterGreedy.update_distances = update_distances
+    for batch in images.split(BATCH):
+        module.model.train()(batch)  # in this mode it collects patches
+    module.fit()
+
+
+def fit_fastflow(module: Fastflow, images: Tensor, epochs: int) -> None:
+    optimizer = module.configure_optimizers()
+    for _ in range(epochs):
+        for rows in torch.randperm(len(images)).split(BATCH):
+            optimizer.zero_grad()
+            module.loss(*module.model.train()(images[rows])).backward()
+            optimizer.step()
+
+
+MODELS = {"patchcore": (Patchcore, fit_patchcore), "fastflow": (Fastflow, fit_fastflow)}
+
+
+class ScoreAndHeat(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        found = self.model(images)
+        return found.pred_score, found.anomaly_map
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    add_arguments(parser)
+    parser.add_argument("--model", choices=MODELS, default="patchcore")
+    parser.add_argument("--normal", type=int, default=120)
+    parser.add_argument("--epochs", type=int, default=10, help="of FastFlow")
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    torch.manual_seed(options.seed)
+    np.random.seed(options.seed)  # noqa: NPY002 (anomalib's random projection draws from it)
+    kind, fit = MODELS[options.model]
+    module = kind()
+
+    def read(path: Path) -> Tensor:
+        pixels = torch.tensor(np.asarray(Image.open(path).convert("RGB"))).permute(2, 0, 1)
+        return module.pre_processor.transform(pixels[None] / 255)
+
+    rng = np.random.default_rng(options.seed)
+    parts = parts_of(options.root / "train/good", groups_of(options))
+    ranked = [(k, rng.random(), p) for part in parts for k, p in enumerate(rng.permutation(part))]
+    images = torch.cat([read(path) for *_, path in sorted(ranked)[: options.normal]])
+    fit(module, images, options.epochs)
+
+    path = options.work / f"{options.root.name}-{options.model}.onnx"
+    torch.onnx.export(ScoreAndHeat(module.model).eval(), (images[:1],), path, dynamo=False)
+    served, (tested, _) = openvino.compile_model(path, "CPU"), halves(options)
+    scores, heat = zip(*(served(read(own).numpy()).to_tuple() for own in tested), strict=True)
+    figures = ranking(tested, np.ravel(scores))
+    figures["pixel_auroc"] = pixel_auroc(
+        options.root, tested, [torch.tensor(h[0, 0]) for h in heat]
+    )
+    row = {"run": path.stem, "half": options.half, "anomalib": version("anomalib")}
+    print(json.dumps(row | {name: round(value, 4) for name, value in figures.items()}))
+
+
+if __name__ == "__main__":
+    main()

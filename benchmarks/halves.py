@@ -1,0 +1,86 @@
+"""The two halves of a set's test photos, and the figures on one. Imports nothing of the project.
+
+One half is for development and one for reporting, with each physical part on one side.
+"""
+
+import argparse
+import csv
+from collections import defaultdict
+from itertools import accumulate, pairwise
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from sklearn.metrics import roc_auc_score
+
+NEAR = 400  # file numbers of one part lie closer than this
+
+Part = list[Path]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("root", type=Path, help="in the MVTec layout")
+    parser.add_argument("work", type=Path)
+    parser.add_argument(
+        "--groups",
+        type=Path,
+        help="a CSV of file,tile for the good photos; defective ones with near numbers in their "
+        "names then count as one part",
+    )
+    parser.add_argument("--half", choices=["development", "report"], default="development")
+
+
+def halves(options: argparse.Namespace) -> tuple[list[Path], list[Part]]:
+    """The photos of the chosen half, and the defective parts of the other."""
+    groups = groups_of(options)
+    kinds = [parts_of(folder, groups) for folder in sorted((options.root / "test").iterdir())]
+    own = int(options.half == "report")
+    tested = [path for parts in kinds for part in parts[own::2] for path in part]
+    others = [part for parts in kinds for part in parts[1 - own :: 2]]
+    return tested, [part for part in others if part[0].parent.name != "good"]
+
+
+def groups_of(options: argparse.Namespace) -> dict[str, int]:
+    rows = csv.DictReader(options.groups.read_text().splitlines()) if options.groups else ()
+    return {row["file"]: int(row["tile"]) for row in rows}
+
+
+def parts_of(folder: Path, groups: dict[str, int]) -> list[list[Path]]:
+    paths = sorted(folder.iterdir())
+    if not groups:
+        return [[path] for path in paths]
+    if folder.name == "good":
+        labels = [groups[path.name] for path in paths]
+    else:
+        numbers = sorted((int(path.stem.rpartition("_")[2]), path) for path in paths)
+        paths = [path for _, path in numbers]
+        labels = list(accumulate((b - a > NEAR for (a, _), (b, _) in pairwise(numbers)), initial=0))
+    parts = defaultdict(list)
+    for label, path in zip(labels, paths, strict=True):
+        parts[label].append(path)
+    return [parts[label] for label in sorted(parts)]
+
+
+def ranking(paths: list[Path], scores: np.ndarray) -> dict[str, float]:
+    is_bad = np.array([path.parent.name != "good" for path in paths])
+    return {
+        "auroc": roc_auc_score(is_bad, scores),
+        "recall_at_5": np.mean(scores[is_bad] > np.quantile(scores[~is_bad], 0.95)),
+    }
+
+
+def pixel_auroc(root: Path, paths: list[Path], heat: list[torch.Tensor]) -> float:
+    """Over all pixels of all photos, good ones too; of those, every fourth each way."""
+    truths, heats = [], []
+    for path, own in zip(paths, heat, strict=True):
+        width, height = Image.open(path).size
+        mask = root / "ground_truth" / path.parent.name / f"{path.stem}_mask.png"
+        truth = (
+            np.array(Image.open(mask).convert("L")) if mask.exists() else np.zeros((height, width))
+        )
+        full = F.interpolate(own[None, None], (height, width), mode="bilinear")[0, 0]
+        truths.append(truth[::4, ::4].ravel() > 127)
+        heats.append(full[::4, ::4].flatten())
+    return roc_auc_score(np.concatenate(truths), torch.cat(heats))
