@@ -90,7 +90,11 @@ class DensityEstimation(LightningModule):
             report(-loss.item())
 
     def configure_optimizers(self) -> Any:
-        optimizer = self.recipe.build(self.parameters(), self.learning_rate, (0.9, 0.99))
+        is_mixed = self._trainer is not None and self.trainer.precision.endswith("-mixed")
+        # Under its mixed precision, Lightning refuses to clip the gradients of a fused optimiser.
+        is_adam = self.recipe.build is not Soap
+        build = torch.optim.Adam if is_mixed and is_adam else self.recipe.build
+        optimizer = build(self.parameters(), self.learning_rate, (0.9, 0.99))
         if self.decay_steps is None:
             return optimizer
         schedule = partial(_warm_up_and_decay, steps=self.decay_steps, fall=self.recipe.fall)

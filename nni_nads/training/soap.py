@@ -24,7 +24,9 @@ class Soap(torch.optim.Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None if closure is None else closure()
-        with torch.no_grad():
+        device = self.param_groups[0]["params"][0].device.type
+        # A manual step under Lightning's mixed precision comes with autocast still on.
+        with torch.no_grad(), torch.autocast(device, enabled=False):
             for group in self.param_groups:
                 by_shape = defaultdict(list)
                 for weight in group["params"]:
