@@ -8,10 +8,19 @@ if TYPE_CHECKING:
     from .estimator import Detector
     from .experiment.compare_tuner import CompareTuner
     from .experiment.tuner import NadsTuner
+    from .search.ensemble import Ensemble
     from .search.strategy import NADS
     from .training.evaluator import DensityEstimation
 
-__all__ = ["NADS", "CompareTuner", "DensityEstimation", "Detector", "NadsError", "NadsTuner"]
+__all__ = [
+    "NADS",
+    "CompareTuner",
+    "DensityEstimation",
+    "Detector",
+    "Ensemble",
+    "NadsError",
+    "NadsTuner",
+]
 
 # Imported on first use: scoring must not load NNI, and a tuner has ten seconds to connect.
 _HOMES = {
@@ -19,6 +28,7 @@ _HOMES = {
     "CompareTuner": ".experiment.compare_tuner",
     "DensityEstimation": ".training.evaluator",
     "Detector": ".estimator",
+    "Ensemble": ".search.ensemble",
     "NadsError": ".errors",
     "NadsTuner": ".experiment.tuner",
 }

@@ -27,7 +27,8 @@ def test_the_density_search_finds_the_true_curve(tmp_path):
     (script := tmp_path / "guide.py").write_text(blocks("python")[0])
     names = runpy.run_path(str(script))
     assert names["distribution"].probabilities["shape"]["step"] > 0.8
-    assert names["ensemble"][0](names["points"]).shape == (1024,)
+    on, off = names["ensemble"].predict(names["on_and_off_the_curve"]).waic
+    assert on == pytest.approx(-1.46, abs=0.3) and off < -50  # the true log-density is -1.46
 
 
 def test_a_flow_plugs_in_by_its_entry_point(tmp_path, monkeypatch, tiny):
@@ -45,6 +46,9 @@ def test_a_flow_plugs_in_by_its_entry_point(tmp_path, monkeypatch, tiny):
 
 
 def test_the_hub_example_learns():
-    strategy = runpy.run_path(str(ROOT / "examples/hub_classifier.py"))["search"](epochs=1)
+    example = runpy.run_path(str(ROOT / "examples/hub_classifier.py"))
+    strategy = example["search"](epochs=1)
     assert len(strategy.distribution.mode) == 6  # the edges of NAS-Bench-201's cell
-    assert strategy.oneshot_module.trainer.callback_metrics["mean"] > -2.8  # chance is -3.32 bits
+    assert strategy.oneshot_module.trainer.callback_metrics["mean"] > -2.8  # chance is -3 bits
+    accuracy, known, unknown = example["judge"](strategy.ensemble(members=2))
+    assert accuracy > 0.6 and known < unknown

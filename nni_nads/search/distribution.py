@@ -1,6 +1,7 @@
 """p(a): one independent categorical distribution for each choice of a model space."""
 
-from collections.abc import Mapping, Sequence
+import heapq
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -32,7 +33,7 @@ class ArchitectureDistribution:
         """label -> candidate -> probability. A list of inputs is keyed as a tuple."""
         return {
             label: {
-                tuple(value) if isinstance(value, list) else value: probability
+                _as_key(value): probability
                 for value, probability in zip(
                     self.values[label], choice.probs.tolist(), strict=True
                 )
@@ -44,6 +45,37 @@ class ArchitectureDistribution:
     def mode(self) -> Architecture:
         """The likeliest architecture."""
         return {label: self.values[label][int(c.mode)] for label, c in self._choices.items()}
+
+    def ranked(
+        self, used_by: Callable[[Architecture], Iterable[str]] = list
+    ) -> Iterator[Architecture]:
+        """All architectures, the likeliest first.
+
+        `used_by` names the labels that have an effect in an architecture. Of those that differ
+        only in other labels, such as a block beyond the chosen depth, the likeliest stands for all.
+        """
+        ordered = {
+            label: sorted(
+                zip(c.logits.tolist(), self.values[label], strict=True), key=lambda pair: -pair[0]
+            )
+            for label, c in self._choices.items()
+        }
+        queue, seen = [(0.0, (0,) * len(ordered))], set()
+        while queue:
+            cost, state = heapq.heappop(queue)
+            ranks = dict(zip(ordered, state, strict=True))
+            architecture = {label: ordered[label][rank][1] for label, rank in ranks.items()}
+            used = frozenset((label, ranks[label]) for label in used_by(architecture))
+            if used in seen:
+                continue
+            seen.add(used)
+            yield architecture
+            for label, rank in used:
+                if rank + 1 < len(ordered[label]):
+                    loss = ordered[label][rank][0] - ordered[label][rank + 1][0]
+                    heapq.heappush(
+                        queue, (cost + loss, tuple((ranks | {label: rank + 1}).values()))
+                    )
 
     def sample(self, generator: torch.Generator | None = None) -> Architecture:
         return {
@@ -81,3 +113,9 @@ class ArchitectureDistribution:
 
     def __repr__(self) -> str:
         return f"ArchitectureDistribution(choices={len(self.values)}, entropy={self.entropy():.2f})"
+
+
+def _as_key(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return tuple(map(_as_key, value))
+    return value if isinstance(value, Hashable) else repr(value)

@@ -11,16 +11,29 @@ with warnings.catch_warnings():
     # isort: split
     from nni.nas.evaluator.pytorch import Lightning, LightningModule, Trainer
     from nni.nas.evaluator.pytorch.lightning import SupervisedLearningModule
-    from nni.nas.nn.pytorch import ChosenInputs, InputChoice, LayerChoice
+    from nni.nas.nn.pytorch import (
+        Cell,
+        ChosenInputs,
+        InputChoice,
+        LayerChoice,
+        ModelSpace,
+        MutableModule,
+        ParametrizedModule,
+        Repeat,
+    )
+    from nni.nas.nn.pytorch.cell import create_cell_op_candidates, preprocess_cell_inputs
     from nni.nas.oneshot.pytorch.base_lightning import BaseOneShotLightningModule
     from nni.nas.oneshot.pytorch.strategy import OneShotStrategy
     from nni.nas.oneshot.pytorch.supermodule.base import BaseSuperNetModule
     from nni.nas.oneshot.pytorch.supermodule.differentiable import DifferentiableMixedLayer
+    from nni.nas.oneshot.pytorch.supermodule.operation import MixedOperationSamplingPolicy
+    from nni.nas.space import model_context
 
 __all__ = [
     "DARTS",
     "BaseOneShotLightningModule",
     "BaseSuperNetModule",
+    "Cell",
     "ChosenInputs",
     "DifferentiableMixedLayer",
     "GumbelDARTS",
@@ -28,9 +41,17 @@ __all__ = [
     "LayerChoice",
     "Lightning",
     "LightningModule",
+    "MixedOperationSamplingPolicy",
+    "ModelSpace",
+    "MutableModule",
     "OneShotStrategy",
+    "ParametrizedModule",
+    "Repeat",
     "SupervisedLearningModule",
     "Trainer",
+    "create_cell_op_candidates",
+    "model_context",
+    "preprocess_cell_inputs",
 ]
 
 # A one-shot `NasExperiment` says this ten times about its own default.

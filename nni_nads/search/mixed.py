@@ -1,22 +1,38 @@
 """The layers that stand in for NNI's choices during a search: equation 2, for M draws at once.
 
-The examples of draw m are rows m * B to (m + 1) * B of the batch.
+The examples of draw m are rows m * B to (m + 1) * B of the batch. A choice whose candidates have no
+weighted sum, such as a width, is drawn *whole*: each draw takes one candidate, in its own pass.
 """
 
-from collections.abc import Callable, Sequence
-from itertools import islice
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from nni.mutable import Mutable
+from nni.mutable import CategoricalMultiple, Mutable
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map
 
 from ..errors import NadsError
 from ..mixture import Mixture, mixture_of
 from .host import BaseSuperNetModule, ChosenInputs, InputChoice, LayerChoice
 
-MAX_CANDIDATES = 1024
+MAX_CANDIDATES = 2**16
+MAX_BLENDED = 1024  # a choice of more candidates is drawn whole
+
+
+class UnblendableError(NadsError):
+    """A choice turned out to need whole draws."""
+
+    def __init__(self, label: str, reason: str) -> None:
+        super().__init__(label, reason)
+        self.label, self.reason = label, reason
+
+    def __str__(self) -> str:
+        return (
+            f"The choice {self.label!r} {self.reason}, so the draws cannot share a batch. "
+            "Use NADS(batched=False)."
+        )
 
 
 class Draws(NamedTuple):
@@ -28,49 +44,81 @@ class Draws(NamedTuple):
 
 
 def candidate_values(choice: Mutable) -> list[Any]:
-    values = list(islice(choice.grid(), MAX_CANDIDATES + 1))
-    if len(values) > MAX_CANDIDATES:
-        raise NadsError(f"NADS takes at most {MAX_CANDIDATES} candidates a choice: {choice}.")
-    return values
+    if isinstance(choice, CategoricalMultiple):
+        size, chosen = len(choice.values), choice.n_chosen
+        if (2**size if chosen is None else math.comb(size, chosen)) > MAX_CANDIDATES:
+            raise NadsError(f"NADS takes at most {MAX_CANDIDATES} sets a choice: {choice}.")
+    return list(choice.grid())
 
 
-class MixedChoice(BaseSuperNetModule):
+class Mixed(BaseSuperNetModule):
+    def resample(self, memo: dict[str, Any]) -> dict[str, Any]:
+        return {}  # the strategy draws for all layers at once
+
+
+class MixedChoice(Mixed):
     """Runs the `draws` that the strategy lends it for a step, or else its likeliest value."""
 
     label: str
     draws: Draws | None = None
     likeliest = 0
 
-    def resample(self, memo: dict[str, Any]) -> dict[str, Any]:
-        return {}  # the strategy draws for all layers at once
+    @property
+    def sole(self) -> int | None:
+        """The candidate that the whole batch runs, if there is one."""
+        if self.draws is None:
+            return self.likeliest
+        hard = self.draws.hard
+        return hard[0] if hard is not None and len(hard) == 1 else None
 
     def _mix(self, run: Callable[..., Any], *inputs: Any) -> Any:
         """Weigh `run(k, *inputs)` over the candidates k. This plain sum is the specification."""
-        if self.draws is None:
-            return run(self.likeliest, *inputs)
-        weights = self.draws.weights
+        if self.sole is not None:
+            return run(self.sole, *inputs)
+        assert self.draws is not None
+        weights, versions = self.draws.weights, _versions(inputs)
         outputs = [run(k, *inputs) for k in self.draws.candidates]
+        if _versions(inputs) != versions:
+            raise UnblendableError(self.label, "changes its input in place")
         # Choosing no input at all gives None, which adds nothing.
         columns = [k for k, output in enumerate(outputs) if output is not None]
+        outputs = self._alike([outputs[k] for k in columns])
 
         def weighted_sum(*tensors: Tensor) -> Tensor:
             terms = (
                 self._by_draw(tensor) * weights[:, k].view(-1, *[1] * tensor.ndim).to(tensor.dtype)
                 for k, tensor in zip(columns, tensors, strict=True)
             )
-            return sum(terms, next(terms)).flatten(0, 1)
+            return sum(terms, next(terms)).reshape_as(tensors[0])
 
-        return tree_map(weighted_sum, *(outputs[k] for k in columns)) if columns else None
+        if not all(leaf.is_floating_point() for leaf in tree_leaves(outputs)):
+            raise UnblendableError(self.label, "gives other than real numbers")
+        return tree_map(weighted_sum, *outputs) if outputs else None
+
+    def _alike(self, outputs: list[Any]) -> list[Any]:
+        """Only tensors of one shape can be summed or joined. Broadcasting would hide the fault."""
+        layouts = []
+        for leaves, structure in map(tree_flatten, outputs):
+            if not all(map(torch.is_tensor, leaves)):
+                raise UnblendableError(self.label, "gives other than tensors")
+            layouts.append((structure, [leaf.shape for leaf in leaves]))
+        if any(layout != layouts[0] for layout in layouts[1:]):
+            raise UnblendableError(self.label, "has candidates of different shapes")
+        return outputs
 
     def _by_draw(self, tensor: Tensor) -> Tensor:
         assert self.draws is not None
         count = len(self.draws.weights)
-        if len(tensor) % count:
-            raise NadsError(
-                f"The choice {self.label!r} does not keep the batch as its first dimension, so "
-                "the draws cannot share a batch. Use NADS(batched=False)."
-            )
+        if count == 1:
+            return tensor[None]
+        if not tensor.ndim or len(tensor) % count:
+            raise UnblendableError(self.label, "does not keep the batch as its first dimension")
         return tensor.unflatten(0, (count, -1))
+
+
+def _versions(inputs: Any) -> list[int]:
+    """torch counts the changes that are made to a tensor in place."""
+    return [leaf._version for leaf in tree_leaves(inputs) if torch.is_tensor(leaf)]
 
 
 class MixedLayer(LayerChoice, MixedChoice):
@@ -84,9 +132,10 @@ class MixedLayer(LayerChoice, MixedChoice):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         takes_one_tensor = not kwargs and len(args) == 1 and torch.is_tensor(args[0])
-        if self.draws is not None and self.draws.hard is not None and takes_one_tensor:
+        if self.draws and self.draws.hard and self.sole is None and takes_one_tensor:
             parts = zip(self.draws.hard, self._by_draw(args[0]), strict=True)
-            return tree_map(lambda *ys: torch.cat(ys), *(self._run(k, part) for k, part in parts))
+            outputs = self._alike([self._run(k, part) for k, part in parts])
+            return tree_map(lambda *ys: torch.cat(ys), *outputs)
         return self._mix(lambda k, *inputs: self._run(k, *inputs, **kwargs), *args)
 
     def _run(self, k: int, *args: Any, **kwargs: Any) -> Any:
@@ -107,7 +156,7 @@ class MixedInput(InputChoice, MixedChoice):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.subsets = [ChosenInputs(v, self.reduction) for v in candidate_values(self.choice)]
+        self.subsets = candidate_values(self.choice)
 
     @classmethod
     def mutate(cls, module: nn.Module, name: str, memo: Any, mutate_kwargs: Any) -> Any:
@@ -116,4 +165,33 @@ class MixedInput(InputChoice, MixedChoice):
         return None
 
     def forward(self, candidate_inputs: list[Tensor]) -> Any:
-        return self._mix(lambda k, inputs: self.subsets[k](inputs), candidate_inputs)
+        return self._mix(self._run, candidate_inputs)
+
+    def _run(self, k: int, inputs: list[Tensor]) -> Any:
+        return ChosenInputs._tensor_reduction(self.reduction, [inputs[i] for i in self.subsets[k]])
+
+
+class Dial(MixedChoice):
+    """A choice that its owner reads as a value, and that is therefore drawn whole."""
+
+    def __init__(self, label: str, choice: Mutable) -> None:
+        super().__init__()
+        self.label, self.values = label, candidate_values(choice)
+
+    @property
+    def value(self) -> Any:
+        if len(self.values) == 1:
+            return self.values[0]
+        if self.sole is None:
+            raise UnblendableError(self.label, "sets a size")
+        return self.values[self.sole]
+
+
+class Dials(nn.ModuleList):
+    def __init__(self, choices: Mapping[str, Mutable]) -> None:
+        super().__init__([Dial(label, choice) for label, choice in choices.items()])
+        self.labels = list(choices)
+
+    def read(self) -> dict[str, Any]:
+        dials: list[Any] = list(self)
+        return {dial.label: dial.value for dial in dials}

@@ -1,6 +1,6 @@
 """The learnable logits of p(a), and the draws that a search step takes from them."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -56,13 +56,18 @@ class ArchitectureSampler(nn.Module):
             draws[label] = Draws(used, row if all(possible) else row[:, used])
         return draws
 
-    def discrete(self, count: int) -> tuple[dict[str, Draws], Tensor]:
-        """`count` architectures from p(a) itself, and the log-probability of each."""
-        log_p = self.log_probabilities()
+    def discrete(
+        self, count: int, only: Container[str] | None = None
+    ) -> tuple[dict[str, Draws], Tensor]:
+        """`count` draws from p(a) itself, of all labels or `only` some, and each one's log p."""
+        labels, log_p = list(self.values), self.log_probabilities()
+        if only is not None:
+            log_p = log_p[[row for row, label in enumerate(labels) if label in only]]
+            labels = [label for label in labels if label in only]
         chosen = torch.multinomial(log_p.detach().exp(), count, replacement=True)
         one_hot = F.one_hot(chosen, log_p.shape[1]).to(log_p.dtype)
         draws = {}
-        for label, row, hard in zip(self.values, one_hot, chosen.tolist(), strict=True):
+        for label, row, hard in zip(labels, one_hot, chosen.tolist(), strict=True):
             used = sorted(set(hard))
             draws[label] = Draws(used, row[:, used], hard)
         return draws, log_p.gather(1, chosen).sum(0)
@@ -71,7 +76,9 @@ class ArchitectureSampler(nn.Module):
 def single(draws: Mapping[str, Draws], m: int) -> dict[str, Draws]:
     """The m-th architecture alone."""
     return {
-        label: Draws(used, weights[m : m + 1], hard and hard[m : m + 1])
+        label: Draws([hard[m]], weights.new_ones(1, 1), [hard[m]])
+        if hard
+        else Draws(used, weights[m : m + 1])
         for label, (used, weights, hard) in draws.items()
     }
 

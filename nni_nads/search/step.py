@@ -1,26 +1,29 @@
 """One step of the search: draw M architectures, and raise WAIC in weights and logits together."""
 
+import logging
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, Literal
 
 import torch
-from lightning_utilities import apply_to_collection
 from pydantic import Field
 from pydantic.dataclasses import dataclass
 from torch import Tensor
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..errors import NadsError
 from ..settings import Unit
 from ..waic import moments, nats_per, waic
+from .batching import can_share_a_pass, copies, recomputes
 from .distribution import Architecture
 from .host import BaseOneShotLightningModule, LightningModule
 from .likelihood import finite, log_likelihood_of
-from .mixed import Draws, MixedChoice
+from .mixed import MAX_BLENDED, Dial, Draws, MixedChoice, MixedInput, UnblendableError
 from .sampler import ArchitectureSampler, lent, single
+from .schedule import check_schedule, progress_of
 
 Estimator = Literal["relaxed", "hard"]
+
+_logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ class SearchOptions:
     warmup: float = Field(ge=0, le=1)
     entropy_floor: float = Field(ge=0)
     prune_below: float = Field(ge=0, lt=1)
+    log_prob_every_n_step: int = Field(10, ge=1)
 
 
 class NadsModule(BaseOneShotLightningModule):
@@ -49,33 +53,34 @@ class NadsModule(BaseOneShotLightningModule):
         log_likelihood_of(evaluator)  # refuses an unfit evaluator before any training
         self.sampler = sampler
         self.options = options
+        self._batched = options.batched  # None until the first batch decides
+        self._warming_up = False
+
+    def on_train_start(self) -> None:
+        check_schedule(self.trainer, self.options.warmup)
+        super().on_train_start()
 
     def training_step(self, batch: Any, batch_idx: int) -> dict[str, Tensor]:
-        options, progress = self.options, self._progress()
+        options, progress = self.options, progress_of(self.trainer)
         cooling = options.final_temperature / options.temperature
         temperature = options.temperature * cooling**progress
-        if options.estimator == "relaxed":
-            draws, log_probs = self.sampler.relaxed(options.samples, temperature), None
-        else:
-            draws, log_probs = self.sampler.discrete(options.samples)
+        self._warming_up = progress < options.warmup
 
-        logit_optimizer: Any = self.architecture_optimizers()
-        logit_optimizer.zero_grad()
+        self.sampler.zero_grad()
+        draws, log_probs, log_likelihoods = self._draw_and_run(batch, temperature)
+        log_likelihoods = log_likelihoods / self._nats_per_unit(batch)
+        objective = waic(log_likelihoods, options.variance_weight).mean()
+        entropy = self.sampler.entropy()
+        loss = -finite(objective) + (options.entropy_floor - entropy).relu()
+        if log_probs is not None:
+            loss = loss - score_function(log_likelihoods, log_probs, options.variance_weight)
         with lent(draws, self._layers):  # a model that recomputes needs them on the way back too
-            log_likelihoods = self.log_likelihoods(batch, draws) / self._nats_per_unit(batch)
-            objective = waic(log_likelihoods, options.variance_weight).mean()
-            entropy = self.sampler.entropy()
-            loss = -finite(objective) + (options.entropy_floor - entropy).relu()
-            if log_probs is not None:
-                loss = loss - score_function(log_likelihoods, log_probs, options.variance_weight)
-            self.advance_optimization(loss, batch_idx, options.gradient_clip_val)
-        if progress < options.warmup:
-            logit_optimizer.zero_grad()
-        logit_optimizer.step()
-        self.advance_lr_schedulers(batch_idx)
+            self._descend(loss, batch_idx)
         if options.prune_below:
             self.sampler.prune(options.prune_below)
 
+        if self.loggers and batch_idx % options.log_prob_every_n_step == 0:
+            self.log_probs(self._logged_probabilities())
         mean, variance = moments(log_likelihoods.detach())
         figures = {
             "waic": objective.detach(),
@@ -87,27 +92,87 @@ class NadsModule(BaseOneShotLightningModule):
         self.log_dict(figures)
         return {"loss": -figures["waic"], **figures}
 
+    def _draw_and_run(
+        self, batch: Any, temperature: float
+    ) -> tuple[dict[str, Draws], Tensor | None, Tensor]:
+        """The draws, the log-probabilities of their discrete part, and the log-likelihoods.
+
+        Only running a choice shows whether its candidates can be blended. If they cannot, it is
+        drawn whole from then on.
+        """
+        while True:
+            draws, log_probs = self._draw(temperature)
+            try:
+                return draws, log_probs, self.log_likelihoods(batch, draws)
+            except UnblendableError as error:
+                if self.options.batched or error.label in self._whole:
+                    raise
+                self._whole.add(error.label)
+                self._batched = False
+
+    def _draw(self, temperature: float) -> tuple[dict[str, Draws], Tensor | None]:
+        count = self.options.samples
+        if self.options.estimator == "hard":
+            return self.sampler.discrete(count)
+        draws = self.sampler.relaxed(count, temperature)
+        if not self._whole:
+            return draws, None
+        whole, log_probs = self.sampler.discrete(count, only=self._whole)
+        return draws | whole, log_probs
+
     def log_likelihoods(self, batch: Any, draws: Mapping[str, Draws]) -> Tensor:
         """log p(x | a_m) for every draw and example, of shape (M, batch)."""
-        log_likelihood = log_likelihood_of(self.training_module)
         count = len(next(iter(draws.values())).weights)
+        if self._batched is None:
+            with lent(single(draws, 0), self._layers):
+                self._batched = not self._whole and can_share_a_pass(self.training_module, batch)
         if self._batched:
-            with lent(draws, self._layers):
-                copies = apply_to_collection(batch, Tensor, lambda x: torch.cat([x] * count))
-                return log_likelihood(copies).view(count, -1)
-        # Such a module runs again on the way back, when each pass's own draw is no longer lent.
-        if any(getattr(module, "recompute", False) is True for module in self.modules()):
+            return self._run(copies(batch, count), draws).view(count, -1)
+        if recomputes(self):
             raise NadsError("A model that recomputes its activations needs NADS(batched=True).")
-        rows = []
-        for m in range(count):
-            with lent(single(draws, m), self._layers):
-                rows.append(log_likelihood(batch))
-        return torch.stack(rows)
+        return torch.stack([self._run(batch, single(draws, m)) for m in range(count)])
+
+    def _run(self, batch: Any, draws: Mapping[str, Draws]) -> Tensor:
+        try:
+            with lent(draws, self._layers):
+                values = log_likelihood_of(self.training_module)(batch)
+        except RuntimeError as error:
+            drawn = {
+                label: self.sampler.values[label][draws[label].candidates[0]]
+                for label in sorted(self._whole)
+            }
+            if not drawn or isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise NadsError(f"The model space does not run with {drawn}: {error}") from error
+        # Half precision would round the differences between the draws away.
+        return values.to(torch.promote_types(values.dtype, torch.float32))
+
+    def _descend(self, loss: Tensor, batch_idx: int) -> None:
+        """One step of the weights, and one of the logits."""
+        scaler = getattr(self.trainer.precision_plugin, "scaler", None)
+        scale = scaler.get_scale() if scaler else 1.0
+        clip, logits = self.options.gradient_clip_val, self.sampler.logits
+        logit_optimizer: Any = self.architecture_optimizers()
+        # Lightning leaves autocast on for all of a manual step.
+        with torch.autocast(self.device.type, enabled=False):
+            # NNI clips before the scaler of 16-mixed has divided by its scale.
+            self.advance_optimization(loss, batch_idx, clip and clip * scale)
+            if self._warming_up:
+                # Lightning counts the step, and the scaler refuses one without any gradient.
+                logits.grad = torch.zeros_like(logits)
+            elif scaler and logits.grad is not None:
+                logits.grad *= scaler.get_scale() / scale  # the weights' step may have changed it
+            logit_optimizer.step()
+        if self._warming_up:
+            logit_optimizer.optimizer.state.clear()
+        self.advance_lr_schedulers(batch_idx)
 
     def configure_architecture_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.Adam(self.sampler.parameters(), self.options.arc_learning_rate)
 
     def on_train_end(self) -> None:
+        if self._warming_up and self.options.warmup < 1:
+            _logger.warning("The search stopped within its warm-up, so p(a) is still uniform.")
         self._settle()
         super().on_train_end()
 
@@ -130,22 +195,30 @@ class NadsModule(BaseOneShotLightningModule):
         return [module for module in self.modules() if isinstance(module, MixedChoice)]
 
     @cached_property
-    def _batched(self) -> bool:
-        if self.options.batched is not None:
-            return self.options.batched
-        # Batch statistics would let one draw's activations leak into another's.
-        return not any(isinstance(module, _BatchNorm) for module in self.modules())
+    def _whole(self) -> set[str]:
+        """The labels whose candidates are never blended."""
+        values = self.sampler.values
+        return {
+            layer.label
+            for layer in self._layers
+            if len(values[layer.label]) > (1 if isinstance(layer, Dial) else MAX_BLENDED)
+        }
+
+    def _logged_probabilities(self) -> dict[str, dict[Any, float]]:
+        """As DARTS logs them: an `InputChoice` by input, here the chance that it is chosen."""
+        probabilities = self.export_probs()
+        inputs = {m.label: m.n_candidates for m in self._layers if isinstance(m, MixedInput)}
+        return probabilities | {
+            label: {
+                i: sum(p for chosen, p in probabilities[label].items() if i in chosen)
+                for i in range(count)
+            }
+            for label, count in inputs.items()
+        }
 
     def _nats_per_unit(self, batch: Any) -> float:
         dimensions: Any = getattr(self.training_module, "dimensions", None)
         return nats_per(self.options.unit, dimensions(batch) if dimensions else 1)
-
-    def _progress(self) -> float:
-        """From 0 to 1. Lightning counts a step for each of the two optimisers."""
-        trainer = self.trainer
-        limits = [trainer.max_steps, 2 * (trainer.max_epochs or -1) * trainer.num_training_batches]
-        total = min((limit for limit in limits if limit > 0), default=float("inf"))
-        return min(1.0, trainer.global_step / max(1, total - 2))
 
 
 def score_function(log_likelihoods: Tensor, log_probs: Tensor, penalty: float) -> Tensor:

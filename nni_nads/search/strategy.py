@@ -1,46 +1,56 @@
 """`NADS`, as NNI sees it."""
 
+from collections.abc import Iterator
+from functools import partial
+from itertools import islice
+from numbers import Integral
 from typing import Any
+
+import torch
 
 from ..errors import NadsError
 from ..settings import Unit
 from .distribution import ArchitectureDistribution
-from .host import LightningModule, OneShotStrategy
-from .mixed import MixedChoice, MixedInput, MixedLayer, candidate_values
+from .ensemble import Ensemble
+from .host import Lightning, LightningModule
+from .recipe import Recipe
 from .sampler import ArchitectureSampler
 from .step import Estimator, NadsModule, SearchOptions
+from .supernet import Mutation, Supernet, used_labels
 
 
-class NADS(OneShotStrategy):
+class NADS(Mutation):
     """Neural architecture distribution search: a one-shot strategy that learns p(a).
 
     Each step draws M architectures that share weights, and maximises the batch mean of
 
         WAIC(x) = mean_m log p(x | a_m) - variance_weight * var_m log p(x | a_m).
 
-    It searches any model space of `LayerChoice` and `InputChoice`. The evaluator is NNI's
+    It searches layers, inputs, cells, depths and layers' arguments. The evaluator is NNI's
     `Classification`, or a module with `log_likelihood(batch)` such as `DensityEstimation`.
 
     >>> strategy = NADS(samples=4)
     >>> NasExperiment(space, evaluator, strategy).run()  # doctest: +SKIP
-    >>> space.freeze(strategy.distribution.sample())  # doctest: +SKIP
+    >>> strategy.ensemble(members=5).predict(x).uncertainty  # doctest: +SKIP
 
     Args:
         samples: M, the architectures drawn in each step.
         temperature: Of the Gumbel-softmax, at the start.
         final_temperature: Where geometric annealing ends. None keeps `temperature`.
-        variance_weight: The lambda of WAIC.
-        unit: Of the log-likelihood in WAIC. The dimensions are the evaluator's
-            `dimensions(batch)`, or one if it has no such method.
+        variance_weight: The lambda of WAIC; by default 1.
+        unit: Of the log-likelihood in WAIC: "nats", or by default "bits_per_dim". The dimensions
+            are the evaluator's `dimensions(batch)`, or one if it has no such method.
         arc_learning_rate: Adam's rate for the logits.
         warmup: The share of the search in which only the weights learn.
         entropy_floor: A choice's mean entropy, in nats, below which the logits are pushed back.
         estimator: "relaxed" is the paper's. "hard" runs only the drawn candidates, and moves the
-            logits by a score-function gradient.
+            logits by a score-function gradient. Sizes and depths are always drawn that way.
         prune_below: Candidates whose probability falls below this stop being run.
-        batched: Whether the draws share one pass. By default they do, unless the space has batch
-            normalisation.
-        gradient_clip_val: The largest norm of the weights' gradient.
+        batched: Whether the draws share one pass. By default they do where the space allows it.
+        gradient_clip_val: The largest norm of the weights' gradient, in the members too.
+        log_prob_every_n_step: How often the trainer's logger is given the probabilities.
+        search_lambda, search_unit: The names that a run's settings have for `variance_weight` and
+            `unit`.
     """
 
     def __init__(
@@ -49,8 +59,8 @@ class NADS(OneShotStrategy):
         *,
         temperature: float = 1.5,
         final_temperature: float | None = None,
-        variance_weight: float = 1.0,
-        unit: Unit = "bits_per_dim",
+        variance_weight: float | None = None,
+        unit: Unit | None = None,
         arc_learning_rate: float = 0.03,
         warmup: float = 0.0,
         entropy_floor: float = 0.0,
@@ -58,6 +68,9 @@ class NADS(OneShotStrategy):
         prune_below: float = 0.0,
         batched: bool | None = None,
         gradient_clip_val: float | None = None,
+        log_prob_every_n_step: int = 10,
+        search_lambda: float | None = None,
+        search_unit: Unit | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -65,8 +78,10 @@ class NADS(OneShotStrategy):
             samples=samples,
             temperature=temperature,
             final_temperature=temperature if final_temperature is None else final_temperature,
-            variance_weight=variance_weight,
-            unit=unit,
+            variance_weight=_either(
+                1.0, variance_weight=variance_weight, search_lambda=search_lambda
+            ),
+            unit=_either("bits_per_dim", unit=unit, search_unit=search_unit),
             arc_learning_rate=arc_learning_rate,
             warmup=warmup,
             entropy_floor=entropy_floor,
@@ -74,8 +89,12 @@ class NADS(OneShotStrategy):
             prune_below=prune_below,
             batched=batched,
             gradient_clip_val=gradient_clip_val,
+            log_prob_every_n_step=log_prob_every_n_step,
         )
         self._sampler: ArchitectureSampler | None = None
+        self._supernet: Supernet | None = None
+        self._module: NadsModule | None = None
+        self._recipe: Recipe | None = None
 
     @property
     def distribution(self) -> ArchitectureDistribution:
@@ -84,25 +103,74 @@ class NADS(OneShotStrategy):
             raise NadsError("NADS has no distribution before it is run on a model space.")
         return self._sampler.distribution()
 
-    def default_mutation_hooks(self) -> list[Any]:
-        return [MixedLayer.mutate, MixedInput.mutate]
+    def ensemble(
+        self,
+        members: int = 5,
+        *,
+        warm_start: bool = True,
+        evaluator: Lightning | None = None,
+        seed: int = 0,
+    ) -> Ensemble:
+        """Draw architectures from p(a), and train each as the evaluator trains any model.
+
+        Args:
+            members: How many to draw. The draws are independent, so some may be the same.
+            warm_start: Whether members start from the search's shared weights, or afresh.
+            evaluator: Another than the search's, to train for longer or on other data.
+            seed: Decides the draws, the fresh weights and the order of the batches.
+        """
+        if not isinstance(members, Integral) or members < 1:
+            raise NadsError(
+                f"An ensemble needs a whole number of members above 0, not {members!r}."
+            )
+        if self._module is None or self._supernet is None or self._module._trainer is None:
+            raise NadsError("NADS has no ensemble before it is run on a model space.")
+        recipe = self._recipe
+        if evaluator is not None and not (recipe and recipe.is_of(evaluator)):
+            recipe = Recipe(evaluator)
+        if recipe is None:
+            raise NadsError(
+                "This search ran outside a NasExperiment. Pass ensemble(evaluator=...)."
+            )
+
+        generator, distribution = torch.Generator().manual_seed(seed), self.distribution
+        architectures, trained = [], []
+        for _ in range(members):
+            architectures.append(distribution.sample(generator))
+            with torch.random.fork_rng(range(torch.cuda.device_count())):
+                torch.manual_seed(int(torch.randint(2**62, (), generator=generator)))
+                start = self._supernet.inheriting if warm_start else self._supernet.fresh
+                searched = self._module.training_module if warm_start else None
+                clip = self.options.gradient_clip_val
+                trained.append(recipe.train(start(architectures[-1]), clip, searched))
+        return Ensemble(trained, architectures, distribution.values)
+
+    def list_models(self, sort: bool = True, limit: int | None = 1) -> Iterator[Any]:
+        """The `limit` likeliest architectures that are different models, the likeliest first."""
+        ranked = self.distribution.ranked(partial(used_labels, self.supernet))
+        return map(self.model_space.freeze, islice(ranked, 1 if limit is None else limit))
 
     def mutate_model(self, model: Any) -> Any:
-        model = super().mutate_model(model)
-        values = {label: candidate_values(choice) for label, choice in model.simplify().items()}
-        mixed = {layer.label for layer in model.modules() if isinstance(layer, MixedChoice)}
-        if others := [label for label in values if label not in mixed and len(values[label]) > 1]:
-            raise NadsError(
-                f"NADS searches LayerChoice and InputChoice only. Fix these to one value: {others}."
-            )
-        if not mixed:
-            raise NadsError("The model space has no LayerChoice or InputChoice to search.")
-        self._sampler = ArchitectureSampler(values)
+        self._supernet = Supernet(model, super().mutate_model)
+        self._sampler = ArchitectureSampler(self._supernet.values)
         return model
+
+    def _initialize(self, model_space: Any, engine: Any) -> Any:
+        if isinstance(model_space.evaluator, Lightning):  # or else NNI refuses it
+            self._recipe = Recipe(model_space.evaluator)
+        return super()._initialize(model_space, engine)
 
     def configure_oneshot_module(self, training_module: LightningModule) -> NadsModule:
         assert self._sampler is not None, "mutate_model comes first"
-        return NadsModule(training_module, self._sampler, self.options)
+        self._module = NadsModule(training_module, self._sampler, self.options)
+        return self._module
 
     def val_dataloader(self, train_dataloader_fn: Any, val_dataloader_fn: Any) -> None:
         return None  # like DARTS, the search never validates
+
+
+def _either(default: Any, **spellings: Any) -> Any:
+    given = [value for value in spellings.values() if value is not None]
+    if len(given) > 1:
+        raise NadsError(f"{' and '.join(spellings)} are the same argument. Give one of them.")
+    return given[0] if given else default

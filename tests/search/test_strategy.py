@@ -1,11 +1,9 @@
 """NADS inside NNI's own `NasExperiment`, on spaces with a known answer."""
 
-import nni
 import pytest
 import torch
 from nni.nas.evaluator.pytorch import Classification, DataLoader, Lightning, Regression, Trainer
-from nni.nas.experiment import NasExperiment
-from nni.nas.nn.pytorch import InputChoice, LayerChoice, ModelSpace, MutableLinear
+from nni.nas.nn.pytorch import InputChoice, LayerChoice, ModelSpace
 from nni.nas.strategy import DARTS
 from torch import nn
 from torch.utils.data import TensorDataset
@@ -43,21 +41,6 @@ def density(x, epochs, module=None):
     loader = DataLoader(TensorDataset(x), batch_size=16)
     trainer = Trainer(max_epochs=epochs, accelerator="cpu", **QUIET)
     return Lightning(module or DensityEstimation(), trainer, loader, loader)
-
-
-@pytest.fixture
-def search(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path))
-
-    def run(space, evaluator, strategy):
-        experiment = NasExperiment(space, evaluator, strategy)
-        experiment.config.experiment_working_directory = str(tmp_path)
-        experiment.run()
-        best = experiment.export_top_models(formatter="dict")[0]
-        experiment.stop()
-        return best
-
-    return run
 
 
 @pytest.mark.parametrize("estimator", ["relaxed", "hard"])
@@ -132,14 +115,7 @@ def test_stock_classification_with_input_and_nested_choices(search, norm, reduct
     assert strategy.oneshot_module._batched == (norm is nn.Identity)
 
 
-def test_what_cannot_be_searched_is_refused():
-    class Widths(ModelSpace):
-        def __init__(self):
-            super().__init__()
-            self.layer = MutableLinear(2, nni.choice("width", [4, 8]))
-
-    with pytest.raises(NadsError, match="width"):
-        NADS().mutate_model(Widths())
+def test_an_unfit_evaluator_or_argument_is_refused():
     strategy = NADS()
     strategy.mutate_model(Shifts())
     with pytest.raises(NadsError, match="log_likelihood"):

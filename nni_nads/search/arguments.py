@@ -1,0 +1,211 @@
+"""Layers with a choice among their arguments, such as `MutableConv2d(3, nni.choice(...), 3)`.
+
+A narrower layer runs on the first channels of a wider one's weights, and a smaller kernel on the
+centre of a larger one's. Only what fits into no other variant has weights of its own.
+"""
+
+import copy
+import math
+from collections.abc import Mapping
+from itertools import chain, product
+from typing import Any, NamedTuple
+
+import torch
+from nni.mutable import Mutable
+from torch import Tensor, nn
+from torch.func import functional_call
+from torch.nn.modules.conv import _ConvNd
+from torch.nn.modules.lazy import LazyModuleMixin
+
+from ..errors import NadsError
+from .freezing import frozen_within
+from .host import MixedOperationSamplingPolicy, ParametrizedModule
+from .mixed import MAX_CANDIDATES, Dials, Mixed, candidate_values
+
+
+class _Variant(NamedTuple):
+    owner: int  # whose weights it runs on
+    shell: nn.Module | None  # the layer without weights; None for the owner itself
+
+
+class _Variants(dict[str, _Variant]):
+    """By the text of the choices' values."""
+
+    def __deepcopy__(self, memo: Any) -> "_Variants":
+        return self  # NNI's `freeze` copies a model many times over, and these hold no state
+
+
+class MixedModule(Mixed):
+    def __init__(self, layer: ParametrizedModule) -> None:
+        super().__init__()
+        for mutable in layer.mutables:
+            self.add_mutable(mutable)
+        self.dials = Dials(self.simplify())
+        self.owners = nn.ModuleList()
+        self.variants = _Variants()
+
+        settings = _settings(layer, self.simplify())
+        shells = {text: _shell(layer, samples[0]) for text, samples in settings.items()}
+        owner_shapes: list[dict[str, torch.Size] | None] = []
+        for text in sorted(shells, key=lambda text: -_size(shells[text])):
+            shell = shells[text]
+            shapes = None if shell is None else {k: v.shape for k, v in _tensors(shell).items()}
+            fitting = [k for k, larger in enumerate(owner_shapes) if _fits(shapes, larger)]
+            variant = _Variant(fitting[0], shell) if fitting else _Variant(len(self.owners), None)
+            if not fitting:
+                self.owners.append(_started_like(layer, _build(layer, settings[text][0])))
+                owner_shapes.append(shapes)
+            self.variants.update({repr(list(s.values())): variant for s in settings[text]})
+
+    @classmethod
+    def mutate(cls, module: nn.Module, name: str, memo: Any, mutate_kwargs: Any) -> Any:
+        return cls(module) if isinstance(module, ParametrizedModule) and module.mutables else None
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        owner, shell = self._variant(self.dials.read())
+        if shell is None:
+            return owner(*args, **kwargs)
+        return functional_call(shell.train(self.training), _parts(owner, shell), args, kwargs)
+
+    def freeze(self, sample: Mapping[str, Any]) -> nn.Module:
+        self.validate(sample)
+        owner, shell = self._variant({label: sample[label] for label in self.dials.labels})
+        if shell is None:
+            return frozen_within(owner, sample)
+        layer = copy.deepcopy(shell).train(self.training)
+        parts = {
+            name: part.detach().clone(memory_format=torch.contiguous_format)
+            for name, part in _parts(owner, shell).items()
+        }
+        layer.load_state_dict(parts, assign=True)
+        return layer
+
+    def layers(self) -> list[nn.Module]:
+        """All that may run in its place."""
+        shells = {variant.shell for variant in self.variants.values() if variant.shell is not None}
+        return [*self.owners, *shells]
+
+    def __getattr__(self, name: str) -> Any:
+        """A space's `forward` may read `self.conv.out_channels` or `self.conv.weight`."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_") or not vars(self).get("variants"):
+                raise
+            if not hasattr(self.owners[0], name):
+                raise
+        owner, shell = self._variant(self.dials.read())
+        if shell is None:
+            return getattr(owner, name)
+        return _parts(owner, shell).get(name, getattr(shell, name))
+
+    def _variant(self, values: Mapping[str, Any]) -> tuple[nn.Module, nn.Module | None]:
+        owner, shell = self.variants[repr(list(values.values()))]
+        return self.owners[owner], shell
+
+
+class DrawnArguments(MixedOperationSamplingPolicy):
+    """For a space that brings a `MixedOperation` of its own, as the hub's AutoFormer does."""
+
+    def __init__(self, operation: Any, memo: Any, mutate_kwargs: Any) -> None:
+        operation.dials = Dials(operation.simplify())
+
+    def resample(self, operation: Any, memo: Any) -> dict[str, Any]:
+        return {}
+
+    def forward_argument(self, operation: Any, name: str) -> Any:
+        if name in operation.mutable_arguments:
+            return operation.mutable_arguments[name].freeze(operation.dials.read())
+        return operation.init_arguments[name]
+
+
+def _settings(
+    layer: ParametrizedModule, choices: Mapping[str, Mutable]
+) -> dict[str, list[dict[str, Any]]]:
+    """Every combination of the choices, grouped by the arguments that it gives."""
+    values = [candidate_values(choice) for choice in choices.values()]
+    if math.prod(map(len, values)) > MAX_CANDIDATES:
+        raise NadsError(
+            f"One {type(layer).__name__} depends on {list(choices)}, which have over "
+            f"{MAX_CANDIDATES} combinations. Fix some of them to one value."
+        )
+    settings: dict[str, list[dict[str, Any]]] = {}
+    for combination in product(*values):
+        sample = dict(zip(choices, combination, strict=True))
+        arguments = [mutable.freeze(sample) for mutable in layer.mutables]
+        settings.setdefault(repr(arguments), []).append(sample)
+    return settings
+
+
+def _build(layer: ParametrizedModule, sample: dict[str, Any]) -> nn.Module:
+    args, kwargs = layer.freeze_init_arguments(sample, *layer.trace_args, **layer.trace_kwargs)
+    try:
+        built = (layer._bound_type or type(layer))(*args, **kwargs)
+    except (ValueError, RuntimeError, AssertionError) as error:
+        raise NadsError(f"{type(layer).__name__} cannot be built with {sample}: {error}") from error
+    # The hub's spaces set these after a normalisation is built.
+    for name in {"eps", "momentum"} & vars(layer).keys():
+        if not isinstance(layer.trace_kwargs.get(name), Mutable):
+            setattr(built, name, getattr(layer, name))
+    return built
+
+
+def _shell(layer: ParametrizedModule, sample: dict[str, Any]) -> nn.Module | None:
+    """None unless the layer is torch's own, whose shapes are known and whose state is all named."""
+    if not (layer._bound_type or type(layer)).__module__.startswith("torch."):
+        return None
+    if isinstance(layer, LazyModuleMixin):
+        return None
+    with torch.device("meta"):
+        return _build(layer, sample)
+
+
+def _started_like(layer: nn.Module, built: nn.Module) -> nn.Module:
+    """Carry over what holds at any size: the type of the weights, and a constant start."""
+    if isinstance(layer, LazyModuleMixin):
+        return built
+    before = dict(layer.named_parameters())
+    for name, weight in built.named_parameters():
+        if (old := before.get(name)) is not None:
+            weight.data = weight.data.to(old)
+            if old.min() == old.max() and (old.numel() > 1 or not old.any()):
+                weight.data.fill_(old.max().item())
+    return built
+
+
+def _tensors(layer: nn.Module) -> dict[str, Tensor]:
+    return dict(chain(layer.named_parameters(), layer.named_buffers()))
+
+
+def _size(shell: nn.Module | None) -> int:
+    return 0 if shell is None else sum(tensor.numel() for tensor in _tensors(shell).values())
+
+
+def _fits(shapes: Mapping[str, torch.Size] | None, larger: Mapping[str, torch.Size] | None) -> bool:
+    if shapes is None or larger is None:
+        return False
+    return all(name in larger and fits(shape, larger[name]) for name, shape in shapes.items())
+
+
+def fits(shape: torch.Size, larger: torch.Size) -> bool:
+    return len(shape) == len(larger) and all(a <= b for a, b in zip(shape, larger, strict=True))
+
+
+def _parts(owner: nn.Module, shell: nn.Module) -> dict[str, Tensor]:
+    """Views of the owner's tensors, so that gradients and running statistics reach it."""
+    whole, parts = _tensors(owner), {}
+    for name, wanted in _tensors(shell).items():
+        if "in_proj" in name:  # attention stacks its query, key and value
+            thirds = whole[name].unflatten(0, (3, -1))
+            parts[name] = corner(thirds, wanted.unflatten(0, (3, -1)).shape).flatten(0, 1)
+        else:
+            parts[name] = corner(whole[name], wanted.shape, centred=isinstance(shell, _ConvNd))
+    return parts
+
+
+def corner(tensor: Tensor, shape: torch.Size, centred: bool = False) -> Tensor:
+    """The first entries along each axis; if `centred`, the middle ones of a kernel's axes."""
+    for axis, (size, full) in enumerate(zip(shape, tensor.shape, strict=True)):
+        if size < full:
+            tensor = tensor.narrow(axis, (full - size) // 2 if centred and axis > 1 else 0, size)
+    return tensor
