@@ -1,1 +1,1 @@
-"""ProBO beside NNI's and Optuna's tuners: `python -m benchmarks.probo --help`."""
+"""ProBO beside NNI's, Optuna's and BoTorch's optimisers: `python -m benchmarks.probo --help`."""

@@ -3,11 +3,11 @@
 import argparse
 from pathlib import Path
 
-from . import networks, synthetic
+from . import diverging, networks, synthetic
 from .runs import cached_run
 from .table import table
 
-PROBLEMS = synthetic.PROBLEMS | networks.PROBLEMS
+PROBLEMS = synthetic.PROBLEMS | diverging.PROBLEMS | networks.PROBLEMS
 
 
 def main() -> None:

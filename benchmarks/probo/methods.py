@@ -1,11 +1,21 @@
-"""ProBO and its peers behind one ask and tell. Peers run with their default settings."""
+"""ProBO and its peers behind one ask and tell. Peers run with their default settings.
+
+ProBO's prior expects next to no noise, so the Gaussian process peers are told when there is none.
+"""
 
 import logging
 import math
 from typing import Any
 
+import numpy as np
 import optuna
+import torch
+from botorch import acquisition, fit_gpytorch_mll, models, optim
+from gpytorch.mlls import ExactMarginalLogLikelihood
 from nni.algorithms.hpo.tpe_tuner import TpeTuner
+from scipy.stats import qmc
+
+from nni_nads.probo.space import Space
 
 from .problem import Parameters
 
@@ -30,6 +40,50 @@ class Peer:
 
     def record(self, parameters: Parameters, value: float) -> None:
         raise NotImplementedError
+
+
+class Random(Peer):
+    def __init__(self, space: dict[str, Any], seed: int) -> None:
+        super().__init__()
+        self.space, self.rng = Space(space), np.random.default_rng(seed)
+
+    def ask(self, context: None = None) -> Parameters:
+        return self.space.decode(self.rng.random(len(self.space.axes)))
+
+    def record(self, parameters: Parameters, value: float) -> None:
+        pass
+
+
+class BoTorch(Peer):
+    """`SingleTaskGP` and log expected improvement, from the Sobol' points that ProBO starts on."""
+
+    def __init__(self, space: dict[str, Any], seed: int, exact: bool) -> None:
+        super().__init__()
+        self.space, self.exact = Space(space), exact
+        self.size = len(self.space.axes)
+        sobol = qmc.Sobol(self.size, seed=np.random.default_rng(seed)).random(16)
+        self.initial = list(sobol[: min(2 * self.size + 2, 10)])
+        self.points: list[Parameters] = []
+        self.gains: list[float] = []
+        torch.manual_seed(seed)
+
+    def ask(self, context: None = None) -> Parameters:
+        if self.initial:
+            return self.space.decode(self.initial.pop(0))
+        x = torch.from_numpy(self.space.encode(self.points).positions)
+        y = torch.tensor(self.gains, dtype=torch.float64)[:, None]
+        least_noise = 1.001e-6 * y.var().expand_as(y)  # GPyTorch's floor, once standardised
+        model = models.SingleTaskGP(x, y, least_noise if self.exact else None)
+        fit_gpytorch_mll(ExactMarginalLogLikelihood(model.likelihood, model))
+        improvement = acquisition.LogExpectedImprovement(model, y.max())
+        cube = torch.tensor([[0.0], [1.0]], dtype=torch.float64).expand(2, self.size)
+        best, _ = optim.optimize_acqf(improvement, cube, q=1, num_restarts=10, raw_samples=512)
+        return self.space.decode(best[0].numpy())
+
+    def record(self, parameters: Parameters, value: float) -> None:
+        if math.isfinite(value):
+            self.points.append(parameters)
+            self.gains.append(-value)
 
 
 class NniTpe(Peer):
@@ -72,7 +126,11 @@ class Optuna(Peer):
 
 
 PEERS = {
-    "NNI TPE": NniTpe,
-    "Optuna TPE": lambda space, seed: Optuna(space, optuna.samplers.TPESampler(seed=seed)),
-    "Optuna GP": lambda space, seed: Optuna(space, optuna.samplers.GPSampler(seed=seed)),
+    "Random": lambda space, seed, exact: Random(space, seed),
+    "NNI TPE": lambda space, seed, exact: NniTpe(space, seed),
+    "Optuna TPE": lambda space, seed, exact: Optuna(space, optuna.samplers.TPESampler(seed=seed)),
+    "Optuna GP": lambda space, seed, exact: Optuna(
+        space, optuna.samplers.GPSampler(seed=seed, deterministic_objective=exact)
+    ),
+    "BoTorch": BoTorch,
 }

@@ -12,7 +12,7 @@ from nni_nads.files import read_json, write_json
 from nni_nads.probo import Optimizer
 
 from .methods import PEERS
-from .problem import Problem
+from .problem import Problem, as_it_is
 
 
 class _Refuse(logging.Handler):
@@ -25,7 +25,7 @@ logging.getLogger("nni_nads.probo").addHandler(_Refuse(logging.WARNING))
 
 def run(problem: Problem, method: str, seed: int) -> dict[str, Any]:
     if method in PEERS:
-        optimizer = PEERS[method](problem.space, seed)
+        optimizer = PEERS[method](problem.space, seed, exact=problem.report is as_it_is)
     else:
         optimizer = Optimizer(problem.space, seed=seed, **problem.variants[method])
     rng = np.random.default_rng([seed, 1])  # every method meets the same noise at the same step

@@ -10,7 +10,7 @@ from nni_nads.probo import Ensemble, Parametric, Warp
 
 from .problem import Parameters, Problem, uniform
 
-PEERS = ("NNI TPE", "Optuna TPE", "Optuna GP")
+PEERS = ("Random", "NNI TPE", "Optuna TPE", "Optuna GP")
 GP: dict[str, dict] = {"ProBO GP": {}}
 
 BRANIN_SPACE = uniform(x=(-5, 10), y=(0, 15))
@@ -116,14 +116,14 @@ PROBLEMS = {
         BRANIN_SPACE,
         branin,
         BRANIN_OPTIMUM,
-        peers=PEERS,
+        peers=(*PEERS, "BoTorch"),
         variants=GP | {"ProBO GP, 1024 draws": {"fidelities": 1024}},
     ),
     "hartmann6": Problem(
         cube(6),
         hartmann,
         -3.322368,
-        peers=PEERS,
+        peers=(*PEERS, "BoTorch"),
         variants=GP | {"ProBO GP, 1024 draws": {"fidelities": 1024}},
     ),
     "corrupted": Problem(
@@ -171,6 +171,7 @@ PROBLEMS = {
         cube(4),
         rippled_bowl,
         evaluations=14,
+        peers=("Random",),
         variants={
             "ProBO GP": {"initial": 6},
             "ProBO parametric": {"model": BOWL, "initial": 6},

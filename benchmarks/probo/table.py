@@ -25,7 +25,8 @@ def table(problem: Problem, results: dict[str, list[dict[str, Any]]]) -> str:
         return [problem.score(regrets[:n]) for n in range(first, len(regrets) + 1)]
 
     curves = {method: np.array([*map(curve_of, runs)]) for method, runs in results.items()}
-    rivals = [name for name in problem.peers or ["ProBO GP"] if name in curves]
+    peers = [name for name in problem.peers if name != "Random"]
+    rivals = [name for name in peers or ["ProBO GP"] if name in curves]
     bar = min((np.median(curves[name][:, -1]) for name in rivals), default=-np.inf)
     lines = [
         f"| method | after {last // 2} | after {last} | meets the bar at | calls of gen | CPU s |",
