@@ -16,11 +16,12 @@ import numpy as np
 import scipy.stats
 
 from nni_nads import hardware
+from nni_nads.data.pixels import as_pil
 from nni_nads.data.reader import open_data
 from nni_nads.detection.fitted import FittedDetector
 from nni_nads.evaluation.metrics import separation
-from nni_nads.report.pictures import as_image
 
+_DISTINCT = 1000  # files; the others are links to these
 NADS = str(Path(sys.executable).with_name("nads"))
 # A small parent, because a child's peak memory starts at its parent's.
 MEASURE = """import resource, subprocess, sys
@@ -49,12 +50,14 @@ def main() -> None:
             for count in (1, options.images, 10 * options.images)
             if count
         }
+        pictures = inliers.subset(range(min(len(inliers), max(folders), _DISTINCT)))
+        originals = [Path(work, f"{i}.png") for i in range(len(pictures))]
+        for i, path in enumerate(originals):
+            as_pil(pictures.whole(i)).save(path)
         for count, folder in folders.items():
             folder.mkdir()
-            for i, image in enumerate(
-                inliers.read(np.arange(count) % len(inliers), inliers.shape).values
-            ):
-                as_image(image).save(folder / f"{i}.png")
+            for i in range(count):
+                (folder / f"photo-{i:07}.png").hardlink_to(originals[i % len(originals)])
         ours, bare = (
             (NADS, "score", options.run, folders.pop(1)),
             (sys.executable, "-c", "import torch, torchvision"),
@@ -65,7 +68,8 @@ def main() -> None:
             "ratio": statistics.median(a / b for a, b in pairs),
         }
         results["by_images"] = {
-            count: cost(NADS, "score", options.run, f) for count, f in folders.items()
+            count: cost(NADS, "score", options.run, folder, "--out", f"{folder}.csv")
+            for count, folder in folders.items()
         }
 
     if options.outliers and hardware.has_bfloat16():
