@@ -53,6 +53,7 @@ setup(
         "jinja2>=3.1",
         "filelock>=3.11",
         "requests>=2.31",
+        "websockets>=11",
         "psutil>=5.9.4",
         "threadpoolctl>=3.1",
     ],

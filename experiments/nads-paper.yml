@@ -4,7 +4,7 @@ searchSpace: {}
 trialCommand: python -m nni_nads.experiment.trial
 trialCodeDirectory: .
 trialConcurrency: 5
-trialGpuNumber: 1 # for DDP within a trial, raise this and `devices` together
+trialGpuNumber: 1 # for DDP, leave this and maxTrialNumberPerGpu out, and set `devices`
 tuner:
   className: nni_nads.NadsTuner
   codeDirectory: . # NNI insists on one
@@ -17,4 +17,5 @@ tuner:
     out: ../runs/nads-paper
 trainingService:
   platform: local
-  useActiveGpu: false
+  maxTrialNumberPerGpu: 5 # they spread over the GPUs; NNI freezes if one finds no room
+  useActiveGpu: true

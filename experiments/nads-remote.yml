@@ -4,8 +4,7 @@ experimentName: NADS on several machines
 searchSpace: {}
 trialCommand: python -m nni_nads.experiment.trial
 trialCodeDirectory: .
-trialConcurrency: 4
-trialGpuNumber: 1
+trialConcurrency: 2 # one a machine, which uses its GPU if it has one
 nniManagerIp: 192.0.2.10 # this machine, as the others reach it
 tuner:
   className: nni_nads.NadsTuner

@@ -65,9 +65,9 @@ def _replace(target: Path, draft: Path, through_hard_links: bool) -> None:
 
 
 @contextmanager
-def locked(folder: Path, name: str) -> Iterator[None]:
-    """Hold the lock of that name in `folder`, or refuse at once."""
-    lock = FileLock(folder / f".{name}.lock", timeout=0)
+def locked(folder: Path, name: str, wait: bool = False) -> Iterator[None]:
+    """Hold the lock of that name in `folder`, or refuse at once unless asked to `wait`."""
+    lock = FileLock(folder / f".{name}.lock", timeout=-1 if wait else 0)
     # Only the thread that took the lock can give it back, and a tuner ends on another thread.
     with ThreadPoolExecutor(1) as keeper:
         try:

@@ -19,4 +19,5 @@ tuner:
     out: ../../runs/table1/celeba
 trainingService:
   platform: local
-  useActiveGpu: false
+  maxTrialNumberPerGpu: 2 # they spread over the GPUs; NNI freezes if one finds no room
+  useActiveGpu: true

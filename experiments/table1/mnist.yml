@@ -22,4 +22,5 @@ tuner:
     out: ../../runs/table1/mnist
 trainingService:
   platform: local
-  useActiveGpu: false
+  maxTrialNumberPerGpu: 4 # they spread over the GPUs; NNI freezes if one finds no room
+  useActiveGpu: true

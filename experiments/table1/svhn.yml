@@ -19,4 +19,5 @@ tuner:
     out: ../../runs/table1/svhn
 trainingService:
   platform: local
-  useActiveGpu: false
+  maxTrialNumberPerGpu: 4 # they spread over the GPUs; NNI freezes if one finds no room
+  useActiveGpu: true

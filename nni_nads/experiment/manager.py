@@ -2,9 +2,10 @@
 
 import json
 import os
+import socket
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote, unquote
+from urllib.parse import quote, unquote, urlsplit
 
 import requests
 
@@ -56,6 +57,10 @@ class Manager:
         trial = self._request("GET", f"trial-jobs/{trial_id}").json()
         return unescaped(json.loads(trial["hyperParameters"][0])["parameters"])
 
+    def concurrency(self) -> int:
+        """As it is now, since the web UI can change it."""
+        return self._request("GET", "experiment").json()["params"]["trialConcurrency"]
+
     def trial_count(self) -> int:
         return len(self._request("GET", "trial-jobs").json())
 
@@ -67,6 +72,15 @@ class Manager:
             params={"update_type": "MAX_TRIAL_NUM"},
             json={"params": {"maxTrialNumber": count}},
         )
+
+    def drop_connection(self, worker: int) -> None:
+        """Of a remote worker. A new connection on its channel replaces its own, and then ends."""
+        from websockets.sync.client import connect
+
+        url = urlsplit(self.url)
+        direct = socket.create_connection((url.hostname, url.port))  # past any proxy
+        with connect(f"ws://{url.netloc}{url.path}/platform/remote/{worker}", sock=direct):
+            pass
 
     def _request(self, method: str, path: str, **arguments: Any) -> requests.Response:
         url = f"{self.url}/api/v1/nni/{path}"

@@ -15,6 +15,8 @@ from nni.runtime.tuner_command_channel import CommandType
 from ..errors import NadsError
 from ..pipeline.run import ASSEMBLE, SEARCH, Run
 from ..settings import Settings
+from .gpus import check_local_gpus
+from .hosts import Hosts
 from .manager import Manager, escaped, unescaped
 
 log = logging.getLogger("nni.nads")  # NNI sends its own loggers to dispatcher.log
@@ -73,6 +75,9 @@ class StagingTuner(MsgDispatcherBase):
 
     def handle_initialize(self, data: Any) -> None:
         self.manager = Manager.of_this_tuner()
+        self._hosts = Hosts(self.manager)
+        if self.manager.is_local:
+            check_local_gpus(self.manager.config)
         self.start(self.manager.code_directory)
         self.manager.limit_trials(_NO_LIMIT)  # users should not have to count stages and retries
         self.send(CommandType.Initialized, "")
@@ -93,12 +98,19 @@ class StagingTuner(MsgDispatcherBase):
             return
         if data["event"] == "SUCCEEDED":
             self._succeeded.add(task)
+        elif data["event"] == "USER_CANCELED" and self._hosts.lost:
+            log.warning(f"{task} was lost with its host, and starts again.")
         else:
             self._failures[task] += 1
             log.warning(f"{task} failed: {self._cause(task, data['event'])}")
             if self._failures[task] >= ATTEMPTS:
                 raise NadsError(f"{task} failed twice: {self._cause(task, data['event'])}")
         self._advance()
+
+    def handle_ping(self, data: Any) -> None:
+        """The manager sends one every few seconds."""
+        if self._running:
+            self._hosts.watch()
 
     def handle_report_metric_data(self, data: Any) -> None:
         """Results travel through files; the metrics are for the web UI."""
@@ -111,18 +123,23 @@ class StagingTuner(MsgDispatcherBase):
 
     def _advance(self) -> None:
         ready = self.ready(self._succeeded)
-        # The manager queues them, and runs `trialConcurrency` at a time.
-        for task in ready:
-            if task not in self._running.values():
-                self._running[number := next(self._ids)] = task
-                common = {"task": task, "manager": self.manager.url_for_trials}
-                trial = {
-                    "parameter_id": number,
-                    "parameter_source": "algorithm",
-                    "parameter_index": 0,
-                    "parameters": escaped(common | self.parameters(task)),
-                }
-                self.send(CommandType.NewTrialJob, nni.dump(trial))
+        waiting = [task for task in ready if task not in self._running.values()]
+        # The manager queues them, and runs `trialConcurrency` at a time. From its queue, a trial
+        # could go to a host that is gone, so those for hosts wait here.
+        if self._hosts.alive:
+            waiting = waiting[: max(0, self.manager.concurrency() - len(self._running))]
+        if waiting:
+            self._hosts.settle()
+        for task in waiting:
+            self._running[number := next(self._ids)] = task
+            common = {"task": task, "manager": self.manager.url_for_trials}
+            trial = {
+                "parameter_id": number,
+                "parameter_source": "algorithm",
+                "parameter_index": 0,
+                "parameters": escaped(common | self.parameters(task)),
+            }
+            self.send(CommandType.NewTrialJob, nni.dump(trial))
         if not ready and not self._running:
             self._ended = True
             log.info(self.farewell())

@@ -47,7 +47,8 @@ def run_stage(run: Run, stage: str, watch: Watcher = unwatched) -> dict[str, flo
     source = open_sources(run) if stage in (SEARCH, ASSEMBLE) else None
     with named_if_out_of_memory():
         plan = Plan.read(run.plan_file) if source is None else prepare(run, source, watch)
-        return _run_planned(run, plan, stage, source, watch)
+        # A trial on a host that was cut off may still be at this stage.
+        return _run_planned(run, plan, stage, source, watch, wait=True)
 
 
 def open_sources(run: Run, source: Source | None = None) -> Source:
@@ -60,9 +61,9 @@ def open_sources(run: Run, source: Source | None = None) -> Source:
 
 
 def _run_planned(
-    run: Run, plan: Plan, stage: str, source: Source | None, watch: Watcher
+    run: Run, plan: Plan, stage: str, source: Source | None, watch: Watcher, wait: bool = False
 ) -> dict[str, float]:
-    with locked(run.folder, stage), torch.random.fork_rng(devices=[]):
+    with locked(run.folder, stage, wait), torch.random.fork_rng(devices=[]):
         if stage == ASSEMBLE:
             assert source is not None
             return headline(_assemble(run, plan, source.as_read(plan.input.reading), watch))

@@ -50,7 +50,7 @@ class Request(NamedTuple):
         check_folder(self.overlays, self.data)
 
 
-def score(request: Request, watch: Watcher = unwatched) -> Tally:
+def score(request: Request, watch: Watcher = unwatched, keep_journal: bool = False) -> Tally:
     request.check()
     source, out, discovery = open_data(request.data), request.out, request.false_discovery_rate
     check_file(out, request.run, [source])
@@ -66,7 +66,7 @@ def score(request: Request, watch: Watcher = unwatched) -> Tally:
     verdicts_on, journal = partial(judge.verdicts, marked=discovery is None), None
     if out is not None and not is_stream(out):
         journal = Journal(out, ascii((request, detector.spec.model_dump())), source)
-    span, tally = request.shard.of(len(source)), Tally(detector)
+    span, tally = request.shard.of(len(source)), Tally(detector, len(source))
     verdicts = journal.resumed(span, verdicts_on) if journal else verdicts_on(span)
     if discovery is not None:
         verdicts = judge.discoveries(verdicts, discovery)
@@ -78,7 +78,7 @@ def score(request: Request, watch: Watcher = unwatched) -> Tally:
             _write_json(file, source.names, verdicts, tally, limit)
         else:
             _write_csv(file, source.names, verdicts)
-    if journal:
+    if journal and not keep_journal:
         journal.path.unlink(missing_ok=True)
     return tally
 

@@ -80,6 +80,7 @@ class Tally:
     """What is told of all verdicts together."""
 
     detector: FittedDetector
+    of: int  # items in all shards
     items: int = 0
     flagged: int = 0
     unreadable: int = 0

@@ -22,9 +22,9 @@ class Nnictl:
         cache = os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache"))
         self.env = os.environ | {"HOME": str(home), "PATH": path, "XDG_CACHE_HOME": cache}
 
-    def create(self, shipped, **class_args):
-        """Start a copy of a shipped experiment, with these `classArgs` changed."""
-        config = yaml.safe_load((EXPERIMENTS / shipped).read_text())
+    def create(self, shipped, keys=None, /, **class_args):
+        """Start a copy of a shipped experiment, with these `keys` and `classArgs` changed."""
+        config = yaml.safe_load((EXPERIMENTS / shipped).read_text()) | (keys or {})
         config["tuner"]["classArgs"] |= class_args
         config["maxTrialNumber"] = 2  # too low on purpose: the tuner sets the limit
         (path := self.home / "experiments" / shipped).parent.mkdir(exist_ok=True)
@@ -54,7 +54,7 @@ class Nnictl:
         return self.until(lambda: {self.api("check-status")["status"]} & {"DONE", "ERROR"}).pop()
 
     def trials(self):
-        trials = sorted(self.api("trial-jobs"), key=lambda trial: trial["startTime"])
+        trials = sorted(self.api("trial-jobs"), key=lambda trial: trial.get("startTime", 0))
         return [t | yaml.safe_load(t["hyperParameters"][0])["parameters"] for t in trials]
 
     def log(self, name="nnimanager"):

@@ -96,7 +96,9 @@ def test_bad_settings_end_the_experiment_at_once(nnictl, class_args, message):
 
 
 def test_the_tuner_imports_no_torch():
-    code = "import sys; from nni_nads import NadsTuner; sys.exit('torch' in sys.modules)"
+    code = (
+        "import sys; from nni_nads import NadsTuner, ScoreTuner; sys.exit('torch' in sys.modules)"
+    )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
