@@ -29,12 +29,12 @@ def can_share_a_pass(evaluator: nn.Module, batch: Any) -> bool:
     if recomputes(evaluator):
         return True
     with torch.no_grad(), torch.random.fork_rng(range(torch.cuda.device_count())):
-        rows = _rows(evaluator, batch)
-        # Two sizes, since another dimension may equal the batch's by chance.
         try:
+            rows = _rows(evaluator, batch)
+            # Two sizes, since another dimension may equal the batch's by chance.
             return rows is not None and _rows(evaluator, copies(batch, 2)) == 2 * rows
-        except (RuntimeError, ValueError, IndexError):  # a part of the batch is not by example
-            return False
+        except (RuntimeError, ValueError, IndexError):
+            return False  # a fault that is not the copies' will show again in a pass of its own
 
 
 def _rows(evaluator: nn.Module, batch: Any) -> int | None:

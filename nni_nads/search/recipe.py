@@ -53,6 +53,9 @@ class Recipe:
         module, options = copy.deepcopy((self._module, self._options))
         if searched is not None and self._evaluator.module is searched:
             module.load_state_dict(searched.state_dict(), strict=False)  # it has no model yet
+        module.set_model(model)
+        if not any(weight.requires_grad for weight in module.parameters()):
+            return module  # this draw took no layer with weights
         if not is_overridden("training_step", module):  # a search needs none
             module.training_step = partial(_maximum_likelihood, module)
         if options.get("gradient_clip_val") is None:

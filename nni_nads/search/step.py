@@ -138,8 +138,9 @@ class NadsModule(BaseOneShotLightningModule):
                 values = log_likelihood_of(self.training_module)(batch)
         except RuntimeError as error:
             drawn = {
-                label: self.sampler.values[label][draws[label].candidates[0]]
-                for label in sorted(self._whole)
+                label: self.sampler.values[label][draw.hard[0]]
+                for label, draw in draws.items()
+                if draw.hard and not self._batched
             }
             if not drawn or isinstance(error, torch.OutOfMemoryError):
                 raise

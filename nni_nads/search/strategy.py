@@ -1,5 +1,6 @@
 """`NADS`, as NNI sees it."""
 
+import logging
 from collections.abc import Iterator
 from functools import partial
 from itertools import islice
@@ -17,6 +18,8 @@ from .recipe import Recipe
 from .sampler import ArchitectureSampler
 from .step import Estimator, NadsModule, SearchOptions
 from .supernet import Mutation, Supernet, used_labels
+
+_logger = logging.getLogger(__name__)
 
 
 class NADS(Mutation):
@@ -95,6 +98,7 @@ class NADS(Mutation):
         self._supernet: Supernet | None = None
         self._module: NadsModule | None = None
         self._recipe: Recipe | None = None
+        self._trainer: Any = None
 
     @property
     def distribution(self) -> ArchitectureDistribution:
@@ -123,7 +127,7 @@ class NADS(Mutation):
             raise NadsError(
                 f"An ensemble needs a whole number of members above 0, not {members!r}."
             )
-        if self._module is None or self._supernet is None or self._module._trainer is None:
+        if self._module is None or self._supernet is None or not self._has_run():
             raise NadsError("NADS has no ensemble before it is run on a model space.")
         recipe = self._recipe
         if evaluator is not None and not (recipe and recipe.is_of(evaluator)):
@@ -143,10 +147,16 @@ class NADS(Mutation):
                 searched = self._module.training_module if warm_start else None
                 clip = self.options.gradient_clip_val
                 trained.append(recipe.train(start(architectures[-1]), clip, searched))
+        if members > 1 and all(_are_equal(trained[0], other) for other in trained[1:]):
+            _logger.warning(
+                "All members came out the same, so they will never disagree. Shuffle the training "
+                "data, or pass warm_start=False."
+            )
         return Ensemble(trained, architectures, distribution.values)
 
     def list_models(self, sort: bool = True, limit: int | None = 1) -> Iterator[Any]:
         """The `limit` likeliest architectures that are different models, the likeliest first."""
+        self.oneshot_module.export()  # so that the supernet runs the first of them
         ranked = self.distribution.ranked(partial(used_labels, self.supernet))
         return map(self.model_space.freeze, islice(ranked, 1 if limit is None else limit))
 
@@ -154,6 +164,15 @@ class NADS(Mutation):
         self._supernet = Supernet(model, super().mutate_model)
         self._sampler = ArchitectureSampler(self._supernet.values)
         return model
+
+    def mutate_evaluator(self, evaluator: Lightning) -> Lightning:
+        mutated = super().mutate_evaluator(evaluator)
+        self._trainer = mutated.trainer
+        return mutated
+
+    def _has_run(self) -> bool:
+        """Only the trainer knows if spawned ranks did the search."""
+        return self._trainer is not None and self._trainer.state.fn is not None
 
     def _initialize(self, model_space: Any, engine: Any) -> Any:
         if isinstance(model_space.evaluator, Lightning):  # or else NNI refuses it
@@ -167,6 +186,10 @@ class NADS(Mutation):
 
     def val_dataloader(self, train_dataloader_fn: Any, val_dataloader_fn: Any) -> None:
         return None  # like DARTS, the search never validates
+
+
+def _are_equal(a: torch.nn.Module, b: torch.nn.Module) -> bool:
+    return repr(a) == repr(b) and all(map(torch.equal, a.parameters(), b.parameters()))
 
 
 def _either(default: Any, **spellings: Any) -> Any:

@@ -294,6 +294,7 @@ def test_a_draw_that_cannot_run_is_named(search):
     x, y = torch.randn(8, 8), torch.zeros(8, dtype=torch.long)
     with pytest.raises(NadsError, match=r"'hidden'.*batched=False"):
         search(Stack(tied), classification(x, y, 1), NADS(batched=True))
-    untied = Stack(lambda: [next(tied()), nn.Linear(16, 2)])
-    with pytest.raises(NadsError, match=r"does not run with \{.hidden.: 0\}"):
-        search(untied, classification(x, y, 5), NADS())
+    for estimator in ("relaxed", "hard"):
+        untied = Stack(lambda: [next(tied()), nn.Linear(16, 2)])
+        with pytest.raises(NadsError, match=r"does not run with \{'hidden': 0\}"):
+            search(untied, classification(x, y, 5), NADS(estimator=estimator))

@@ -141,6 +141,29 @@ def test_a_density_gives_waic(search, tmp_path):
     assert seen.uncertainty[1] > 100 * seen.uncertainty[0]
 
 
+def test_a_draw_without_weights_is_a_member_too(search):
+    class Optional(ModelSpace):
+        def __init__(self):
+            super().__init__()
+            self.layer = LayerChoice([nn.Identity(), nn.Linear(2, 2)], label="layer")
+
+        def forward(self, x):
+            return self.layer(x)
+
+    search(Optional(), classification(epochs=1), strategy := NADS(2, estimator="hard"))
+    assert {own["layer"] for own in strategy.ensemble(4).architectures} == {0, 1}
+
+
+def test_members_that_cannot_disagree_are_warned_of(search, caplog):
+    loader = DataLoader(2 + torch.randn(32, 1), batch_size=32)
+    evaluator = Lightning(DensityEstimation(), Trainer(max_epochs=1, **QUIET), loader, loader)
+    search(Gaussian(), evaluator, strategy := NADS(2, prune_below=0.9))
+    strategy.ensemble(2, warm_start=False)
+    assert "never disagree" not in caplog.text
+    assert not strategy.ensemble(2).predict(loader).uncertainty.any()
+    assert "never disagree" in caplog.text
+
+
 class NoisyRegression(LightningModule):
     """It has a weight of its own, and no `training_step`."""
 
