@@ -34,6 +34,7 @@ setup(
         "torch>=2.6",
         "torchvision>=0.21",
         "pytorch-lightning>=2.6,<3",
+        "lightning-utilities>=0.11",
         "numpy>=1.26",
         "scipy>=1.11",
         "scikit-learn>=1.6",

@@ -6,7 +6,7 @@ trialCommand: python -m nni_nads.experiment.score_trial
 trialCodeDirectory: .
 trialConcurrency: 2
 tuner:
-  className: nni_nads.experiment.score_tuner.ScoreTuner
+  className: nni_nads.ScoreTuner
   codeDirectory: . # NNI insists on one
   classArgs:
     run: ../runs/nads

@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from .errors import NadsError
     from .estimator import Detector
     from .experiment.compare_tuner import CompareTuner
+    from .experiment.score_tuner import ScoreTuner
     from .experiment.tuner import NadsTuner
     from .search.ensemble import Ensemble
     from .search.strategy import NADS
@@ -20,6 +21,7 @@ __all__ = [
     "Ensemble",
     "NadsError",
     "NadsTuner",
+    "ScoreTuner",
 ]
 
 # Imported on first use: scoring must not load NNI, and a tuner has ten seconds to connect.
@@ -31,6 +33,7 @@ _HOMES = {
     "Ensemble": ".search.ensemble",
     "NadsError": ".errors",
     "NadsTuner": ".experiment.tuner",
+    "ScoreTuner": ".experiment.score_tuner",
 }
 
 

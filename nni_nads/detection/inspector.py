@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -210,7 +211,7 @@ def on_grid(heat: Tensor, size: Size) -> Tensor:
 def _shrunk(heat: Tensor, most: int) -> Tensor:
     """Adaptive max pooling of the rows, for a graph in which both of their numbers are free."""
     old = heat.shape[1]
-    new = torch.sym_min(old, most)
+    new: Any = torch.sym_min(old, most)
     edges = torch.arange(new + 1) * old
     first, last = edges[:-1] // new, (edges[1:] - 1) // new
     rows = torch.minimum(first[:, None] + torch.arange(old // new + 2), last[:, None])

@@ -34,7 +34,7 @@ class BackboneSpec(BaseModel):
     revision: str | None = None  # the hub's commit; a folder has none
     mean: tuple[float, ...] | None = None  # of each channel, from 0 to 1
     std: tuple[float, ...] | None = None
-    packed: Path | None = Field(None, exclude=True)  # its copy within a loaded detector
+    packed: Path | None = Field(default=None, exclude=True)  # a loaded detector's own copy
 
 
 class Backbone(nn.Module):

@@ -92,17 +92,17 @@ def host_of(trial):
     return next(address for address in ADDRESSES if address in trial["logPath"])
 
 
-def assert_done_elsewhere(nnictl, lost):
+def assert_done_without(nnictl, lost):
     assert nnictl.wait() == "DONE", nnictl.log("dispatcher")
-    first, *_, last = [trial for trial in nnictl.trials() if trial["task"] == lost["task"]]
-    assert (first["status"], last["status"]) == ("USER_CANCELED", "SUCCEEDED")
-    assert host_of(first) != host_of(last)
+    there = [trial["status"] for trial in nnictl.trials() if host_of(trial) == host_of(lost)]
+    assert there[-1] == "USER_CANCELED" and there.count("USER_CANCELED") == 1
 
 
 def test_members_outlive_a_host(nnictl, remote, tiny, tmp_path):
+    """The lost host works on, and can still write to the run folder."""
     settings = tiny | {"members": 3, "member_steps": 300, "preset": "quick"}
     nnictl.create("nads-remote.yml", remote, **settings, data="digits@0", out=str(tmp_path / "run"))
-    assert_done_elsewhere(nnictl, cut_off_a_host_that_runs(nnictl, "member"))
+    assert_done_without(nnictl, cut_off_a_host_that_runs(nnictl, "member"))
     here = Detector(**settings).fit("digits@0").score_samples("digits:test")
     np.testing.assert_array_equal(
         Detector.load(tmp_path / "run").score_samples("digits:test"), here
@@ -117,6 +117,6 @@ def test_shards_outlive_a_host(nnictl, remote, servers, nads, digits_run, tmp_pa
     nnictl.until(lambda: any(own.stat().st_size > 1e5 for own in tmp_path.glob("*/.2-of*.journal")))
     lost = cut_off_a_host_that_runs(nnictl, "2-of")
     servers[host_of(lost)].kill()  # and all that runs there
-    assert_done_elsewhere(nnictl, lost)
-    assert any("Resuming after" in own.read_text() for own in tmp_path.rglob("trial.stderr"))
+    assert_done_without(nnictl, lost)
+    assert any("Resuming after" in own.read_text() for own in tmp_path.rglob("trial.log"))
     assert out.read_bytes() == nads("score", digits_run, data)[1].encode()

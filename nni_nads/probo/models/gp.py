@@ -30,5 +30,10 @@ class GaussianProcess:
         plain, candidates = fit(y), knees(y)
         if not len(candidates) or resolves(y, plain.leave_one_out()[0], candidates[0]):
             return plain
+
+        def merit(one: Regression) -> float:
+            mean, deviation = one.leave_one_out()
+            return censored_log_score(y, mean, deviation, candidates[0])
+
         fits = [plain, *(fit(compress(y, knee)) for knee in candidates)]
-        return max(fits, key=lambda one: censored_log_score(y, *one.leave_one_out(), candidates[0]))
+        return max(fits, key=merit)
