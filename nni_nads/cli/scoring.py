@@ -11,7 +11,17 @@ from ..errors import NadsError
 from ..files import is_stream, write_bytes, write_text
 from ..serving.outputs import check_file, check_new_folder
 from ..serving.shards import Shard
-from .options import AsJson, Data, Inliers, Outliers, Rate, RunFolder, Score, load_detector
+from .options import (
+    AsJson,
+    Data,
+    Inliers,
+    Outliers,
+    Rate,
+    RunFolder,
+    Score,
+    lasting_imports,
+    load_detector,
+)
 from .terminal import console, print_metrics, progress_bars
 
 
@@ -38,8 +48,9 @@ def score(
     With --out, the same command resumes after a kill.
     """
     piece = Shard.parse(shard)
-    from .. import hardware
-    from ..serving import scoring
+    with lasting_imports():
+        from .. import hardware
+        from ..serving import scoring
 
     hardware.keep_freed_memory()
     rates = (false_alarm_rate, false_discovery_rate)
