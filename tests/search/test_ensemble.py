@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 import threading
+from pathlib import Path
 
 import nni
 import pytest
@@ -103,6 +104,17 @@ def test_a_classifier_gives_its_members_mean_and_the_entropy(search, tmp_path, w
     loaded = Ensemble.load(tmp_path / "ensemble", Mlp())
     assert loaded.architectures == ensemble.architectures
     torch.testing.assert_close(loaded.predict(x), seen, rtol=0, atol=0)
+
+
+def test_an_ensemble_that_a_release_saved_predicts_as_it_did():
+    folder = Path(__file__).with_name("stored") / "ensemble-format-1"
+    expected, loaded = (
+        json.loads((folder / "expected.json").read_text()),
+        Ensemble.load(folder, Mlp()),
+    )
+    assert loaded.architectures == expected["architectures"]
+    seen = loaded.predict(torch.tensor(expected["x"])).probabilities
+    torch.testing.assert_close(seen, torch.tensor(expected["probabilities"]))
 
 
 def test_members_start_from_the_shared_weights_or_from_none_of_them(search):
