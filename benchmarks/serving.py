@@ -30,7 +30,8 @@ Scorer = Callable[[list[Any]], object]  # of paths, or of arrays
 def ours(run: str) -> Scorer:
     from nni_nads import Detector, hardware
 
-    hardware.keep_freed_memory()  # as the command line does
+    if hasattr(hardware, "keep_freed_memory"):  # as the command line does, where it can
+        hardware.keep_freed_memory()
     return Detector.load(run).predict
 
 
