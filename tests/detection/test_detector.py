@@ -155,7 +155,7 @@ def run_python(code):
 
 def test_scoring_imports_neither_nni_nor_lightning(digits_run):
     modules = run_python(
-        "import sys, nni_nads.cli, nni_nads.report.verdicts; from nni_nads import Detector;"
+        "import sys, nni_nads.cli, nni_nads.serving.scoring; from nni_nads import Detector;"
         f"Detector.load({str(digits_run)!r}).predict('digits:test'); print(*sys.modules)"
     ).split()
     assert "torch" in modules
