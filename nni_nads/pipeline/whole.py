@@ -3,6 +3,7 @@
 The flows over the pixels or rows are trained beside it, and catch what a description leaves out.
 """
 
+import logging
 import warnings
 from collections.abc import Sequence
 from functools import partial
@@ -33,6 +34,8 @@ from .jury import Jury
 from .plan import Plan
 from .run import SEARCH, Run
 from .survey import known_defects
+
+log = logging.getLogger(__name__)
 
 _SCALES = (14, 8)
 _REMEMBERED, _REMEMBERED_NUMBERS = 16_384, 8_000_000  # items, and what they may hold together
@@ -161,7 +164,11 @@ def _clusters(vectors: Tensor, training: int, good: int) -> tuple[Tensor, Tensor
 def _known(run: Run, plan: Plan, good: Tensor) -> Tensor:
     if (known := known_defects(run, plan.input.reading)) is None:
         return good[:0]
-    values, errors = known.read(range(min(len(known), _JUDGED)), plan.input.shape)
+    if len(known) > _JUDGED:  # the first ones may all be of one kind
+        log.info(f"Using a random {_JUDGED} of the {len(known):,} known defects.")
+        order = np.random.default_rng(run.seed("known")).permutation(len(known))
+        known = known.subset(np.sort(order[:_JUDGED]))
+    values, errors = known.read(range(len(known)), plan.input.shape)
     for index, cause in errors.items():
         raise NadsError(f"Cannot read the known defect {known.names[index]}: {cause}")
     (examples,) = Observer(plan.input)(values).values()
