@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-_INSPECTED_TWELFTHS, _INSPECTED_STRIDES = (7, 8, 9, 10, 11), (8, 16)
+_INSPECTED_TWELFTHS, _INSPECTED_STRIDES = (7, 8, 9, 11, 12), (8, 16)
 
 
 class Layer(NamedTuple):
