@@ -46,6 +46,21 @@ class Trial(Generic[Member]):
 
 
 @dataclass
+class Bargain(Generic[Member]):
+    """A cheaper set, which no single change would lead to."""
+
+    members: list[Member]
+    sees_all: bool  # whether every pixel still reaches it
+
+    def beats(self, other: list[Member], trial: Trial[Member]) -> bool:
+        """If it sees all, it wins among equals. If not, it must win by more than chance would
+        give, even with known defects: a few cannot vouch for a coarser scale.
+        """
+        gains = trial.log_likelihoods(self.members) - trial.log_likelihoods(other)
+        return not Jury.is_gain(-gains) if self.sees_all else Jury.is_gain(gains)
+
+
+@dataclass
 class Contest(Generic[Member]):
     name: str  # which its files and curves go by
     settings: Settings
@@ -53,7 +68,7 @@ class Contest(Generic[Member]):
     choices: dict[str, list[str]]
     fixed: list[Member]  # what serves best with no search; the ensemble has as many members
     trial: Callable[[], Trial[Member]] | None  # None where no items are left to judge by
-    cheaper: Sequence[list[Member]] = ()  # sets that no single change would lead to
+    cheaper: Sequence[Bargain[Member]] = ()
 
     def hold(self, run: Run, watch: Watcher) -> dict[str, Any]:
         """The search's result, with its "distribution" and its "members"."""
@@ -96,10 +111,8 @@ class Contest(Generic[Member]):
 
         log_p = torch.stack([distribution.log_prob(a) for a in architectures])
         members = self.fixed
-        for other in self.cheaper:
-            # A few known defects cannot vouch for a coarser scale, so they lower no margin here.
-            gains = trial.log_likelihoods(other) - trial.log_likelihoods(members)
-            members = other if Jury.is_gain(gains) else members
+        for bargain in self.cheaper:
+            members = bargain.members if bargain.beats(members, trial) else members
         members = improved(members, everyone, log_p, trial, generator, self.settings)
         gains = trial.log_likelihoods(members) - trial.log_likelihoods(self.fixed)
         return members, result | {"gain_over_fixed": float(gains.mean())}

@@ -9,7 +9,7 @@ from sklearn.neighbors import NearestNeighbors
 from nni_nads.detection.inspector import joined_peak
 from nni_nads.detection.spec import MemberSpec
 from nni_nads.pipeline import bases
-from nni_nads.pipeline.contest import Trial, improved
+from nni_nads.pipeline.contest import Bargain, Trial, improved
 from nni_nads.pipeline.inspection.few import estimated
 from nni_nads.pipeline.jury import Jury
 from nni_nads.settings import Settings
@@ -97,6 +97,18 @@ def test_a_set_takes_the_member_that_adds_most_and_not_the_second_best():
     )
     chosen = improved([a, b], everyone, torch.zeros(3), trial, torch.Generator(), Settings())
     assert chosen == [a, c]
+
+
+@pytest.mark.parametrize(
+    ("found", "sees_all", "wins"),
+    [(20, True, False), (39, True, True), (41, False, False), (50, False, True)],
+)
+def test_a_cheaper_set_wins_among_equals_only_if_it_sees_every_pixel(found, sees_all, wins):
+    def scores(members):  # a set is here the number of the 50 flaws that it finds
+        return 3.0 * np.array([0] * 50 + [k < members[0] for k in range(50)])
+
+    jury = Jury.of({"good": ["g"] * 50, "made": ["m"] * 50, "known": []})
+    assert Bargain([found], sees_all).beats([40], Trial(jury, scores, lambda _: 0)) == wins
 
 
 @pytest.mark.parametrize("count", [2, 5, 16])

@@ -9,7 +9,8 @@ import numpy as np
 
 from ...detection.spec import PHOTO, MemberSpec
 from ...progress import Watcher
-from ..contest import Contest, Trial
+from ...views.optics import side_of
+from ..contest import Bargain, Contest, Trial
 from ..jury import Jury
 from ..plan import InspectionPlan, Plan
 from ..run import Run
@@ -36,7 +37,8 @@ def search_where(run: Run, plan: Plan, watch: Watcher) -> dict[str, Any]:
     )
     count, coarser = own.search.members, [] if run.settings.smallest_defect else own.scales[:-1]
     fixed = fixed_members(own, count, own.scales)
-    cheaper = [fixed_members(own, count, [scale]) for scale in coarser]
+    side = side_of(own.optics.typical)
+    cheaper = [Bargain(fixed_members(own, count, [s]), sees_all=s >= side) for s in coarser]
     contest = Contest(PHOTO, own.search, MemberSpec, choices_of(own), fixed, trial, cheaper)
     return contest.hold(run, watch)
 
