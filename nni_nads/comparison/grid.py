@@ -11,10 +11,10 @@ from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from ..data.names import parse, resolve
 from ..errors import NadsError
-from ..files import locked, read_json, read_versioned, write_json
+from ..files import locked, read_versioned, write_json
 from ..pipeline.run import Run
 from ..settings import Settings
-from .methods import METHODS, Method
+from .methods import FOR_DEFECTS, FOR_LIKELIHOOD, METHODS, Method
 
 FORMAT = 1
 _RECORD = "comparison.json"
@@ -55,13 +55,14 @@ class Comparison(BaseModel):
         own = {k: v for k, v in values.items() if k in own_keys and v is not None}
         settings = Settings.parse({k: v for k, v in values.items() if k not in own_keys})
         try:
-            self = cls(settings={"features": "none"} | settings.anchored(base).given(), **own)
+            self = cls(settings=settings.anchored(base).given(), **own)
         except ValidationError as error:
             problem = error.errors()[0]
             key = str(problem["loc"][0])
             raise NadsError(f"Bad setting {key}={own[key]!r}: {problem['msg']}.") from None
-        searches = [name for name, method in METHODS.items() if not method.is_classifier]
-        searches.remove("fixed")  # which only the search for defects has
+        searches = FOR_DEFECTS
+        if not _is_for_defects(settings, self.methods):
+            searches, self.settings = FOR_LIKELIHOOD, {"features": "none"} | self.settings
         self.methods = list(dict.fromkeys(self.methods or [*searches, *self.variants]))
         self.variants = {
             name: Settings.parse(changes).anchored(base).given()
@@ -100,12 +101,7 @@ class Comparison(BaseModel):
         return Run(Settings.parse(self._settings_of(entry.method) | place))
 
     def is_done(self, entry: Entry) -> bool:
-        """Whether it has been measured, and on the sets that are asked for now."""
-        run = self.run(entry)
-        if not run.metrics_file.exists():
-            return False
-        metrics, settings = read_json(run.metrics_file), run.settings
-        return (metrics["inliers"], *metrics["outliers"]) == (settings.inliers, *settings.outliers)
+        return self.run(entry).is_measured()
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -138,14 +134,22 @@ class Comparison(BaseModel):
             if common := sorted(changes.keys() & _COMMON):
                 raise NadsError(f"The variant {name} sets {common[0]}, which all methods share.")
         classifiers = [name for name in self.methods if self.method(name).is_classifier]
+        if classifiers and not self.settings.get("outliers"):
+            raise NadsError(f"{classifiers[0]} needs the settings `inliers` and `outliers`.")
         if classifiers and importlib.util.find_spec("pytorch_ood") is None:
             raise NadsError(f'{classifiers[0]} needs: pip install "nni-nads[baselines]"')
 
     def _check_data(self) -> None:
-        for key in ("data", "out", "outliers"):
+        for key in ("data", "out"):
             if not self.settings.get(key):
                 raise NadsError(f"A comparison needs the setting `{key}`.")
-        if self.auxiliary and _origin(self.auxiliary) in map(_origin, self.settings["outliers"]):
+        outliers = self.settings.get("outliers", ())
+        if not outliers and not _brings_its_tests(self.settings["data"]):
+            raise NadsError(
+                "A comparison needs the setting `outliers`, or data in the layout of MVTec or VisA "
+                "with good and defective photos to test on."
+            )
+        if self.auxiliary and _origin(self.auxiliary) in map(_origin, outliers):
             raise NadsError(
                 f"The auxiliary set {self.auxiliary} comes from the same data as the test "
                 "outliers, which would flatter the baselines. Name another."
@@ -162,6 +166,19 @@ class Comparison(BaseModel):
             if run.plan_file.exists():
                 with run.claimed():  # refuses changed settings
                     pass
+
+
+def _is_for_defects(settings: Settings, methods: list[str]) -> bool:
+    """With no `outliers`, the data can only be an inspection set."""
+    is_asked = settings.objective == "defects" or settings.defects or settings.smallest_defect
+    return bool(is_asked) or "fixed" in methods or not settings.outliers
+
+
+def _brings_its_tests(data: str) -> bool:
+    from ..data.layouts import recognised  # brings torch
+
+    layout = recognised(data)
+    return layout is not None and layout.known is not None
 
 
 def _origin(text: str) -> Path | str:

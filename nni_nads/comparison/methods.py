@@ -28,3 +28,9 @@ METHODS = {
     "odin": Method({}, parent="max-softmax", is_classifier=True),
     "outlier-exposure": Method(_PIXELS, is_classifier=True),
 }
+
+# What is compared unless `methods` is given.
+FOR_DEFECTS = ["nads", "fixed", "darts", "uniform"]
+FOR_LIKELIHOOD = [
+    name for name, own in METHODS.items() if not own.is_classifier and name != "fixed"
+]

@@ -14,7 +14,7 @@ from ..pipeline.run import FORMAT, Run
 
 _OF_A_VIEW = (
     *("bits_per_dim", "held_out_waic", "held_out_waic_nats", "parameters", "search_seconds"),
-    *("test_bits_per_dim", "test_waic", "test_waic_nats"),
+    *("test_bits_per_dim", "test_waic", "test_waic_nats", "backbone_work"),
 )
 _NOT_THE_METHOD = {"data", "inliers", "outliers", "out", "seed"}
 

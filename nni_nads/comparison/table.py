@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ..data.layouts import ALL
 from ..files import write_json, write_text
 from ..pipeline.run import Run
 from .grid import Comparison
@@ -23,7 +24,14 @@ _COLUMNS = {  # heading and number format
     Measure("parameters"): ("parameters", ",.0f"),
     Measure("search_seconds"): ("search, s", ".1f"),
 }
+_WORK = Measure("backbone_work")
 _SHOWN_SCORES = ("default", "waic")
+_OF_PHOTOS = {
+    "auroc": "AUROC",
+    "recall": "recall",
+    "false_alarms": "false alarms",
+    "pixel_auroc": "pixel AUROC",
+}
 # This package's defaults were chosen on these, as "normal outliers", so they may flatter NADS.
 _DEVELOPMENT = re.compile(
     r"digits\b.*|fashion-mnist:train (mnist:\w+|.*notmnist.*)|cifar10:train@[012] .*", re.I
@@ -73,16 +81,28 @@ def _csv(rows: Sequence[Mapping[str, Any]]) -> str:
     return content.getvalue()
 
 
-def _markdown(results: Sequence[Result], data: str) -> str:
-    sets = list(dict.fromkeys(r.measure.outliers for r in results if r.measure.outliers))
+def _columns(results: Sequence[Result], data: str) -> dict[Measure, tuple[str, str]]:
+    """Searches for defects go by what they find: their likelihoods are of different features."""
+    measured = dict.fromkeys(result.measure for result in results)
+    sets = list(dict.fromkeys(measure.outliers for measure in measured if measure.outliers))
+    sets = [ALL] if ALL in sets else sets
     names = [Path(name).name for name in sets]
-    columns = dict(_COLUMNS)
+    columns = {_WORK: ("backbone's work", ".2f")} if _WORK in measured else dict(_COLUMNS)
     for outliers, name in zip(sets, names if len(set(names)) == len(sets) else sets, strict=True):
         mark = " (development pair)" if _DEVELOPMENT.fullmatch(f"{data} {outliers}") else ""
-        for score in _SHOWN_SCORES:
-            heading = f"AUROC of {score}, {_escaped(name)}{mark}"
-            columns[Measure("auroc", outliers, score)] = (heading, ".4f")
+        shown = {("auroc", score): f"AUROC of {score}" for score in _SHOWN_SCORES}
+        if _WORK in measured:
+            shown = {(figure, "default"): heading for figure, heading in _OF_PHOTOS.items()}
+        for (figure, score), heading in shown.items():
+            columns[Measure(figure, outliers, score)] = (
+                f"{heading}, {_escaped(name)}{mark}",
+                ".4f",
+            )
+    return {measure: own for measure, own in columns.items() if measure in measured}
 
+
+def _markdown(results: Sequence[Result], data: str) -> str:
+    columns = _columns(results, data)
     seeds = {result.method: len(result.values) for result in results}
 
     def table(cells: Mapping[tuple[str, Measure], Estimate | None], sign: str) -> str:
@@ -94,7 +114,10 @@ def _markdown(results: Sequence[Result], data: str) -> str:
                 lines.append([_escaped(method), str(count), *row])
         return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
-    text = "Means over seeds, with 95% intervals. A higher WAIC is better.\n\n"
+    text = "Means over seeds, with 95% intervals. "
+    text += (
+        "Work is in passes at 224x224.\n\n" if _WORK in columns else "A higher WAIC is better.\n\n"
+    )
     text += table({(r.method, r.measure): r.estimate for r in results}, "")
     if any(result.difference for result in results):
         text += f"\nEach method less {_escaped(results[0].method)}, seed by seed.\n\n"

@@ -3,7 +3,6 @@
 import logging
 import sys
 from pathlib import Path
-from statistics import mean
 
 import nni
 
@@ -27,11 +26,12 @@ def main() -> None:
             print(tabulate(comparison))
             return
         from ..comparison.entries import run_entry
+        from ..pipeline.measure import mean_aurocs
 
         share_cores(parameters["peers"])
         entry = next(entry for entry in comparison.entries if str(entry) == task)
-        sets = run_entry(comparison, entry, report_progress)["outliers"].values()
-        nni.report_final_result(mean(scores["default"]["auroc"] for scores in sets))
+        metrics = run_entry(comparison, entry, report_progress)
+        nni.report_final_result(mean_aurocs(metrics)["default"])
 
 
 if __name__ == "__main__":

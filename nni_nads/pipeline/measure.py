@@ -69,11 +69,16 @@ def headline(metrics: dict[str, Any]) -> dict[str, float]:
     row = {"held_out_waic": metrics["held_out_waic"]}
     for view, own in metrics["views"].items():
         row |= {f"{view}_{name}": own[name] for name in ("bits_per_dim", "effective_size")}
+    row |= {f"auroc_{score}": value for score, value in mean_aurocs(metrics).items()}
+    return {"default": row.get("auroc_default", row["held_out_waic"]), **row}
+
+
+def mean_aurocs(metrics: dict[str, Any]) -> dict[str, float]:
+    """Each score's, over the sets of outliers. The kinds of one set are taken together."""
     sets = metrics["outliers"]
     sets = [sets[ALL]] if ALL in sets else list(sets.values())
-    for score in sets[0] if sets else ():
-        row[f"auroc_{score}"] = float(np.mean([scores[score]["auroc"] for scores in sets]))
-    return {"default": row.get("auroc_default", row["held_out_waic"]), **row}
+    scores = sets[0] if sets else ()
+    return {score: float(np.mean([own[score]["auroc"] for own in sets])) for score in scores}
 
 
 def _view_metrics(

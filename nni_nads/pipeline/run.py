@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ..errors import NadsError
-from ..files import locked, read_versioned, write_json
+from ..files import locked, read_json, read_versioned, write_json
 from ..presets import VARIES
 from ..settings import Settings
 
@@ -71,6 +71,15 @@ class Run:
 
     def is_done(self, stage: str) -> bool:
         return self.summary(stage).exists()
+
+    def is_measured(self) -> bool:
+        """Whether the metrics are there, and on the sets that are asked for now."""
+        if not self.is_done(ASSEMBLE):
+            return False
+        metrics, asked = read_json(self.metrics_file), self.settings
+        return metrics["inliers"] == asked.inliers and (
+            not asked.inliers or tuple(metrics["outliers"]) == asked.outliers
+        )
 
     def seed(self, *purpose: object) -> int:
         """A seed for one purpose, the same in whichever process or order it is asked for."""

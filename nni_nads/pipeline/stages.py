@@ -96,19 +96,8 @@ def _assemble(run: Run, plan: Plan, source: Source, watch: Watcher) -> dict[str,
             detector.spec.float32_calibration = exact
         detector.save(run.detector)
         run.metrics_file.unlink(missing_ok=True)
-    if _is_measured(run):
+    if run.is_measured():
         load(run.detector)  # a damaged one must not pass for a finished run
     else:
         write_json(run.metrics_file, measure(run, plan, FittedDetector.load(run.detector), watch))
     return read_json(run.metrics_file)
-
-
-def _is_measured(run: Run) -> bool:
-    """Whether the metrics are there, and on the sets that are asked for now."""
-    if not run.is_done(ASSEMBLE):
-        return False
-    metrics = read_json(run.metrics_file)
-    asked = run.settings
-    return metrics["inliers"] == asked.inliers and (
-        not asked.inliers or tuple(metrics["outliers"]) == asked.outliers
-    )

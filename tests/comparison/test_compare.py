@@ -133,6 +133,15 @@ def test_variants_change_a_method_or_add_one(small, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("changes", "features"),
+    [({}, "none"), ({"methods": "nads,fixed"}, "auto"), ({"smallest_defect": 4}, "auto")],
+)
+def test_flows_on_pixels_are_compared_unless_defects_are_sought(small, tmp_path, changes, features):
+    run = parsed(small, out=tmp_path, **changes).run(Entry("nads", 0))
+    assert run.settings.features == features
+
+
+@pytest.mark.parametrize(
     ("changes", "message"),
     [
         ({"methods": "nads,drats"}, "Unknown method 'drats'"),

@@ -11,6 +11,7 @@ from sklearn.metrics import roc_auc_score
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from nni_nads import Detector, NadsError
+from nni_nads.comparison.grid import Comparison
 from nni_nads.data.reader import open_data
 from nni_nads.pipeline import objective
 from nni_nads.pipeline.plan import Plan
@@ -179,18 +180,26 @@ def test_exposures_of_a_part_stay_on_one_side_with_no_flag(quick, photos, tmp_pa
     assert len(sides[2]) == 19
 
 
-def test_compare_races_the_searches_on_photos(quick, photos, spotted, nads, tmp_path):
-    sets = {"train": photos(24, 0), "good": photos(8, 1), "bad": spotted(photos(8, 2))}
-    for name, images in sets.items():
-        np.save(tmp_path / name, images)
+def test_compare_races_the_searches_on_an_inspection_set(quick, photos, spotted, nads, tmp_path):
+    masks = spotted(np.zeros((6, 96, 128), np.uint8))
+    parts = {"train/good": photos(24, 0), "test/good": photos(6, 1), "ground_truth/spot": masks}
+    for part, images in (parts | {"test/spot": spotted(photos(6, 2))}).items():
+        (tmp_path / "set" / part).mkdir(parents=True)
+        for k, image in enumerate(images):
+            Image.fromarray(image).save(tmp_path / "set" / part / f"{k}.png")
     words = [f"--{key.replace('_', '-')}={value}" for key, value in quick.items()]
-    words += ["--inliers", tmp_path / "good.npy", "--outliers", tmp_path / "bad.npy", "--size=224"]
-    words += ["--methods=nads,darts,uniform,fixed", "--seeds=1", "--out", tmp_path / "out"]
-    code, table, messages = nads("compare", tmp_path / "train.npy", *words)
+    words += ["--size=112", "--seeds=1", "--out", tmp_path / "out"]
+    code, table, messages = nads("compare", tmp_path / "set", *words)
     assert code == 0, messages
-    assert all(f"| {method} | 1 |" in table for method in ("nads", "darts", "uniform", "fixed"))
+    heading, _, *rows = (line.strip("| ").split(" | ") for line in table.splitlines()[2:8])
+    cells = {row[0]: dict(zip(heading, row, strict=True)) for row in rows}
+    assert list(cells) == ["nads", "fixed", "darts", "uniform"]
+    assert cells["fixed"]["backbone's work"] == "0.25"  # every block, at half the side
+    assert min(float(cells["nads"][f"{name}, all"]) for name in ("AUROC", "pixel AUROC")) > 0.9
     darts = Detector.load(tmp_path / "out/darts/seed-0").ensemble_.spec.inspection
     assert len(set(darts.members)) == 1
+    with pytest.raises(NadsError, match="odin needs the settings `inliers`"):
+        Comparison.parse({"data": "set", "out": "other", "methods": "odin"}, tmp_path)
 
 
 def test_photos_of_many_things_keep_the_likelihood(quick, photos, tmp_path, monkeypatch):

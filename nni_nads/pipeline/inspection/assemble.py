@@ -33,7 +33,7 @@ from ..run import ASSEMBLE, SEARCH, Run
 from ..suspects import gallery_of
 from .features import FeatureCache, good, held
 from .few import cross_validated_maps, estimate_of, estimated
-from .judging import HOTTEST, Maps, maps_of, ready_maps, set_scores
+from .judging import HOTTEST, Maps, backbone_work, maps_of, ready_maps, set_scores
 from .member import chosen_members
 from .planning import SEEN_SHARE
 
@@ -151,6 +151,7 @@ def inspection_metrics(run: Run, detector: FittedDetector) -> dict[str, Any]:
         "effective_size": float(len(results)),
         "parameters": sum(parameter.numel() for parameter in detector.scorer.parameters()),
         "search_seconds": read_json(run.result(SEARCH, PHOTO))["seconds"],
+        "backbone_work": backbone_work(spec.layers, (member.sight for member in spec.members)),
         "smallest_defect": spec.smallest_defect,
         "members": [str(member) for member in spec.members],
     }

@@ -1,13 +1,13 @@
 """Each base density's maps of the photos that judge the search, and their verdict on a set."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import product
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ... import hardware
+from ... import hardware, presets
 from ...detection.inspector import POOLINGS, joined_peak, pooled, stitched, usual_of
 from ...detection.patch_density import CONTEXTS
 from ...detection.spec import MemberSpec
@@ -15,6 +15,7 @@ from ...detection.storage import read_tensors, serialised
 from ...files import write_bytes
 from ...progress import Progress, Watcher
 from ...views.optics import Tile
+from ...views.trunk import Layer
 from ..bases import BASES
 from ..jury import Jury
 from ..plan import InspectionPlan
@@ -56,13 +57,18 @@ def departures(member: MemberSpec) -> float:
     return sum(1 / 3 if name == "mixture" else name not in PLAIN.values() for name in own)
 
 
-def cost(plan: InspectionPlan, members: Sequence[MemberSpec]) -> float:
-    """In nats. Members at one scale share a pass of the backbone, which is nearly all the work."""
+def backbone_work(layers: Mapping[str, Layer], sights: Iterable[tuple[int, str]]) -> float:
+    """For a photo, in whole passes at 224. The layers of one scale share a pass."""
     depths: dict[int, float] = {}
-    for member in members:
-        depths[member.scale] = max(depths.get(member.scale, 0), plan.layers[member.layer].depth)
-    most = max(layer.depth for layer in plan.layers.values()) * sum(s**2 for s in plan.scales)
-    return _COST * sum(depth * scale**2 for scale, depth in depths.items()) / most
+    for scale, layer in sights:
+        depths[scale] = max(depths.get(scale, 0), layers[layer].depth)
+    return sum(depth * (scale / presets.BACKBONE_SIDE) ** 2 for scale, depth in depths.items())
+
+
+def cost(plan: InspectionPlan, members: Sequence[MemberSpec]) -> float:
+    """In nats, for the backbone, which is nearly all the work."""
+    most = backbone_work(plan.layers, product(plan.scales, plan.layers))
+    return _COST * backbone_work(plan.layers, (member.sight for member in members)) / most
 
 
 @torch.no_grad()
