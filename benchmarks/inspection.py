@@ -1,78 +1,93 @@
-"""The search for defects on a set in the MVTec layout, beside its peers. It resumes.
+"""`nads compare` on one half of an inspection set's test photos. It resumes.
 
-    python benchmarks/inspection.py ROOT WORK [--half report] [--methods nads fixed] [--seeds 0 1 2]
+    python benchmarks/inspection.py ROOT WORK [--half report] [--methods nads fixed] [--seeds 3]
 
-WORK keeps the backbone's features for all runs, so the times here are not those of a fit.
-Each run prints a JSON line.
+ROOT is in the MVTec layout, or is a texture of defect_data.py, which is tested whole. WORK keeps
+the backbone's features for all runs, so the times here are not those of a fit.
 """
 
 import argparse
 import json
-from itertools import product
+import logging
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from feature_store import use_store
-from halves import add_arguments, halves, pixel_auroc, ranking
+from halves import Part, add_arguments, halves
 
 from nni_nads import hardware
-from nni_nads.data.reader import open_data
-from nni_nads.detection.fitted import FittedDetector
+from nni_nads.comparison.entries import compare
+from nni_nads.comparison.grid import Comparison, Entry
+from nni_nads.comparison.methods import FOR_DEFECTS
 from nni_nads.pipeline.run import Run
-from nni_nads.pipeline.stages import fit
-from nni_nads.settings import Settings
 
-METHODS: dict[str, dict[str, Any]] = {
-    "nads": {},
-    "fixed": {"strategy": "fixed"},
-    "uniform": {"strategy": "uniform", "members": 12},  # in about the time of a search and five
-    "darts": {"strategy": "darts"},
+VARIANTS = {
+    "uniform": {"members": 12},  # in about the time of a search and five
     "nearest": {"strategy": "fixed", "members": 1},  # the nearest patches of block 9 at 448
-    "likelihood": {"objective": "likelihood"},
 }
+
+
+class OneCache(Comparison):
+    """All methods of a seed look at the same photos, and try the same densities."""
+
+    def run(self, entry: Entry) -> Run:
+        run = super().run(entry)
+        run.cache = self.folder / f".cache-{entry.seed}"
+        return run
+
+
+def link(target: Path, source: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if not target.exists():
+        target.symlink_to(source.resolve())
+
+
+def half_as_a_set(options: argparse.Namespace, tested: list[Path]) -> Path:
+    root = options.work / "sets" / f"{options.root.name}-{options.half}"
+    for path in [options.root / "train", options.root / "ground_truth", *tested]:
+        link(root / path.relative_to(options.root), path)
+    return root
+
+
+def known_defects(options: argparse.Namespace, parts: list[Part], name: str) -> Path:
+    """One photo of each of some defective parts of the other half."""
+    folder, rng = options.work / "sets" / name, np.random.default_rng(0)
+    for k in rng.permutation(len(parts))[: options.known]:
+        path = parts[k][rng.integers(len(parts[k]))]
+        link(folder / path.name, path)
+    return folder
+
+
+def data_of(options: argparse.Namespace, name: str) -> dict[str, Any]:
+    root = options.root
+    if not (root / "test").exists():
+        return {"data": root / "train", "inliers": root / "good", "outliers": [root / "defect"]}
+    tested, others = halves(options)
+    known = {"defects": known_defects(options, others, name)} if options.known else {}
+    return {"data": half_as_a_set(options, tested), **known}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add_arguments(parser)
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=["nads"])
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--methods", nargs="+", default=[*FOR_DEFECTS, "nearest"])
+    parser.add_argument("--seeds", type=int, default=3, help="how many")
     parser.add_argument("--normal", type=int, help="fit on only so many good photos")
-    parser.add_argument("--known", type=int, default=0, help="defective parts of the other half")
+    parser.add_argument("--known", type=int, help="defective parts of the other half")
     parser.add_argument("--settings", type=json.loads, default={}, help="as a JSON object")
     options = parser.parse_args()
+    logging.basicConfig(format="%(asctime)s %(message)s")
+    logging.getLogger("nni_nads").setLevel(logging.INFO)
     hardware.keep_freed_memory()
     use_store(options.work / "features")
 
-    tested, others = halves(options)
-    is_bad = np.array([path.parent.name != "good" for path in tested])
-
-    for seed, method in product(options.seeds, options.methods):
-        rng = np.random.default_rng(seed)
-        settings = METHODS[method] | options.settings | {"seed": seed}
-        if options.normal:
-            settings["max_items"] = options.normal
-        chosen = rng.permutation(len(others))[: options.known]
-        known = [others[k][rng.integers(len(others[k]))] for k in chosen] or None
-        case = f"{options.root.name}-{options.normal}-{seed}"
-        case += f"-{options.known}-{options.half}" * bool(known)
-        name = f"{case}-{method}"
-        run = Run(Settings.parse(settings | {"out": options.work / name}), known)
-        if method != "likelihood":  # the others look at the same photos
-            run.cache = options.work / f"{case}-cache"
-        metrics = fit(run, open_data(options.root / "train/good"))
-
-        detector = FittedDetector.load(run.folder)
-        scored = detector.score(open_data(tested), heat=True)
-        scores, threshold = scored.scores["default"], detector.threshold()
-        figures = ranking(tested, scores) | {
-            "recall": np.mean(scores[is_bad] > threshold),
-            "false_alarms": np.mean(scores[~is_bad] > threshold),
-            "pixel_auroc": pixel_auroc(options.root, tested, scored.heat),
-        }
-        members = metrics["views"].get("photo", {}).get("members")
-        row = {"run": name, "half": options.half} | {k: round(v, 4) for k, v in figures.items()}
-        print(json.dumps(row | {"members": members}), flush=True)
+    name = f"{options.root.name}-{options.half}"
+    name += "".join(f"-{n}-{key}" for key in ("normal", "known") if (n := getattr(options, key)))
+    values = options.settings | data_of(options, name) | {"out": options.work / name}
+    values |= {"max_items": options.normal} if options.normal else {}
+    values |= {"methods": options.methods, "seeds": options.seeds, "variants": VARIANTS}
+    print(compare(OneCache.parse({"features": "auto"} | values, Path.cwd())))
 
 
 if __name__ == "__main__":

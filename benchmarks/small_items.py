@@ -1,28 +1,28 @@
-"""The search for defects on small images and rows, beside its peers. It resumes.
+"""`nads compare` on small images and rows, beside the nearest item's cosine. It resumes.
 
     python benchmarks/small_items.py WORK [--half report] [--cases mnist] [--methods nads fixed]
 
 The MNIST family is read from NADS_DATA. Even test items are for development, and odd ones for
-reporting. Each run prints a JSON line.
+reporting.
 """
 
 import argparse
 import json
 from collections.abc import Callable
 from functools import partial
-from itertools import product
 from pathlib import Path
 
 import numpy as np
 from sklearn import datasets
-from sklearn.metrics import roc_auc_score
 from sklearn.neighbors import NearestNeighbors
 
-from nni_nads import Detector
+from nni_nads.comparison.entries import compare
+from nni_nads.comparison.grid import Comparison
+from nni_nads.comparison.methods import FOR_DEFECTS
 from nni_nads.data.reader import open_data
+from nni_nads.evaluation.metrics import separation
 
 Case = tuple[np.ndarray, np.ndarray, np.ndarray]  # to fit on, inliers and outliers
-METHODS = ("nads", "fixed", "uniform", "darts")
 TESTED = 4000  # a side, both halves together
 
 
@@ -56,29 +56,34 @@ def nearest_cosine(fitted: np.ndarray, tested: np.ndarray) -> np.ndarray:
     return NearestNeighbors(n_neighbors=1, metric="cosine").fit(flat[0]).kneighbors(flat[1])[0]
 
 
+def saved(path: Path, items: np.ndarray) -> str:
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        np.save(path, items)
+    return str(path)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("work", type=Path)
     parser.add_argument("--half", choices=["development", "report"], default="development")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=["nads"])
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--methods", nargs="+", default=FOR_DEFECTS)
+    parser.add_argument("--seeds", type=int, default=3, help="how many")
     parser.add_argument("--settings", type=json.loads, default={}, help="as a JSON object")
     options = parser.parse_args()
 
     own = int(options.half == "report")
     for case in options.cases:
         fitted, good, bad = CASES[case]()
-        tested = np.concatenate([good[own::2], bad[own::2]])
-        auroc = partial(roc_auc_score, np.arange(len(tested)) >= len(good[own::2]))
-        print(json.dumps({"run": f"{case}-cosine", "auroc": auroc(nearest_cosine(fitted, tested))}))
-        for seed, method in product(options.seeds, options.methods):
-            name = f"{case}-{seed}-{method}"
-            settings = options.settings | {"strategy": method, "seed": seed}
-            detector = Detector(out=options.work / name, **settings).fit(fitted)
-            scores = detector.ensemble_.score(open_data(tested)).scores
-            row = {score: round(auroc(values), 4) for score, values in scores.items()}
-            print(json.dumps({"run": name, **row, "members": detector.metrics_["members"]}))
+        good, bad, name = good[own::2], bad[own::2], f"{case}-{options.half}"
+        cosines = (nearest_cosine(fitted, tested)[:, 0] for tested in (good, bad))
+        print(f"{case}: the nearest item's cosine has {separation(*cosines)['auroc']:.4f}")
+        values = {"features": "auto", "methods": options.methods, "seeds": options.seeds}
+        for key, items in {"data": fitted, "inliers": good, "outliers": bad}.items():
+            values[key] = saved(options.work / "sets" / name / f"{key}.npy", items)
+        values |= options.settings | {"out": options.work / name}
+        print(compare(Comparison.parse(values, Path.cwd())), flush=True)
 
 
 if __name__ == "__main__":
