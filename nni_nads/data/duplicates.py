@@ -19,7 +19,7 @@ def near_duplicates(thumbnails: Tensor) -> list[int]:
     Parts in a fixture all look alike, and so may the photos of one product among several. A set
     of that size is no duplicate, and training must see some of it, so a group's size is capped.
     """
-    count, detail = len(thumbnails), _own_detail(thumbnails)
+    count, detail = len(thumbnails), own_detail(thumbnails)
     links, cap = [], int(max(_MIN_CAP, _MAX_SHARE * count))
     for rows in torch.arange(count).split(512):
         shifted = (detail[rows].roll(shift, (1, 2)).flatten(1) for shift in _SHIFTS)
@@ -38,7 +38,7 @@ def near_duplicates(thumbnails: Tensor) -> list[int]:
     return np.unique([groups[i] for i in range(count)], return_inverse=True)[1].tolist()
 
 
-def _own_detail(thumbnails: Tensor) -> Tensor:
+def own_detail(thumbnails: Tensor) -> Tensor:
     """Of unit length: what is left without the lighting, and without what all photos share."""
 
     def local_mean(x: Tensor, size: int) -> Tensor:

@@ -35,7 +35,7 @@ def surprise_maps(
     members: Sequence[MemberSpec],
     densities: Sequence[nn.Module],
     looks: Looks,
-    without: int | None = None,
+    without: Sequence[int] = (),
 ) -> tuple[list[Tensor], Tensor]:
     """Each member's map of a photo, stitched from its tiles; and the first one's mean feature."""
     seen: list[list[tuple[Tile, Tensor]]] = [[] for _ in members]
@@ -116,7 +116,7 @@ class Inspector(nn.Module):
         densities = [*self.densities, *self.corrections]
         return list(zip(2 * self.spec.members, densities, strict=False))
 
-    def forward(self, looks: Looks, without: int | None = None) -> tuple[Evidence, Tensor]:
+    def forward(self, looks: Looks, without: Sequence[int] = ()) -> tuple[Evidence, Tensor]:
         """The evidence, and the embedding by which the nearest normal photos are found."""
         members, densities = zip(*self.lookers, strict=True)
         maps, embedding = surprise_maps(members, densities, looks, without)

@@ -6,7 +6,7 @@ has thousands of normal patches. The flow then models those remainders.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -100,15 +100,15 @@ class PatchDensity(nn.Module):
         patches, cosines = patches_of(features, tile, self.context, math.isqrt(len(self.trend)))
         return patches - cosines @ self.trend
 
-    def remainders(self, features: Tensor, tile: Tile, without: int | None = None) -> Tensor:
-        """Standard normal under the base density. `without` forgets one group's patches."""
+    def remainders(self, features: Tensor, tile: Tile, without: Sequence[int] = ()) -> Tensor:
+        """Standard normal under the base density. `without` forgets these groups' patches."""
         x = self.patches(features, tile)
-        barred = None if without is None else self.owners == without
+        barred = torch.isin(self.owners, self.owners.new_tensor(without)) if without else None
         x = x - self.centres[nearest(x @ self.axes, self.keys, barred)]
         z = x @ self.scaling if self.scaling.ndim else x * self.scaling
         return z.transpose(1, 2).unflatten(2, features.shape[2:])
 
-    def forward(self, features: Tensor, tile: Tile, without: int | None = None) -> Tensor:
+    def forward(self, features: Tensor, tile: Tile, without: Sequence[int] = ()) -> Tensor:
         return surprise_of(self.remainders(features, tile, without), tile, self.flow)
 
 

@@ -17,7 +17,7 @@ from .spec import PHOTO, WHOLE, DetectorSpec, Term
 from .storage import under
 from .whole import WholeEnsemble
 
-FORGOTTEN = "forgotten"  # among a photo's examples: the group that the memories are to leave out
+FORGOTTEN = "forgotten"  # among a photo's examples: the groups that the memories leave out
 
 
 class Findings(NamedTuple):
@@ -113,7 +113,8 @@ class Scorer(nn.Module):
             first = next(iter(self.ensembles))
             embedding = self.ensembles[first].view.embed(examples[first])
         else:
-            evidence[PHOTO], embedding = self.inspector(examples[PHOTO], examples.get(FORGOTTEN))
+            forgotten = examples.get(FORGOTTEN, ())
+            evidence[PHOTO], embedding = self.inspector(examples[PHOTO], forgotten)
         scores = self.joined(evidence)
         if self.accepted is not None:
             scores["default"] = self.accepted(embedding, scores["default"])

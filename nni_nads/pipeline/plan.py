@@ -21,6 +21,7 @@ from ..views.trunk import Layer
 from .run import FORMAT
 
 _MAX_HASHED = 100_000
+_MIN_TRAINING = 4  # photos at each scale, however large they are
 
 
 class InspectionPlan(BaseModel):
@@ -30,6 +31,7 @@ class InspectionPlan(BaseModel):
     scales: list[int]
     layers: dict[str, Layer]
     groups: dict[int, int]  # of near duplicates, by item
+    overlapped: dict[int, list[int]] = {}  # the other groups that show a piece of an item
     sizes: dict[int, Size]
     budget: Budget
     search: Settings  # of where and how to look
@@ -39,6 +41,14 @@ class InspectionPlan(BaseModel):
         """The first of `items`, as long as they have no more than so many patches together."""
         totals = np.cumsum([math.prod(self.optics.grid(self.sizes[i], scale)) for i in items])
         return list(items[: max(at_least, int((totals <= patches).sum()))])
+
+    def affordable(self, training: Sequence[int], scale: int) -> list[int]:
+        return self.within(training, scale, self.budget.training_patches, _MIN_TRAINING)
+
+    def akin(self, item: int) -> list[int]:
+        """The groups that a memory must forget, for `item` to be new to it."""
+        own = [self.groups[item]] if item in self.groups else []  # copies only calibrate
+        return own + self.overlapped.get(item, [])
 
 
 class Plan(BaseModel):

@@ -180,6 +180,16 @@ def test_exposures_of_a_part_stay_on_one_side_with_no_flag(quick, photos, tmp_pa
     assert len(sides[2]) == 19
 
 
+def test_overlapping_crops_do_not_flatter_the_threshold(quick, photos):
+    (surface,) = photos(1, 0, (364, 364))
+    steps = range(0, 253, 28)  # whole patches, which even a toy backbone knows again
+    crops = np.stack([surface[y : y + 112, x : x + 112] for y in steps for x in steps])
+    settings = quick | {"strategy": "fixed", "size": 112, "members": 1}
+    detector = Detector(**settings).fit(np.tile(crops, (2, 1, 1)))  # copies too
+    assert (detector.predict(photos(100, 1, (112, 112))) == -1).mean() < 0.4  # or else, all
+    assert "overlap one another" in detector.ensemble_.spec.estimate.note
+
+
 def test_compare_races_the_searches_on_an_inspection_set(quick, photos, spotted, nads, tmp_path):
     masks = spotted(np.zeros((6, 96, 128), np.uint8))
     parts = {"train/good": photos(24, 0), "test/good": photos(6, 1), "ground_truth/spot": masks}

@@ -44,7 +44,7 @@ def test_the_memory_measures_from_the_nearest_patch_and_can_forget_a_group():
     assert surprise(memory, own).max() == 0
     others = NearestNeighbors(n_neighbors=1).fit(patches[:192][sample.groups[:192] != 0])
     expected = 0.5 * (others.kneighbors(own)[0][:, 0] * memory.scaling.item()) ** 2
-    np.testing.assert_allclose(surprise(memory, own, without=0), expected, 1e-3)
+    np.testing.assert_allclose(surprise(memory, own, without=[0]), expected, 1e-3)
 
 
 def test_the_mixture_sees_the_gap_that_the_gaussian_covers():

@@ -50,7 +50,7 @@ def assemble_inspection(run: Run, plan: Plan, source: Source, watch: Watcher) ->
     cache, (members, densities), maps = FeatureCache(run, plan), _trained(run), None
     if plan.calibration and plan.validation:
         members, densities, maps = _with_useful_flows(run, cache, members, densities)
-    scorer, estimated_fields = joined(run, cache, members, densities, maps, watch)
+    scorer, calibration = joined(run, cache, members, densities, maps, watch)
     assert scorer.inspector is not None
     spec, references = scorer.inspector.spec, cache.references(m.scale for m in members)
     reader, held_out = PhotoReader(plan.input, spec), source.subset(plan.calibration)
@@ -62,9 +62,9 @@ def assemble_inspection(run: Run, plan: Plan, source: Source, watch: Watcher) ->
 
     items = references + plan.calibration
     scored = unseen(items, "calibrate", embeddings=True)
-    calibration = estimated_fields or calibration_of(
-        scored.of(range(len(references), len(items))), held_out.names, run.settings.false_alarm_rate
-    )
+    if plan.calibration:
+        held_scores = scored.of(range(len(references), len(items)))
+        calibration |= calibration_of(held_scores, held_out.names, run.settings.false_alarm_rate)
     suspects = [items[k] for k in np.argsort(-scored.scores["default"])[:MAX_SUSPECTS]]
     embeddings, seen = torch.cat(scored.embeddings), unseen(suspects, "suspects", heat=True)
     gallery, shown = gallery_of(source, references, embeddings, suspects, seen)
@@ -84,7 +84,7 @@ def joined(
     watch: Watcher,
 ) -> tuple[Scorer, dict[str, Any]]:
     """The members as one scorer, given their `maps` of the validation photos if those were held
-    out. With no calibration photos, also the spec's fields of an estimated calibration.
+    out. Also the spec's `estimate`, and with no calibration photos, an estimated calibration.
     """
     plan, rate = cache.plan, run.settings.false_alarm_rate
     if maps is None:
@@ -98,16 +98,17 @@ def joined(
     scores = {name: FittedScore.fit(score, evidence[PHOTO]) for name, score in spec.scores.items()}
     default, region = [Term(view=PHOTO, score="peak")], plan.input.reading.region
     scorer = Scorer({}, {PHOTO: scores}, default, inspector, region=region)
+    if estimate := estimate_of(plan, len(by_photo), rate):
+        log.warning(estimate.note)
     if plan.calibration:
-        return scorer, {}
+        return scorer, {"estimate": estimate}
 
     def estimates(columns: Mapping[str, Tensor]) -> dict[str, list[float]]:
         own = {name: estimated(values.cpu().numpy(), rate) for name, values in columns.items()}
         return {name: sorted(values.tolist()) for name, values in own.items()}
 
-    heat, estimate = scorer.heat(evidence), estimate_of(len(by_photo), rate)
+    heat = scorer.heat(evidence)
     assert heat is not None
-    log.warning(estimate.note)
     return scorer, {
         "calibration": estimates(scorer.joined(evidence)),
         "heat_calibration": estimates(figures_of(heat, region)),
@@ -118,17 +119,13 @@ def joined(
 def as_if_unseen(
     cache: FeatureCache, scorer: Scorer, items: list[int], watch: Watcher, task: str, **keep: bool
 ) -> Scored:
-    """Cached photos' scores, each with no memory of its own group."""
+    """Cached photos' scores, each with no memory of what it shows."""
     assert scorer.inspector is not None
     wanted, calibration = scorer.inspector.spec.wanted, set(cache.plan.calibration)
 
     def observed(row: int, item: int) -> Observed:
         looks = cache.looks(held(item) if item in calibration else good(item), wanted)
-        examples = {
-            PHOTO: looks,
-            FORGOTTEN: None if item in calibration else cache.own.groups[item],
-        }
-        return Observed(range(row, row + 1), examples, {})
+        return Observed(range(row, row + 1), {PHOTO: looks, FORGOTTEN: cache.own.akin(item)}, {})
 
     return score_batches(
         scorer, starmap(observed, enumerate(items)), len(items), watch, task, **keep
@@ -173,8 +170,8 @@ class _WithoutAndWith(nn.Module):
         super().__init__()
         self.density = density
 
-    def forward(self, features: Tensor, tile: Tile) -> Tensor:
-        z = self.density.remainders(features, tile)
+    def forward(self, features: Tensor, tile: Tile, without: Sequence[int]) -> Tensor:
+        z = self.density.remainders(features, tile, without)
         return torch.cat([surprise_of(z, tile, flow) for flow in (None, self.density.flow)])
 
 

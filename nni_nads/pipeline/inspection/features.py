@@ -22,7 +22,6 @@ from ..plan import InspectionPlan, Plan
 from ..run import Run
 from ..survey import known_defects
 
-_MIN_TRAINING = 4  # photos at each scale, however large they are
 _SMALLEST, _LARGEST = 0.8, 13  # the made flaws' widths, in positions of the finest scale
 _WHOLE_EVERY = 10  # of the made outliers, one in so many changes the whole photo
 
@@ -37,8 +36,7 @@ class FeatureCache:
         self.folder, self.plan, self.own = run.cache, plan, plan.inspection
 
     def training(self, scale: int) -> list[int]:
-        budget = self.own.budget.training_patches
-        return self.own.within(self.plan.training, scale, budget, _MIN_TRAINING)
+        return self.own.affordable(self.plan.training, scale)
 
     def references(self, scales: Iterable[int]) -> list[int]:
         """The training and validation photos that are cached at all these scales."""
@@ -52,6 +50,18 @@ class FeatureCache:
     def accepted(self) -> list[str]:
         """The good photos that updates have added."""
         return self.judged().get("accepted", [])
+
+    def overlapped(self, name: str) -> list[int]:
+        """The other groups that show a piece of this photo, or of the one that it was made of."""
+        kind, number = name.split("-")
+        if kind not in ("good", "made"):
+            return []
+        item = int(number) if kind == "good" else self.made_of(int(number))
+        return self.own.overlapped.get(item, [])
+
+    def made_of(self, number: int) -> int:
+        """The validation photos take turns."""
+        return self.plan.validation[number * len(self.plan.validation) // self.own.budget.made]
 
     def tiles(self, name: str, scale: int) -> list[tuple[Tile, str]]:
         """Each with the key of its features."""
@@ -141,7 +151,7 @@ def fill_features(run: Run, plan: Plan, source: Source, watch: Watcher) -> None:
     def photos() -> Iterator[tuple[str, Photo, list[int]]]:
         for item, photo in zip(scales_of, _read(source.subset(list(scales_of)), own), strict=True):
             yield good(item), photo, scales_of[item]
-        for name, photo in zip(judged["made"], _made(run, plan, source), strict=False):
+        for name, photo in zip(judged["made"], _made(run, cache, source), strict=False):
             yield name, photo, own.scales
         for name, photo in zip(judged["known"], _read(known, own) if known else (), strict=True):
             yield name, photo, own.scales
@@ -160,17 +170,14 @@ def _read(source: Source, plan: InspectionPlan) -> Iterator[Photo]:
         yield photo
 
 
-def _made(run: Run, plan: Plan, source: Source) -> Iterator[Photo]:
-    """The validation photos in turn, with the families of flaws in turn, from small to large."""
-    own = plan.inspection
-    assert own is not None
-    optics, count = own.optics, own.budget.made
+def _made(run: Run, cache: FeatureCache, source: Source) -> Iterator[Photo]:
+    """The families of flaws in turn, from small to large."""
+    plan, optics, count = cache.plan, cache.own.optics, cache.own.budget.made
     rng = np.random.default_rng(run.seed("made"))
-    bases = [plan.validation[k * len(plan.validation) // count] for k in range(count)]
     ranks = rng.permutation(count)  # so that no photo gets only small flaws
 
     photo, other, last = None, optics.read(source.whole(plan.training[0])), None
-    for item, rank in zip(bases, ranks, strict=True):
+    for item, rank in zip(map(cache.made_of, range(count)), ranks, strict=True):
         if photo is None or item != last:
             other, photo, last = photo or other, optics.read(source.whole(item)), item
         if rank % _WHOLE_EVERY == 0 and len(optics.tiles(photo.size, optics.finest)) == 1:

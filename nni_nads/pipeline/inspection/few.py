@@ -14,6 +14,7 @@ from ...detection.patch_density import PatchDensity
 from ...detection.spec import Estimate, MemberSpec
 from ...progress import Progress, Watcher
 from ...views.optics import Tile
+from ..plan import Plan
 from ..run import Run
 from .features import FeatureCache, good
 from .judging import Maps, maps_of
@@ -104,11 +105,21 @@ def estimated(scores: np.ndarray, rate: float) -> np.ndarray:
     return law.ppf(np.arange(1, points + 1) / (points + 1))
 
 
-def estimate_of(items: int, rate: float) -> Estimate:
-    photos = "1 good photo is" if items == 1 else f"{items} good photos are"
+def estimate_of(plan: Plan, references: int, rate: float) -> Estimate | None:
+    """None where the rate is guaranteed."""
+    assert plan.inspection is not None
+    if not plan.calibration:
+        photos = "1 good photo is" if references == 1 else f"{references} good photos are"
+        cause = (
+            f"{photos} too few to set some aside and guarantee {100 * rate:g}% false alarms, so it "
+            "comes from cross-validation"
+        )
+    elif plan.inspection.overlapped:
+        cause = "the good photos overlap one another, so those set aside are not really new"
+    else:
+        return None
     return Estimate(
-        items=items,
-        note=f"The threshold is an estimate: {photos} too few to set some aside and guarantee "
-        f"{100 * rate:g}% false alarms, so it comes from cross-validation. For a guarantee, run "
-        f"`nads calibrate` on {items_needed(rate)} or more new good photos.",
+        items=len(plan.calibration) or references,
+        note=f"The threshold is an estimate: {cause}. For a guarantee, run `nads calibrate` on "
+        f"{items_needed(rate)} or more new good photos.",
     )

@@ -84,11 +84,11 @@ def maps_of(
     seen: dict[tuple[Tile, str], list[Tensor]] = {}
     maps: list[list[Tensor]] = [[] for _ in densities]
     for name in names:
-        tiles = cache.tiles(name, scale)
+        tiles, without = cache.tiles(name, scale), cache.overlapped(name)
         for tile, key in tiles:
             if (tile, key) not in seen:
                 features = cache.features(key, layer)
-                seen[tile, key] = [density(features, tile).cpu() for density in densities]
+                seen[tile, key] = [density(features, tile, without).cpu() for density in densities]
         for k, own in enumerate(maps):
             own.append(stitched([(tile, seen[tile, key][k]) for tile, key in tiles]))
     return list(maps)

@@ -116,15 +116,13 @@ def _crops(
     count: int,
     generator: torch.Generator,
 ) -> list[Tensor]:
-    """Of what the base density leaves, with no memory of each photo's own group."""
+    """Of what the base density leaves, with no memory of what each photo shows."""
     tiles = [(item, *own) for item in items for own in cache.tiles(good(item), member.scale)]
     each = max(1, math.prod(cache.features(tiles[0][2], member.layer).shape[2:]) // CROP**2)
     crops = []
     for k in torch.randperm(len(tiles), generator=generator)[: math.ceil(count / each)].tolist():
         item, tile, key = tiles[k]
-        z = base.remainders(cache.features(key, member.layer).cpu(), tile, cache.own.groups[item])[
-            0
-        ]
+        (z,) = base.remainders(cache.features(key, member.layer).cpu(), tile, cache.own.akin(item))
         for _ in range(each):
             top, left = (
                 int(torch.randint(max(1, side - CROP + 1), (), generator=generator))

@@ -1,35 +1,29 @@
-"""The plan of a search for defects: the scales, the groups of near duplicates and the splits."""
+"""The plan of a search for defects: the scales and the splits."""
 
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
-from scipy.cluster.hierarchy import DisjointSet
 
 from ... import hardware, presets
-from ...data import duplicates
-from ...data.batches import read_whole
-from ...data.pixels import conform
-from ...data.repeats import Repeats, digest
 from ...data.source import Source
 from ...detection.conformal import items_needed
 from ...errors import NadsError
 from ...flow.operations import extended
-from ...presets import MAX_DEFECTS
 from ...progress import Watcher
 from ...scores import planned_scores
 from ...settings import Settings
 from ...views.backbone import Backbone
 from ...views.observer import InputSpec
-from ...views.optics import Optics, Size, side_of
+from ...views.optics import Optics, side_of
 from ..forecast import check_disk
 from ..memory import check_memory
 from ..plan import InspectionPlan, Plan, fingerprint
 from ..run import Run
-from ..survey import known_defects, sampled, surveyed
+from ..survey import known_defects
+from .likeness import likeness_of
 from .member import CROP
 
 log = logging.getLogger(__name__)
@@ -49,8 +43,9 @@ def plan_inspection(run: Run, source: Source, backbone: Backbone, watch: Watcher
     planned_scores(settings, "photo")  # these two refuse an unknown name
     extended({}, settings.extra_operations)
     known = known_defects(run, source.reading)
-    repeats, sizes, groups, unreadable = _survey(run, source, known, watch)
-    items = repeats.units
+    likeness = likeness_of(run, source, known, watch)
+    repeats, groups, items = likeness.repeats, likeness.groups, likeness.repeats.units
+    sizes = {item: likeness.glances[item].size for item in items}
 
     heights, widths = zip(*sizes.values(), strict=True)
     typical = (round(np.median(heights)), round(np.median(widths)))
@@ -75,6 +70,8 @@ def plan_inspection(run: Run, source: Source, backbone: Backbone, watch: Watcher
         flows=presets.filled(settings, presets.REMAINDERS, space="feature-map"),
     )
     training, validation, calibration = _split(run, inspection, items)
+    references = inspection.affordable(training, scales[0]) + validation
+    inspection.overlapped = likeness.overlapped(references, repeats.weighted(calibration))
     if known is not None and not validation:
         log.warning("With so few good photos there is no search, so the known defects go unused.")
     heat_size = settings.size or (presets.BACKBONE_SIDE, presets.BACKBONE_SIDE)
@@ -93,7 +90,7 @@ def plan_inspection(run: Run, source: Source, backbone: Backbone, watch: Watcher
         calibration=repeats.weighted(calibration),
         seen=repeats.keys(training + validation),
         calibration_keys=repeats.keys(calibration),
-        unreadable=unreadable,
+        unreadable=likeness.unreadable,
         inspection=inspection,
         defects=None if known is None else fingerprint(known),
     )
@@ -107,64 +104,6 @@ def plan_inspection(run: Run, source: Source, backbone: Backbone, watch: Watcher
         f"with near duplicates counted once; {len(validation):,} to judge the search by, and {use}."
     )
     return plan
-
-
-def _survey(
-    run: Run, source: Source, known: Source | None, watch: Watcher
-) -> tuple[Repeats, dict[int, Size], dict[int, int], dict[str, str]]:
-    """The readable items, their sizes and their groups; and the unreadable ones."""
-
-    def glance(pixels: np.ndarray) -> tuple[bytes, Size, np.ndarray]:
-        thumbnail = conform(pixels[None], (1, duplicates.SIDE, duplicates.SIDE))[0]
-        return digest(pixels), pixels.shape[:2], thumbnail.copy()
-
-    bad = _defect_names(known) if known is not None else {}
-    chosen, sizes, thumbnails = sampled(run, source, has_backbone=True), {}, {}
-
-    def contents() -> Iterator[bytes | NadsError]:
-        for item, seen in zip(chosen, read_whole(source.subset(chosen), glance), strict=True):
-            if not isinstance(seen, NadsError):
-                content, sizes[item], thumbnails[item] = seen
-                if content in bad:
-                    raise NadsError(
-                        f"The known defect {bad[content]} is also among the good photos, as "
-                        f"{source.names[item]}. Remove it from one of the two."
-                    )
-            yield seen if isinstance(seen, NadsError) else content
-
-    repeats, unreadable = surveyed(source, chosen, contents(), watch)
-    items = repeats.units
-    alike = duplicates.near_duplicates(torch.from_numpy(np.stack([thumbnails[i] for i in items])))
-    labellings: list[Sequence[object]] = [
-        [
-            -1 - item if item in repeats.common else own
-            for item, own in zip(items, alike, strict=True)
-        ]
-    ]
-    if run.settings.keep_folders:
-        labellings.append([source.groups[i] for i in items])
-    return repeats, {i: sizes[i] for i in items}, _joined(items, labellings), unreadable
-
-
-def _defect_names(known: Source) -> dict[bytes, str]:
-    if len(known) > MAX_DEFECTS:
-        raise NadsError(f"Give at most {MAX_DEFECTS} known defects, not {len(known):,}.")
-    names = {}
-    for name, content in zip(known.names, read_whole(known, digest), strict=True):
-        if isinstance(content, NadsError):
-            raise NadsError(f"Cannot read the known defect {name}: {content}")
-        names[content] = name
-    return names
-
-
-def _joined(items: list[int], labellings: Sequence[Sequence[object]]) -> dict[int, int]:
-    """Items that share a label in any labelling are one group, which goes by one of them."""
-    groups = DisjointSet(items)
-    for labels in labellings:
-        first_of: dict[object, int] = {}
-        for item, label in zip(items, labels, strict=True):
-            groups.merge(first_of.setdefault(label, item), item)
-    return {item: groups[item] for item in items}
 
 
 def _scales(settings: Settings, side: float, cell: int) -> list[int]:

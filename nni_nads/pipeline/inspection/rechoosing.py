@@ -66,7 +66,7 @@ def rechosen(
     if plan.calibration:
         scored = as_if_unseen(cache, scorer, plan.calibration, watch, "calibrate")
         numbers = [f"item {item}" for item in plan.calibration]
-        calibration = calibration_of(scored, numbers, old.spec.false_alarm_rate)
+        calibration |= calibration_of(scored, numbers, old.spec.false_alarm_rate)
     if accepted := cache.accepted():
         correct(
             scorer.inspector, (cache.looks(name, spec.wanted) for name in accepted), len(accepted)

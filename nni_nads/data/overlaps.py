@@ -1,0 +1,48 @@
+"""Finding photos that share a piece of one surface: crops of a scan, or the frames of a web."""
+
+import torch
+from torch import Tensor
+
+from .duplicates import own_detail
+
+SIDE = 64  # of the grey thumbnails that are compared
+_ALIKE = 0.4  # the correlation of two photos' grain, where they overlap
+_LEAST_SHARE = 0.15  # of their area; a smaller piece could match by chance
+_PARTLY = (0.25, 0.65)  # photos that share more may be of like parts in a fixture
+_PROBES = 24
+_MOST = 0.75  # of the others, so that some are always left
+_BAND = 0.3  # cycles a pixel; finer grain does not survive a shift by half a pixel
+
+
+def overlapped(thumbnails: Tensor, others: int) -> list[list[int]]:
+    """For each of the uint8 thumbnails `(n, 1, SIDE, SIDE)`, which of the first `others` it
+    overlaps. None does, unless most overlap another in part.
+    """
+    spectra = torch.fft.rfft2(_grain(thumbnails), (2 * SIDE, 2 * SIDE))
+    probes = torch.linspace(0, len(spectra) - 1, min(_PROBES, len(spectra))).long()
+    shares = torch.stack([_shares(spectra[k], spectra[:others]) for k in probes])
+    if ((shares > _PARTLY[0]) & (shares < _PARTLY[1])).any(1).float().mean() <= 0.5:
+        return [[] for _ in spectra]
+    largest = (_shares(own, spectra[:others]).topk(int(_MOST * others)) for own in spectra)
+    return [indices[values > 0].tolist() for values, indices in largest]
+
+
+def _grain(thumbnails: Tensor) -> Tensor:
+    """Of unit length, and with all frequencies alike, or straight lines and weaves would match."""
+    frequency = torch.hypot(torch.fft.fftfreq(SIDE)[:, None], torch.fft.rfftfreq(SIDE))
+    phases = torch.fft.rfft2(own_detail(thumbnails)).sgn()
+    grain = torch.fft.irfft2(phases * (-0.5 * (frequency / _BAND).square()).exp())
+    return grain / grain.norm(dim=(1, 2), keepdim=True).clamp_min(1e-6)
+
+
+def _shares(spectrum: Tensor, others: Tensor) -> Tensor:
+    """The part of a photo's area that each of the others shows too, or zero."""
+    left = 1 - 2 * torch.fft.fftfreq(2 * SIDE).abs()
+    areas = (left[:, None] * left).flatten()  # at each shift
+    by_chance = torch.where(areas < _LEAST_SHARE, torch.inf, areas.sqrt())
+    shares = []
+    for some in others.split(16):
+        products = torch.fft.irfft2(some * spectrum.conj()).flatten(1)
+        strength, shift = (products / by_chance).max(1)
+        shares.append(areas[shift] * (strength / by_chance[shift] > _ALIKE))
+    return torch.cat(shares)

@@ -1,0 +1,50 @@
+import numpy as np
+import pytest
+import torch
+from skimage import data
+
+from nni_nads.data.cloth import cloth
+from nni_nads.data.overlaps import SIDE, overlapped
+from nni_nads.data.pixels import conform
+
+
+def found_in(photos, others):
+    return overlapped(torch.tensor(conform(photos[..., None], (1, SIDE, SIDE))), others)
+
+
+def shots(surface, corners, side):
+    """Each with its own light and noise."""
+    rng = np.random.default_rng(0)
+    crops = np.stack([surface[y : y + side, x : x + side] for y, x in corners])
+    crops = crops * rng.uniform(0.7, 1, (len(crops), 1, 1)) + rng.normal(0, 3, crops.shape)
+    return crops.clip(0, 255).astype(np.uint8)
+
+
+def test_crops_of_one_surface_are_matched_as_their_places_say():
+    corners = np.random.default_rng(0).integers(0, (200, 360), (50, 2))
+    shared = (1 - abs(corners[:, None] - corners[:30]) / 150).clip(0).prod(2)
+    for shares, found in zip(shared, found_in(shots(data.gravel(), corners, 150), 30), strict=True):
+        assert set(np.flatnonzero(shares > 0.2)) <= set(found) <= set(np.flatnonzero(shares > 0.1))
+
+
+def test_frames_of_a_web_overlap_their_neighbours():
+    frames = shots(data.gravel(), [(0, x) for x in range(0, 400, 49)], 100)
+    assert [sorted(own) for own in found_in(frames, 9)[1:-1]] == [
+        [k - 1, k, k + 1] for k in range(1, 8)
+    ]
+
+
+def test_some_are_left_where_all_overlap():
+    corners = np.random.default_rng(0).integers(0, 200, (20, 2))
+    assert max(map(len, found_in(shots(data.gravel(), corners, 300), 20))) == 15
+
+
+@pytest.mark.parametrize("kind", ["fixture", "weave", "blank", "one"])
+def test_photos_that_only_look_alike_do_not_overlap(kind):
+    photos = {
+        "fixture": shots(data.camera(), np.random.default_rng(0).integers(0, 40, (30, 2)), 440),
+        "weave": cloth("good"),
+        "blank": np.zeros((5, 64, 64), np.uint8),
+        "one": cloth("good")[:1],
+    }[kind]
+    assert not any(found_in(photos, len(photos)))
