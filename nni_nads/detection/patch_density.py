@@ -51,16 +51,19 @@ def patches_of(features: Tensor, tile: Tile, context: str, waves: int) -> tuple[
 
 
 def nearest(points: Tensor, centres: Tensor, barred: Tensor | None = None) -> Tensor:
-    """The index of each point's nearest centre, leaving out those that are `barred`."""
+    """The index of each point's nearest centre, leaving out those that are `barred`: the same ones
+    for all points, or a row for each.
+    """
     bias = -0.5 * centres.square().sum(1)
+    if barred is not None and barred.ndim == 1:
+        bias, barred = bias.masked_fill(barred, -math.inf), None
     if torch.compiler.is_compiling() and barred is None:  # a graph has no loop over a free size
         return _argmax(F.linear(points, centres, bias))
     found = []
     for start in range(0, points.shape[-2], _CHUNK):
         closeness = F.linear(points[..., start : start + _CHUNK, :], centres, bias)
         if barred is not None:
-            own = barred if barred.ndim == 1 else barred[start : start + _CHUNK]
-            closeness.masked_fill_(own, -math.inf)
+            closeness.masked_fill_(barred[start : start + _CHUNK], -math.inf)
         found.append(_argmax(closeness))
     return torch.cat(found, dim=-1)
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import safetensors
+import torch
 from torch import Tensor
 
 from ... import hardware
@@ -72,9 +73,11 @@ class FeatureCache:
     def features(self, key: str, layer: str) -> Tensor:
         try:
             with safetensors.safe_open(self._file(key), "pt") as file:
-                return file.get_tensor(layer).to(hardware.device()).float()
+                stored = file.get_tensor(layer)
         except (OSError, safetensors.SafetensorError) as error:
             raise NadsError(f"{self.folder} is damaged. Delete it, and repeat the run.") from error
+        # Densities read patch by patch, which takes half as long in this order.
+        return stored.to(hardware.device(), torch.float32, memory_format=torch.channels_last)
 
     def looks(self, name: str, wanted: Mapping[int, Sequence[str]]) -> Iterator[Look]:
         for scale, layers in wanted.items():
