@@ -40,9 +40,11 @@ class Trial(Generic[Member]):
         return self.jury.log_likelihoods(self.scores(members)) - self.price(members)
 
     def prefers(self, new: Sequence[Member], old: Sequence[Member]) -> bool:
-        """On made flaws alone, the best of many draws must win by more than chance would give."""
+        """The best of many draws must win by more than chance would give. Known defects cannot
+        mislead as made flaws do, so with them half the margin will do.
+        """
         gains = self.log_likelihoods(new) - self.log_likelihoods(old)
-        return bool(gains.mean() > 0) if self.jury.has_known else Jury.is_gain(gains)
+        return Jury.is_gain(gains, errors=1 if self.jury.has_known else 2)
 
 
 @dataclass

@@ -45,9 +45,9 @@ class Jury(NamedTuple):
         return np.arcsinh((scores - normal.mean()) / max(1e-3, float(normal.std())))
 
     @staticmethod
-    def is_gain(differences: np.ndarray) -> bool:
-        """Whether these differences of log-likelihoods exceed two standard errors."""
-        return bool(differences.mean() > 2 * scipy.stats.sem(differences))
+    def is_gain(differences: np.ndarray, errors: float = 2) -> bool:
+        """Whether these differences of log-likelihoods exceed so many standard errors."""
+        return bool(differences.mean() > errors * scipy.stats.sem(differences))
 
     def log_likelihoods(self, scores: np.ndarray) -> np.ndarray:
         """Each item's weighted log p(y | score), under the logistic function that fits best."""

@@ -111,6 +111,15 @@ def test_a_cheaper_set_wins_among_equals_only_if_it_sees_every_pixel(found, sees
     assert Bargain([found], sees_all).beats([40], Trial(jury, scores, lambda _: 0)) == wins
 
 
+@pytest.mark.parametrize(("found", "wins"), [([0, 1, 2, 3, 5, 6, 7], False), (range(9), True)])
+def test_a_change_must_find_clearly_more_of_the_known_defects(found, wins):
+    def scores(members):  # a set is here the known defects that it finds
+        return 3.0 * np.array([0] * 50 + [1] * 50 + [k in members for k in range(10)])
+
+    jury = Jury.of({"good": ["g"] * 50, "made": ["m"] * 50, "known": ["k"] * 10})
+    assert Trial(jury, scores, lambda _: 0).prefers(found, [0, 1, 2, 3, 4, 8]) == wins
+
+
 @pytest.mark.parametrize("count", [2, 5, 16])
 def test_an_estimated_threshold_keeps_the_rate_on_gaussian_scores(count):
     draws = np.random.default_rng(0).normal(5, 1, (400, count))
