@@ -8,6 +8,7 @@ from typer import Option
 
 from ..errors import NadsError, require_nni
 from ..files import write_bytes, write_text
+from ..imports import lasting_imports
 from ..serving.outputs import check_new_folder
 from .options import (
     Data,
@@ -61,7 +62,8 @@ def fit(
     source = open_normal(data, run.settings.exclude)  # refused, if bad, before NNI's slow import
     require_nni()
     hardware.keep_freed_memory()
-    from ..pipeline import stages
+    with lasting_imports():
+        from ..pipeline import stages
 
     with progress_bars() as watch:
         metrics = stages.fit(run, source, watch)

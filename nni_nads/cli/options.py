@@ -1,9 +1,7 @@
 """The arguments that commands share, and what they stand for."""
 
-import gc
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from inspect import Parameter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_origin
@@ -59,17 +57,6 @@ def _form_of(kind: Any) -> str:
     if get_origin(kind) is tuple:
         return "NAME,..."
     return _form_of(get_args(kind)[0]) if get_args(kind) else _TYPES.get(kind, "NAME")
-
-
-@contextmanager
-def lasting_imports() -> Iterator[None]:
-    """Keep the collector off what torch's import makes: it would scan that again and again."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 def load_detector(run: Path) -> "FittedDetector":

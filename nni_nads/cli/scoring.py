@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 from ..errors import NadsError
 from ..files import is_stream, write_bytes, write_text
+from ..imports import lasting_imports
 from ..serving.outputs import check_file, check_new_folder
 from ..serving.shards import Shard
 from .options import (
@@ -19,7 +20,6 @@ from .options import (
     Rate,
     RunFolder,
     Score,
-    lasting_imports,
     load_detector,
 )
 from .terminal import console, print_metrics, progress_bars

@@ -7,6 +7,7 @@ from pathlib import Path
 import nni
 
 from ..comparison.grid import Comparison
+from ..imports import lasting_imports
 from .compare_tuner import TABLE, failure_file
 from .reporting import leaving_cause, link_tensorboard, own_parameters, report_progress, share_cores
 
@@ -25,8 +26,9 @@ def main() -> None:
 
             print(tabulate(comparison))
             return
-        from ..comparison.entries import run_entry
-        from ..pipeline.measure import mean_aurocs
+        with lasting_imports():
+            from ..comparison.entries import run_entry
+            from ..pipeline.measure import mean_aurocs
 
         share_cores(parameters["peers"])
         entry = next(entry for entry in comparison.entries if str(entry) == task)

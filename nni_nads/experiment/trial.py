@@ -5,6 +5,7 @@ import sys
 
 import nni
 
+from ..imports import lasting_imports
 from ..pipeline.run import Run
 from .reporting import leaving_cause, link_tensorboard, own_parameters, report_progress, share_cores
 
@@ -16,7 +17,8 @@ def main() -> None:
     logging.basicConfig(format="%(message)s")
     run, stage = Run.open(parameters["run"]), parameters["task"]
     with leaving_cause(run.failure(stage)):
-        from ..pipeline.stages import run_stage
+        with lasting_imports():
+            from ..pipeline.stages import run_stage
 
         share_cores(parameters["peers"])
         link_tensorboard(run.tensorboard)

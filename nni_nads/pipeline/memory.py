@@ -3,16 +3,19 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
 
 from .. import hardware
 from ..data.source import Shape
+from ..detection.spaces import build_flow
 from ..errors import NadsError
+from ..flow import Flow
 from ..settings import Settings
 from ..training.memory import activation_bytes, examples_a_step
-from .plan import build_space
+from .plan import build_space, space_sizes
 
 _WIDTHS = (16, 32, 48)  # weights and activations are quadratics of the width, at most
 _MAX_SIDE = 64
@@ -59,7 +62,15 @@ def named_if_out_of_memory() -> Iterator[None]:
         ) from error
 
 
+def shallow(settings: Settings, shape: Shape, width: int) -> tuple[Any, Flow]:
+    """The space at one step a level, and one of its flows: built anew, since freezing is slow."""
+    sizes = {"depth": 1, "width": width}
+    space, rng = build_space(settings, shape, **sizes), np.random.RandomState(0)
+    architecture = {label: own.random(random_state=rng) for label, own in space.simplify().items()}
+    return space, build_flow(settings.space, shape, space_sizes(settings) | sizes, architecture)
+
+
 def _probe(settings: Settings, shape: Shape, width: int) -> tuple[int, int]:
     """The bytes of the weights of one step of each level, and of one example's activations."""
-    space = build_space(settings, shape, depth=1, width=width)
-    return sum(weight.nbytes for weight in space.parameters()), activation_bytes(space.random())
+    space, flow = shallow(settings, shape, width)
+    return sum(weight.nbytes for weight in space.parameters()), activation_bytes(flow)

@@ -26,9 +26,9 @@ from .forecast import forecast
 from .inputs import plan_input
 from .inspection.features import fill_features
 from .inspection.planning import plan_inspection
-from .memory import check_memory
+from .memory import check_memory, shallow
 from .objective import backbone_for_defects, searches_whole_items
-from .plan import Plan, build_space, fingerprint
+from .plan import Plan, fingerprint
 from .run import Run
 from .splits import MIN_VALIDATION, fewest_items, held_out_sizes, split
 from .survey import commonest_cause, known_defects, sampled, surveyed
@@ -164,8 +164,9 @@ def _check_space(settings: Settings, name: str, view: View) -> None:
         )
     try:
         check_memory(settings, view.shape)
+        _, flow = shallow(settings, view.shape, settings.width)
         with torch.no_grad():
-            build_space(settings, view.shape, depth=1).random()(torch.full((2, *view.shape), 0.5))
+            flow(torch.full((2, *view.shape), 0.5))
     except NadsError:
         raise
     except (TypeError, ValueError, RuntimeError, IndexError) as error:
