@@ -1,3 +1,4 @@
+import gc
 import json
 import logging
 import os
@@ -7,6 +8,29 @@ import torch
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # scripts/test fetches the backbones beforehand
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+
+def pytest_collection_finish():
+    """Collections would scan all that the imports made, for a tenth of the tests' time."""
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def one_drawing_of_each_size():
+    """Drawing TensorBoard's pictures takes longer than these runs."""
+    from nni_nads.report import board
+
+    draw, drawn = board.png, {}
+
+    def png(figure):
+        if (size := tuple(figure.get_size_inches())) not in drawn:
+            drawn[size] = draw(figure)
+        return drawn[size]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(board, "png", png)
+        yield
 
 
 @pytest.fixture(autouse=True)
