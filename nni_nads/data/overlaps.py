@@ -9,19 +9,19 @@ SIDE = 64  # of the grey thumbnails that are compared
 _ALIKE = 0.4  # the correlation of two photos' grain, where they overlap
 _LEAST_SHARE = 0.15  # of their area; a smaller piece could match by chance
 _PARTLY = (0.25, 0.65)  # photos that share more may be of like parts in a fixture
-_PROBES = 24
+_PROBES, _NEARLY_ALL = 24, 0.85  # where fewer match, a design repeats, as it will in new photos
 _MOST = 0.75  # of the others, so that some are always left
 _BAND = 0.3  # cycles a pixel; finer grain does not survive a shift by half a pixel
 
 
 def overlapped(thumbnails: Tensor, others: int) -> list[list[int]]:
     """For each of the uint8 thumbnails `(n, 1, SIDE, SIDE)`, which of the first `others` it
-    overlaps. None does, unless most overlap another in part.
+    overlaps. None does, unless nearly all overlap another in part.
     """
     spectra = torch.fft.rfft2(_grain(thumbnails), (2 * SIDE, 2 * SIDE))
     probes = torch.linspace(0, len(spectra) - 1, min(_PROBES, len(spectra))).long()
     shares = torch.stack([_shares(spectra[k], spectra[:others]) for k in probes])
-    if ((shares > _PARTLY[0]) & (shares < _PARTLY[1])).any(1).float().mean() <= 0.5:
+    if ((shares > _PARTLY[0]) & (shares < _PARTLY[1])).any(1).float().mean() < _NEARLY_ALL:
         return [[] for _ in spectra]
     largest = (_shares(own, spectra[:others]).topk(int(_MOST * others)) for own in spectra)
     return [indices[values > 0].tolist() for values, indices in largest]

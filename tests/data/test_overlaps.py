@@ -39,10 +39,12 @@ def test_some_are_left_where_all_overlap():
     assert max(map(len, found_in(shots(data.gravel(), corners, 300), 20))) == 15
 
 
-@pytest.mark.parametrize("kind", ["fixture", "weave", "blank", "one"])
+@pytest.mark.parametrize("kind", ["fixture", "repeats", "weave", "blank", "one"])
 def test_photos_that_only_look_alike_do_not_overlap(kind):
+    apart = [(300, x) for x in range(0, 401, 100)]
     photos = {
         "fixture": shots(data.camera(), np.random.default_rng(0).integers(0, 40, (30, 2)), 440),
+        "repeats": shots(data.gravel(), [*((0, x) for x in range(0, 400, 50)), *apart], 100),
         "weave": cloth("good"),
         "blank": np.zeros((5, 64, 64), np.uint8),
         "one": cloth("good")[:1],
