@@ -1,6 +1,7 @@
 """The detector on photos: one-class CIFAR-10, defects on textures, and its false alarms.
 
     python benchmarks/detection.py cifar WORK --data CIFAR --normal 1000 [--hidden 0.02]
+    python benchmarks/detection.py searches WORK --data CIFAR --normal 1000 --classes 3
     python benchmarks/detection.py defects WORK --data DEFECTS
     python benchmarks/detection.py alarms WORK --data CIFAR
 
@@ -24,8 +25,12 @@ from PIL import Image
 from sklearn.covariance import LedoitWolf
 from sklearn.metrics import roc_auc_score
 from sklearn.neighbors import NearestNeighbors
+from small_items import saved
+from worth import aurocs
 
 from nni_nads import Detector, hardware
+from nni_nads.comparison.entries import compare
+from nni_nads.comparison.grid import Comparison
 from nni_nads.data.reader import open_data
 from nni_nads.data.source import Source
 from nni_nads.detection import conformal
@@ -101,6 +106,21 @@ def cifar(options: argparse.Namespace) -> Iterator[Row]:
         yield {"class": label, **row, "hidden": count, "shown": len(shown), "cpu_seconds": seconds}
 
 
+def searches(options: argparse.Namespace) -> Iterator[Row]:
+    """`nads compare` on each class's vectors."""
+    train, test = cifar_vectors(options)
+    for label in options.classes:
+        name = f"cifar-{options.normal}-{label}-searches"
+        others = np.concatenate(np.delete(test, label, axis=0))
+        sets = {"data": train[label, : options.normal], "inliers": test[label], "outliers": others}
+        values = {"objective": "likelihood", "methods": ["nads", "darts", "uniform"], "seeds": 1}
+        for key, items in sets.items():
+            values[key] = saved(options.work / "sets" / name / f"{key}.npy", items)
+        values |= json.loads(options.settings) | {"out": options.work / name}
+        compare(Comparison.parse(values, Path.cwd()))
+        yield {"class": label} | {m: row["mean"] for m, row in aurocs(options.work / name).items()}
+
+
 def defects(options: argparse.Namespace) -> Iterator[Row]:
     for texture in options.textures:
         folder = options.data / texture
@@ -139,7 +159,7 @@ def alarms(options: argparse.Namespace) -> Iterator[Row]:
 
 
 def main() -> None:
-    cases = {"cifar": cifar, "defects": defects, "alarms": alarms}
+    cases = {"cifar": cifar, "searches": searches, "defects": defects, "alarms": alarms}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("case", choices=cases)
     parser.add_argument("work", type=Path)
