@@ -9,10 +9,15 @@ from sklearn.metrics import precision_recall_curve, roc_curve
 
 from ..evaluation.metrics import labelled, separation
 
+MAX_LABEL = 28  # characters; a longer legend leaves the axes no room
+
 
 def literal(text: str) -> str:
     """A user's text as a label: matplotlib reads $...$ as maths and hides a leading underscore."""
-    return " " + text.encode(errors="backslashreplace").decode().replace("$", r"\$")
+    text = text.encode(errors="backslashreplace").decode()
+    if len(text) > MAX_LABEL:
+        text = "…" + text[1 - MAX_LABEL :]  # paths differ at their ends
+    return " " + text.replace("$", r"\$")
 
 
 def histograms(
