@@ -2,12 +2,14 @@
 
     python benchmarks/worth.py COMPARISON...
 
-A lead is taken on the seeds that both methods have. Its interval is over the sets.
+The mean lead gets two intervals: over the seeds, which says whether it would repeat on these sets,
+and over the sets, which says whether it would on another. All sets need the same seeds.
 """
 
 import argparse
-from collections import defaultdict
 from pathlib import Path
+
+import numpy as np
 
 from nni_nads.comparison.results import Estimate
 from nni_nads.data.layouts import ALL
@@ -25,21 +27,27 @@ def aurocs(folder: Path) -> dict[str, dict]:
     return {row["method"]: row for row in sorted(rows, key=lambda row: row["outliers"] == ALL)}
 
 
+def leads(sets: dict[str, dict[str, dict]], method: str) -> np.ndarray:
+    """NADS's AUROC less the method's, with a row for each set and a column for each seed."""
+    pairs = ((rows["nads"]["values"], rows[method]["values"]) for rows in sets.values())
+    return np.array([[ours[seed] - theirs[seed] for seed in ours] for ours, theirs in pairs])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("comparisons", type=Path, nargs="+", help="with nads as the first method")
+    parser.add_argument("comparisons", type=Path, nargs="+")
     sets = {folder.name: aurocs(folder) for folder in parser.parse_args().comparisons}
-    methods = list(dict.fromkeys(method for rows in sets.values() for method in rows))
+    first = next(iter(sets.values()))
+    others = [m for m in first if m != "nads" and all(m in rows for rows in sets.values())]
+    methods = ["nads", *others]
 
-    lines, leads = [["AUROC", *methods], ["---", *["--:"] * len(methods)]], defaultdict(list)
+    lines = [["AUROC", *methods], ["---", *["--:"] * len(methods)]]
     for name, rows in sets.items():
-        cells = {method: shown(row["mean"], row["margin"]) for method, row in rows.items()}
-        lines.append([name, *(cells.get(method, "") for method in methods)])
-        for method, row in rows.items():
-            if row["difference"] is not None:
-                leads[method].append(-row["difference"])
-    means = (shown(*Estimate.of(leads[m]), "+") if leads[m] else "" for m in methods)
-    for line in [*lines, ["NADS's lead", *means]]:
+        lines.append([name, *(shown(rows[m]["mean"], rows[m]["margin"]) for m in methods)])
+    for over, axis in {"seeds": 0, "sets": 1}.items():
+        means = (Estimate.of(leads(sets, method).mean(axis).tolist()) for method in others)
+        lines.append([f"NADS's lead, over {over}", "", *(shown(*mean, "+") for mean in means)])
+    for line in lines:
         print(f"| {' | '.join(line)} |")
 
 
