@@ -35,6 +35,7 @@ class Trial(Generic[Member]):
     jury: Jury
     scores: Callable[[Sequence[Member]], np.ndarray]  # of each judged item
     price: Callable[[Sequence[Member]], float]  # in nats an item
+    admits: Callable[[Member], bool] = lambda member: True  # into the ensemble
 
     def log_likelihoods(self, members: Sequence[Member]) -> np.ndarray:
         return self.jury.log_likelihoods(self.scores(members)) - self.price(members)
@@ -142,7 +143,7 @@ def improved(
 
     for _ in members:
         twins = {(m.sight, m.base): m for m in members}
-        open_ = [k for k, member in enumerate(everyone) if member not in members]
+        open_ = [k for k, new in enumerate(everyone) if new not in members and trial.admits(new)]
         p = log_p[open_].softmax(0).clamp_min(1e-30)
         draws = torch.multinomial(p, min(_DRAWS, len(p)), generator=generator).tolist()
         sets = [

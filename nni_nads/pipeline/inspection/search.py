@@ -77,4 +77,9 @@ def trial_of(
         unusual = sum(departures(member) for member in members)
         return cost(cache.own, members) + jury.doubt * unusual
 
-    return Trial(jury, scores, price)
+    def admits(member: MemberSpec) -> bool:
+        # Only a memory can leave out the photos that a held-out one overlaps. Any other density
+        # has seen that photo in part, which flatters both its merit and the threshold.
+        return member.base == "memory" or not cache.own.overlapped
+
+    return Trial(jury, scores, price, admits)
