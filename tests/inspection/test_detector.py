@@ -14,6 +14,8 @@ from nni_nads import Detector, NadsError
 from nni_nads.comparison.grid import Comparison
 from nni_nads.data.reader import open_data
 from nni_nads.pipeline import objective
+from nni_nads.pipeline.contest import Trial
+from nni_nads.pipeline.inspection import search
 from nni_nads.pipeline.plan import Plan
 from nni_nads.pipeline.prepare import prepare
 from nni_nads.pipeline.run import Run
@@ -180,14 +182,27 @@ def test_exposures_of_a_part_stay_on_one_side_with_no_flag(quick, photos, tmp_pa
     assert len(sides[2]) == 19
 
 
-def test_overlapping_crops_do_not_flatter_the_threshold(quick, photos):
+@pytest.fixture
+def crops(photos):
     (surface,) = photos(1, 0, (364, 364))
     steps = range(0, 253, 28)  # whole patches, which even a toy backbone knows again
-    crops = np.stack([surface[y : y + 112, x : x + 112] for y in steps for x in steps])
+    return np.stack([surface[y : y + 112, x : x + 112] for y in steps for x in steps])
+
+
+def test_overlapping_crops_do_not_flatter_the_threshold(quick, photos, crops):
     settings = quick | {"strategy": "fixed", "size": 112, "members": 1}
     detector = Detector(**settings).fit(np.tile(crops, (2, 1, 1)))  # copies too
     assert (detector.predict(photos(100, 1, (112, 112))) == -1).mean() < 0.4  # or else, all
     assert "overlap one another" in detector.ensemble_.spec.estimate.note
+
+
+def test_on_overlapping_crops_the_search_keeps_to_densities_that_can_forget(
+    quick, crops, monkeypatch
+):
+    monkeypatch.setattr(Trial, "prefers", lambda *_: True)  # every change would be made
+    monkeypatch.setattr(search, "departures", lambda member: 100 * (member.base == "memory"))
+    detector = Detector(**quick | {"size": 112, "members": 2}).fit(crops)
+    assert {member.base for member in detector.ensemble_.spec.inspection.members} == {"memory"}
 
 
 def test_compare_races_the_searches_on_an_inspection_set(quick, photos, spotted, nads, tmp_path):
