@@ -2,7 +2,7 @@ from pathlib import Path
 
 from setuptools import find_packages, setup
 
-FEATURES = ["timm>=1.0.20", "transformers>=4.48", "huggingface_hub>=0.26"]
+FEATURES = ["timm>=1.0.20", "transformers>=4.48"]
 PROBO = ["gpytorch>=1.13", "pyro-ppl>=1.9"]
 ONNX = ["onnxscript>=0.5"]
 BASELINES = ["pytorch-ood>=0.4"]
@@ -25,6 +25,8 @@ setup(
     description="Neural architecture distribution search and ProBO for NNI",
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
+    license="MIT",
+    license_files=["LICENSE"],
     python_requires=">=3.11,<3.14",  # NNI needs a typeguard that cannot run on 3.14
     packages=find_packages(include=["nni_nads*", "search_spaces*"]),
     package_data={"": ["py.typed", "kernel/*", "*.jinja", "*.js", "*.css"]},
@@ -41,7 +43,7 @@ setup(
         "pillow>=11.3",  # AVIF
         "tifffile>=2024.8.30",
         "imagecodecs>=2024.9.22",
-        "charset-normalizer>=3",
+        "huggingface_hub>=0.26",
         "safetensors>=0.5",
         "onnx>=1.17",
         "onnxruntime>=1.20",
