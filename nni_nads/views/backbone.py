@@ -15,7 +15,7 @@ from torch.nn import functional
 from ..errors import NadsError
 from ..files import read_json
 from .dinov2 import Dinov2
-from .hub import model_folder, revision_of
+from .hub import model_folder, revision_of, without_paths
 from .trunk import Layer, Trunk
 from .trunks import load_trunk
 
@@ -82,10 +82,11 @@ class Backbone(nn.Module):
             if not isinstance(self.trunk, Dinov2):
                 raise NadsError(f"The precision int8 is for DINOv2 backbones, and not for {name}.")
             self.trunk.int8 = True
+        self.config = read_json(folder / "config.json")
         self.spec = BackboneSpec(
             name=name,
             digest=_digest(folder),
-            config_digest=_config_digest(folder),
+            config_digest=_config_digest(without_paths(self.config)),
             revision=revision_of(folder),
             mean=mean or tuple(self.trunk.mean),
             std=std or tuple(self.trunk.std),
@@ -107,7 +108,8 @@ class Backbone(nn.Module):
                 f"(SHA-256 {spec.digest[:12]}, now {self.spec.digest[:12]}). "
                 "Restore them, or fit again."
             )
-        if spec.config_digest not in (None, self.spec.config_digest):
+        # Format 2 hashed the paths of a model's parts too.
+        if spec.config_digest not in (None, self.spec.config_digest, _config_digest(self.config)):
             raise NadsError(
                 f"The config.json of {name} has changed since this detector was fitted. "
                 "Restore it, or fit again."
@@ -154,8 +156,8 @@ def _load(name: str, folder: Path, by_library: bool) -> Trunk:
         raise NadsError(f"Cannot load the backbone {name}: {cause}.") from error
 
 
-def _config_digest(folder: Path) -> str:
-    config = {k: v for k, v in read_json(folder / "config.json").items() if k not in _INCIDENTAL}
+def _config_digest(config: dict[str, Any]) -> str:
+    config = {k: v for k, v in config.items() if k not in _INCIDENTAL}
     return hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()
 
 

@@ -1,21 +1,28 @@
-"""From a backbone's name to a folder with its configuration and its safetensors weights."""
+"""A backbone's files: from its name to a folder, and from there to a copy with its licence."""
 
+import filecmp
+import json
+import os
 import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from ..errors import NadsError
-from ..files import atomic, read_json
+from ..files import atomic, read_json, write_bytes
 
-__all__ = ["copy_model", "is_timm", "model_folder", "revision_of"]
+__all__ = ["copy_model", "is_timm", "model_folder", "notice", "revision_of", "without_paths"]
 
 ALIASES = {"dinov2-small": "facebook/dinov2-small", "resnet18": "timm/resnet18.a1_in1k"}
-# Nothing else is fetched, so neither code nor a pickle ever arrives.
+# Only these and the licence are fetched, so neither code nor a pickle ever arrives.
 FILES = ["config.json", "preprocessor_config.json", "model.safetensors*", "model-*.safetensors"]
+_CARD, _LEGAL = "README.md", ["[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*", "NOTICE*", "COPYING*"]
+_LICENCE_DETAILS = ("license_name", "license_link")
+NOTICE = "BACKBONE_NOTICE.txt"  # in a copy
+_APACHE = "Apache-2.0 (https://www.apache.org/licenses/LICENSE-2.0)"  # of both aliases
 
 
 def model_folder(name: str, revision: str | None = None) -> Path:
@@ -33,12 +40,54 @@ def model_folder(name: str, revision: str | None = None) -> Path:
     return folder
 
 
-def copy_model(source: Path, target: Path) -> None:
-    """Its config.json comes last, so that it marks a whole copy."""
-    for pattern in reversed(FILES) if source.resolve() != target.resolve() else ():
-        for path in source.glob(pattern):
-            with atomic(target / path.name) as draft:
-                shutil.copyfile(path, draft)
+def notice(name: str, folder: Path) -> str:
+    """What must go wherever the weights in `folder` do: the name, revision and licence."""
+    if (folder / NOTICE).is_file():
+        return _text(folder / NOTICE)
+    if revision := revision_of(folder):
+        name = folder.parents[1].name.removeprefix("models--").replace("--", "/")
+    elif name in ALIASES:
+        name = ALIASES[name]
+    elif _is_path(name) or Path(name).is_dir():
+        name = PureWindowsPath(name).name  # which knows both separators
+    is_alias = name in ALIASES.values()
+    if revision and not is_alias and not (folder / _CARD).is_file():  # an older download
+        with suppress(NadsError):
+            _download(name, revision, [_CARD, *_LEGAL])
+    legal = sorted(path for pattern in _LEGAL for path in folder.glob(pattern) if path.is_file())
+    unstated = _APACHE if is_alias else "see below" if legal else "not stated"
+    lines = [f"Backbone: {name}", f"Licence: {_licence(folder) or unstated}"]
+    if revision:
+        lines += [f"Revision: {revision}", f"Source: https://huggingface.co/{name}"]
+    return "\n".join(lines + [f"\n{path.name}:\n\n{_text(path).rstrip()}" for path in legal]) + "\n"
+
+
+def copy_model(source: Path, target: Path, name: str | None = None) -> None:
+    """With its `notice`, and no local path. config.json comes last, and marks a whole copy."""
+    files: dict[str, Path | bytes] = {NOTICE: notice(name or str(source), source).encode()}
+    if source.resolve() != target.resolve():
+        files |= {path.name: path for pattern in reversed(FILES) for path in source.glob(pattern)}
+        config = read_json(source / "config.json")
+        if (bare := without_paths(config)) != config:
+            files["config.json"] = json.dumps(bare, indent=2).encode()
+    missing = {target / file: own for file, own in files.items() if not _holds(target / file, own)}
+    for path in filter(os.path.lexists, missing):
+        raise NadsError(f"{path} exists, and is not this backbone's. Remove it or save elsewhere.")
+    for path, content in missing.items():
+        if isinstance(content, bytes):
+            write_bytes(path, content)
+        else:
+            with atomic(path) as draft:
+                shutil.copyfile(content, draft)
+
+
+def without_paths(config: dict[str, Any], is_part: bool = False) -> dict[str, Any]:
+    """transformers notes where it loaded a model from, and each of its parts."""
+    return {
+        key: without_paths(value, is_part=True) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if key != "_name_or_path" or (is_part and not _is_path(str(value)))
+    }
 
 
 def revision_of(folder: Path) -> str | None:
@@ -51,9 +100,36 @@ def is_timm(folder: Path) -> bool:
     return "architecture" in read_json(folder / "config.json")
 
 
+def _holds(path: Path, content: Path | bytes) -> bool:
+    if isinstance(content, bytes):
+        return path.is_file() and path.read_bytes() == content
+    return path.is_file() and filecmp.cmp(path, content, shallow=False)
+
+
+def _text(path: Path) -> str:
+    return path.read_bytes().decode(errors="replace")
+
+
+def _licence(folder: Path) -> str:
+    """As the model card's metadata states it, or else timm's configuration."""
+    from huggingface_hub import metadata_load
+    from yaml import YAMLError
+
+    stated = read_json(folder / "config.json").get("pretrained_cfg", {})
+    with suppress(OSError, ValueError, YAMLError):
+        stated |= metadata_load(folder / _CARD) or {}
+    ids = stated.get("license") or []
+    terms = [*([ids] if isinstance(ids, str) else ids), *map(stated.get, _LICENCE_DETAILS)]
+    return ", ".join(_APACHE if str(t).lower() == "apache-2.0" else str(t) for t in terms if t)
+
+
+def _is_path(name: str) -> bool:
+    return name.startswith((".", "~", "/")) or "\\" in name or ":" in name or name.count("/") > 1
+
+
 def _repository(name: str) -> str:
     name = ALIASES.get(name, name)
-    if name.startswith((".", "~")) or Path(name).is_absolute() or name.count("/") > 1:
+    if _is_path(name):
         raise NadsError(f"There is no backbone folder {name}.")
     if "/" in name:
         return name
@@ -71,11 +147,6 @@ def _repository(name: str) -> str:
 
 def _fetch(repository: str, revision: str | None) -> Path:
     from huggingface_hub import snapshot_download
-    from huggingface_hub.errors import (
-        GatedRepoError,
-        RepositoryNotFoundError,
-        RevisionNotFoundError,
-    )
 
     download = partial(snapshot_download, repository, revision=revision, allow_patterns=FILES)
     with suppress(OSError, ValueError):
@@ -84,9 +155,20 @@ def _fetch(repository: str, revision: str | None) -> Path:
             is_timm(cached) or (cached / "preprocessor_config.json").is_file()
         ):
             return cached
+    return _download(repository, revision, [*FILES, _CARD, *_LEGAL])
+
+
+def _download(repository: str, revision: str | None, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import (
+        GatedRepoError,
+        RepositoryNotFoundError,
+        RevisionNotFoundError,
+    )
+
     try:
         with _quiet_download():
-            return Path(download())
+            return Path(snapshot_download(repository, revision=revision, allow_patterns=patterns))
     except GatedRepoError as error:
         raise NadsError(
             f"The backbone {repository} is gated. Accept its terms on its page of the Hugging "
