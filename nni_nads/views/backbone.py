@@ -16,6 +16,7 @@ from ..errors import NadsError
 from ..files import read_json
 from .dinov2 import Dinov2
 from .hub import model_folder, revision_of, without_paths
+from .preprocessing import Preprocessing
 from .trunk import Layer, Trunk
 from .trunks import load_trunk
 
@@ -34,6 +35,7 @@ class BackboneSpec(BaseModel):
     revision: str | None = None  # the hub's commit; a folder has none
     mean: tuple[float, ...] | None = None  # of each channel, from 0 to 1
     std: tuple[float, ...] | None = None
+    bgr: bool = False  # whether the model takes its channels in that order
     packed: Path | None = Field(default=None, exclude=True)  # a loaded detector's own copy
 
 
@@ -46,8 +48,9 @@ class Backbone(nn.Module):
     Arguments:
         name: `dinov2-small`, `resnet18`, a timm name, a hub name or a local folder.
         revision: The hub's commit, in place of the newest that is at hand.
-        mean, std: The preprocessing, in place of the model's own.
-        by_library: Run DINOv2 through transformers, and not through our own code.
+        preprocessing: In place of the model's own.
+        by_library: As format 1 did: run DINOv2 through transformers, and take only the mean and
+            the deviation from a model's preprocessing.
         precision: What to compute in: float32, bfloat16, or for DINOv2 int8. The features
             are float32 all the same.
         device: Where the network runs and its features arrive.
@@ -61,8 +64,7 @@ class Backbone(nn.Module):
         name: str,
         *,
         revision: str | None = None,
-        mean: tuple[float, ...] | None = None,
-        std: tuple[float, ...] | None = None,
+        preprocessing: Preprocessing | None = None,
         by_library: bool = False,
         precision: str = "float32",
         device: torch.device | str = "cpu",
@@ -88,8 +90,7 @@ class Backbone(nn.Module):
             digest=_digest(folder),
             config_digest=_config_digest(without_paths(self.config)),
             revision=revision_of(folder),
-            mean=mean or tuple(self.trunk.mean),
-            std=std or tuple(self.trunk.std),
+            **(preprocessing or self.trunk.preprocessing)._asdict(),
         )
         self.register_buffer("mean", 255 * torch.tensor(self.spec.mean).view(-1, 1, 1))
         self.register_buffer("std", 255 * torch.tensor(self.spec.std).view(-1, 1, 1))
@@ -101,7 +102,9 @@ class Backbone(nn.Module):
         # Where the flows of a format 1 detector agree, its `typicality` hangs on the last digit.
         options["by_library"] = spec.config_digest is None
         name = str(spec.packed or spec.name)
-        self = cls(name, revision=spec.revision, mean=spec.mean, std=spec.std, **options)
+        if spec.mean and spec.std:
+            options["preprocessing"] = Preprocessing(spec.mean, spec.std, spec.bgr)
+        self = cls(name, revision=spec.revision, **options)
         if self.spec.digest != spec.digest:
             raise NadsError(
                 f"The weights of {name} are not the ones this detector was fitted with "
@@ -127,14 +130,15 @@ class Backbone(nn.Module):
                 f"not {images.dtype} of shape {tuple(images.shape)}."
             )
         x = (images.to(self.mean.device).expand(-1, 3, -1, -1) - self.mean) / self.std
-        size = self.trunk.input_size(*x.shape[2:])
-        if size != x.shape[2:]:
-            x = functional.interpolate(x, size, mode="bicubic", antialias=True)
+        x, size = x.flip(1) if self.spec.bgr else x, tuple(x.shape[2:])
         try:
+            size = self.trunk.input_size(*size)
+            if size != x.shape[2:]:
+                x = functional.interpolate(x, size, mode="bicubic", antialias=True)
             features = self.trunk(x.to(self.dtype, memory_format=torch.channels_last), layers)
-        except torch.OutOfMemoryError:
+        except (NadsError, MemoryError, torch.OutOfMemoryError):
             raise
-        except (RuntimeError, AssertionError) as error:  # some models take only certain sizes
+        except Exception as error:  # a model may take only certain sizes, or videos
             raise NadsError(
                 f"The backbone {self.name} failed on images of {size[0]}x{size[1]}: {error}"
             ) from error
@@ -148,7 +152,9 @@ class Backbone(nn.Module):
 def _load(name: str, folder: Path, by_library: bool) -> Trunk:
     try:
         with torch.random.fork_rng(devices=[]):  # building a model draws its initial weights
-            return load_trunk(folder, by_library)
+            trunk = load_trunk(folder, by_library)
+        trunk.inspected_layers()  # a transformer whose blocks cannot be found fails here
+        return trunk
     except ImportError:
         raise
     except Exception as error:  # neither library has an error type for a model it cannot load

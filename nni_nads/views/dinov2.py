@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from .engine import run_blocks
+from .preprocessing import Preprocessing
 from .trunk import Layer, Tokens
 
 _TAKEN = {"model_type": "dinov2", "hidden_act": "gelu", "use_swiglu_ffn": False, "qkv_bias": True}
@@ -20,14 +21,14 @@ _PATCH_WEIGHT = "embeddings.patch_embeddings.projection.weight"
 
 
 def load_dinov2(
-    folder: Path, config: Mapping[str, Any], mean: Sequence[float], std: Sequence[float]
+    folder: Path, config: Mapping[str, Any], preprocessing: Preprocessing
 ) -> "Dinov2 | None":
     """None for any other model, and for weights that are not laid out as the published ones."""
     path = folder / "model.safetensors"
     if any(config.get(key) != value for key, value in _TAKEN.items()) or not path.is_file():
         return None
     try:
-        return Dinov2({k: v.float() for k, v in load_file(path).items()}, config, mean, std)
+        return Dinov2({k: v.float() for k, v in load_file(path).items()}, config, preprocessing)
     except KeyError:
         return None
 
@@ -86,13 +87,12 @@ class Dinov2(Tokens):
         self,
         weights: Mapping[str, Tensor],
         config: Mapping[str, Any],
-        mean: Sequence[float],
-        std: Sequence[float],
+        preprocessing: Preprocessing,
     ) -> None:
         heads, eps = config["num_attention_heads"], config["layer_norm_eps"]
         prefixes = (f"encoder.layer.{k}." for k in range(config["num_hidden_layers"]))
         blocks = nn.ModuleList(_Block(weights, prefix, heads, eps) for prefix in prefixes)
-        super().__init__(blocks, mean, std, config["patch_size"])
+        super().__init__(blocks, preprocessing, config["patch_size"])
         self.eps = eps
         self.embed = _Affine(weights[_PATCH_WEIGHT], weights[_PATCH_WEIGHT[:-6] + "bias"])
         self.last_norm = _Affine(weights["layernorm.weight"], weights["layernorm.bias"])

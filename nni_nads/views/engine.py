@@ -60,6 +60,7 @@ def run_blocks(blocks: Any, tokens: Tensor, depths: Sequence[int], int8: bool) -
 def _session(blocks: Any, depths: tuple[int, ...], int8: bool, threads: int) -> Any:
     import onnxruntime as ort
 
+    ort.disable_telemetry_events()  # the caller may have imported it before we set the variable
     weights = {}
     for k in range(1 + depths[-1]):
         for name in _LAYERS:

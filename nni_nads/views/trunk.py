@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from .preprocessing import Preprocessing
+
 _INSPECTED_TWELFTHS, _INSPECTED_STRIDES = (7, 8, 9, 11, 12), (8, 16)
 
 
@@ -23,11 +25,9 @@ class Layer(NamedTuple):
 class Trunk(nn.Module):
     """Maps normalised images `(n, 3, H, W)` to a map for each layer, or a vector for None."""
 
-    def __init__(
-        self, model: Any, mean: Sequence[float], std: Sequence[float], patch: int = 1
-    ) -> None:
+    def __init__(self, model: Any, preprocessing: Preprocessing, patch: int = 1) -> None:
         super().__init__()
-        self.model, self.mean, self.std, self.patch = model, mean, std, patch
+        self.model, self.preprocessing, self.patch = model, preprocessing, patch
 
     def input_size(self, height: int, width: int) -> tuple[int, int]:
         """The nearest size of which the model sees every pixel."""

@@ -17,11 +17,11 @@ from ..errors import NadsError
 from ..files import read_json
 from .dinov2 import load_dinov2
 from .hub import is_timm
+from .preprocessing import Preprocessing, preprocessing_of
 from .trunk import Layer, Tokens, Trunk
 
 __all__ = ["load_trunk"]
 
-IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 TIMM_TOKEN_FAMILIES = ("vision_transformer", "deit", "eva")  # those that take any image size
 
 
@@ -93,7 +93,10 @@ class TransformersTokens(HookedTokens):
     @property
     def blocks(self) -> Any:
         lists = (own for own in self.model.modules() if isinstance(own, nn.ModuleList))
-        return next(own for own in lists if len(own) == self.model.config.num_hidden_layers)
+        for own in lists:
+            if len(own) == self.model.config.num_hidden_layers:
+                return own
+        raise NadsError(f"{type(self.model).__name__} is no plain stack of blocks")
 
     def last_tokens(self, images: Tensor) -> Tensor:
         asks = "interpolate_pos_encoding" in inspect.signature(self.model.forward).parameters
@@ -107,7 +110,14 @@ class TransformersTokens(HookedTokens):
 class TransformersStages(Stages):
     def stages(self, images: Tensor) -> Sequence[Tensor]:
         output = self.model(images, output_hidden_states=True)
-        return output.get("reshaped_hidden_states", output.hidden_states)
+        stages = output.get("reshaped_hidden_states", output.hidden_states)
+        first, (height, width) = stages[0].shape, images.shape[2:]
+        # A map has the image's proportions but for rounding, unless its channels come last.
+        if len(first) != 4 or abs(first[2] * width - first[3] * height) > 2 * (height + width):
+            raise NadsError(
+                f"{type(self.model).__name__} gives no feature maps. Try its timm form."
+            )
+        return stages
 
 
 class _Enough(Exception):
@@ -143,21 +153,27 @@ def _load_timm(folder: Path) -> Trunk:
     create: Any = partial(timm.create_model, f"local-dir:{folder}", pretrained=True)
     if timm.models.is_model_in_modules(architecture, TIMM_TOKEN_FAMILIES):
         model = create(dynamic_img_size=True)
-        config = model.pretrained_cfg
-        return TimmTokens(model, config["mean"], config["std"], model.patch_embed.patch_size[0])
+        return TimmTokens(model, _timm_preprocessing(model), model.patch_embed.patch_size[0])
     # Load it whole first: with `features_only`, timm leaves missing weights random, in silence.
-    config = create().pretrained_cfg
+    preprocessing = _timm_preprocessing(create())
     with _quiet_timm():
-        return TimmStages(create(features_only=True), config["mean"], config["std"])
+        return TimmStages(create(features_only=True), preprocessing)
+
+
+def _timm_preprocessing(model: Any) -> Preprocessing:
+    return Preprocessing(tuple(model.pretrained_cfg["mean"]), tuple(model.pretrained_cfg["std"]))
 
 
 def _load_transformers(folder: Path, by_library: bool) -> Trunk:
     preprocessor = folder / "preprocessor_config.json"
     settings = read_json(preprocessor) if preprocessor.is_file() else {}
-    mean, std = settings.get("image_mean", IMAGENET_MEAN), settings.get("image_std", IMAGENET_STD)
     config = read_json(folder / "config.json")
-    if not by_library and (own := load_dinov2(folder, config, mean, std)):
-        return own
+    if by_library:
+        preprocessing = preprocessing_of({k: settings.get(k) for k in ("image_mean", "image_std")})
+    else:
+        preprocessing = preprocessing_of(settings, config.get("model_type", ""))
+        if own := load_dinov2(folder, config, preprocessing):
+            return own
 
     import transformers
 
@@ -171,9 +187,11 @@ def _load_transformers(folder: Path, by_library: bool) -> Trunk:
     if model.main_input_name != "pixel_values":
         raise NadsError(f"{type(model).__name__} is not a model of images alone")
 
-    if hasattr(model.config, "patch_size") and not hasattr(model.config, "depths"):
-        return TransformersTokens(model, mean, std, model.config.patch_size)
-    return TransformersStages(model, mean, std)
+    # Swin and MobileViT have patches too, but within stages.
+    has = partial(hasattr, model.config)
+    if has("patch_size") and has("num_hidden_layers") and not has("depths"):
+        return TransformersTokens(model, preprocessing, model.config.patch_size)
+    return TransformersStages(model, preprocessing)
 
 
 @contextmanager

@@ -11,7 +11,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from nni_nads.errors import NadsError
-from nni_nads.views.backbone import Backbone
+from nni_nads.views.backbone import Backbone, BackboneSpec
+from nni_nads.views.preprocessing import preprocessing_of
 from nni_nads.views.trunk import Layer
 
 MEAN, STD = [0.1, 0.5, 0.7], [0.2, 0.3, 0.4]
@@ -204,12 +205,6 @@ def test_code_in_a_model_folder_never_runs(saved, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_missing_extra_is_named(saved, monkeypatch):
-    monkeypatch.setitem(sys.modules, "timm", None)
-    with pytest.raises(NadsError, match=r"nni-nads\[features\]"):
-        Backbone(str(saved["timm-cnn"][0]))
-
-
 def test_float_images_are_refused(saved):
     with pytest.raises(NadsError, match="uint8"):
         Backbone(str(saved["timm-cnn"][0]))(torch.zeros(1, 3, 32, 32), BOTH)
@@ -247,3 +242,85 @@ def test_a_gated_model_says_how_to_get_access(monkeypatch):
     monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
     with pytest.raises(NadsError, match="is gated"):
         Backbone("someone/gated")
+
+
+@pytest.mark.parametrize(
+    ("processor", "settings"),
+    [
+        ("ViT", {"image_mean": MEAN, "image_std": STD, "do_normalize": False}),
+        ("ViT", {"image_mean": MEAN, "image_std": STD, "do_rescale": False}),
+        ("ViT", {"image_mean": 1.0, "image_std": 0.3, "rescale_factor": 1 / 127.5}),
+        ("MobileViT", {}),
+        ("MobileViT", {"do_flip_channel_order": False}),
+        ("EfficientNet", {"image_mean": MEAN, "image_std": STD}),
+        (
+            "EfficientNet",
+            {"image_mean": MEAN, "image_std": STD, "rescale_offset": True, "include_top": False},
+        ),
+    ],
+)
+def test_the_preprocessing_is_that_of_the_image_processor(processor, settings):
+    name, images = f"{processor}ImageProcessor", noise(1, 3, 6, 5)
+    theirs = getattr(transformers, name)(**settings, do_resize=False, do_center_crop=False)
+    mean, std, bgr = preprocessing_of(settings | {"image_processor_type": name})
+    ours = (images / 255 - torch.tensor(mean).view(3, 1, 1)) / torch.tensor(std).view(3, 1, 1)
+    expected = theirs(images, return_tensors="pt").pixel_values.float()
+    torch.testing.assert_close(ours.flip(1) if bgr else ours, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_mobilevit_gives_its_own_features(tmp_path):
+    sizes = {"hidden_sizes": [8] * 3, "neck_hidden_sizes": [8] * 7, "initializer_range": 0.3}
+    model = transformers.MobileViTModel(transformers.MobileViTConfig(**sizes)).eval()
+    processor = transformers.MobileViTImageProcessor(do_resize=False, do_center_crop=False)
+    for part in model, processor:
+        part.save_pretrained(tmp_path)
+    images = noise(2, 3, 64, 96)
+    stages = model(
+        **processor(images, return_tensors="pt"), output_hidden_states=True
+    ).hidden_states
+    stored = BackboneSpec.model_validate_json(Backbone(str(tmp_path)).spec.model_dump_json())
+    features = Backbone.as_recorded(stored)(images, BOTH)
+    expected = [stages[-1].mean((2, 3)), stages[-2]]
+    torch.testing.assert_close(features, expected, atol=1e-3, rtol=1e-3)
+    assert not torch.allclose(Backbone.as_recorded(stored)(images.flip(1), BOTH)[1], features[1])
+
+
+@pytest.mark.parametrize("kept", [{"name", "digest"}, {*BackboneSpec.model_fields} - {"bgr"}])
+def test_a_stored_detector_keeps_its_preprocessing(kept, saved, tmp_path):
+    folder, images = shutil.copytree(saved["dinov2"][0], tmp_path / "copy"), noise(1, 3, 32, 32)
+    before = Backbone(str(folder))
+    settings = {"do_normalize": False, "do_flip_channel_order": True}
+    settings |= {"image_mean": MEAN, "image_std": STD}
+    (folder / "preprocessor_config.json").write_text(json.dumps(settings))
+    stored = Backbone.as_recorded(BackboneSpec(**before.spec.model_dump(include=kept)))
+    torch.testing.assert_close(stored(images, BOTH), before(images, BOTH), atol=1e-4, rtol=1e-4)
+    assert Backbone(str(folder)).spec.std == (1, 1, 1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes", "message"),
+    [
+        ("videomae", VIT | {"intermediate_size": 8}, "failed on images"),
+        ("hiera", {"embed_dim": 8, "depths": [1] * 4}, "gives no feature maps"),
+    ],
+)
+def test_a_model_that_cannot_work_says_so(kind, sizes, message, tmp_path):
+    config = transformers.AutoConfig.for_model(kind, **sizes)
+    transformers.AutoModel.from_config(config).save_pretrained(tmp_path)
+    with pytest.raises(NadsError, match=message):
+        Backbone(str(tmp_path))(noise(1, 3, 224, 224), BOTH)
+
+
+def test_only_the_default_backbone_does_without_the_extra(saved, tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    snapshot = tmp_path / "models--facebook--dinov2-small" / "snapshots" / ("0" * 40)
+    shutil.copytree(saved["dinov2"][0], snapshot)
+    for library in "timm", "transformers":
+        monkeypatch.setitem(sys.modules, library, None)
+    assert Backbone("dinov2-small", revision="0" * 40)(noise(1, 3, 32, 32), BOTH)[0].shape == (
+        1,
+        16,
+    )
+    for name in "resnet50", str(saved["timm-cnn"][0]), str(saved["vit"][0]):
+        with pytest.raises(NadsError, match=r"nni-nads\[features\]"):
+            Backbone(name)

@@ -68,3 +68,13 @@ def test_int8_is_refused_where_it_would_do_nothing(toy_backbone, tiny):
         Backbone(toy_backbone, precision="int8", by_library=True)
     with pytest.raises(NadsError, match="int8 is for a backbone"):
         Detector(precision="int8", **tiny).fit("digits:train@0-1")
+
+
+def test_telemetry_is_off_before_a_session_starts(blocks, monkeypatch):
+    import onnxruntime as ort
+
+    calls = []
+    monkeypatch.setattr(ort, "disable_telemetry_events", lambda: calls.append("off"))
+    monkeypatch.setattr(ort, "InferenceSession", lambda *_: calls.append("session"))
+    engine._session(blocks, (0,), False, 1)
+    assert calls == ["off", "session"]
