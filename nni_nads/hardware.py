@@ -3,11 +3,18 @@
 import ctypes
 import os
 import platform
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from .settings import Precision
+
+_lock, _restore = threading.Lock(), ExitStack()
+_entered: list[None] = []  # one for each block within `full_float32`, on any thread
 
 
 def device() -> torch.device:
@@ -32,6 +39,48 @@ def uses_bfloat16(precision: str) -> bool:
 
 def native_precision(wanted: Precision) -> Precision:
     return "float32" if wanted == "bfloat16" and not has_bfloat16() else wanted
+
+
+@contextmanager
+def full_float32() -> Iterator[None]:
+    """Within this, torch rounds no float32 to TF32 or bfloat16, as it does on CUDA by default.
+
+    Its switches are the whole process's, so the last thread to leave puts them back.
+    """
+    with _lock:
+        if not _entered:
+            _switch_rounding_off(_restore)
+        _entered.append(None)
+    try:
+        with torch.autocast(device().type, enabled=False):
+            yield
+    finally:
+        with _lock:
+            _entered.pop()
+            if not _entered:
+                _restore.close()
+
+
+def _switch_rounding_off(restore: ExitStack) -> None:
+    def put(owner: Any, name: str, value: object) -> None:
+        if (before := getattr(owner, name)) != value:
+            restore.callback(setattr, owner, name, before)
+            setattr(owner, name, value)
+
+    backends: Any = torch.backends
+    is_new = hasattr(backends, "fp32_precision")  # since torch 2.9, beside the older switches
+    products = (backends.cuda.matmul, backends.mkldnn.matmul) if is_new else ()
+    with suppress(RuntimeError):  # the older switch cannot be read once the newer ones differ
+        if (older := torch.get_float32_matmul_precision()) != "highest":
+            for own in products:
+                restore.callback(setattr, own, "fp32_precision", own.fp32_precision)
+            restore.callback(torch.set_float32_matmul_precision, older)
+            torch.set_float32_matmul_precision("highest")
+    if not is_new:
+        return put(backends.cudnn, "allow_tf32", False)
+    # Parents first: a switch that follows its parent must go on doing so afterwards.
+    for own in (backends, backends.cudnn, backends.cudnn.conv, backends.mkldnn.conv, *products):
+        put(own, "fp32_precision", "ieee")
 
 
 def keep_freed_memory() -> None:

@@ -34,7 +34,9 @@ class ViewReader(nn.Module):
 
     def observe(self, source: Source) -> Iterator[Observed]:
         for indices, items, errors in read_batches(source, self.shape, self.batch_size):
-            yield Observed(indices, self(items.to(hardware.device())), errors)
+            with hardware.full_float32():
+                examples = self(items.to(hardware.device()))
+            yield Observed(indices, examples, errors)
 
 
 class PhotoReader(nn.Module):

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .. import hardware
 from ..data.masks import region_at
 from ..progress import Progress, Watcher, unwatched
 from ..views.observer import Examples
@@ -59,6 +60,7 @@ def figures_of(heat: Tensor, region: str | None) -> dict[str, Tensor]:
 
 
 @torch.no_grad()
+@hardware.full_float32()
 def score_batches(
     scorer: Scorer,
     batches: Iterable[Observed],
