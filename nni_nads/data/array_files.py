@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from .source import Source
 __all__ = ["open_idx", "open_npy", "open_npz"]
 
 MAX_UNPACKED_BYTES = 8 << 30
+_GZIP_RATIO = 1032  # the most that it can compress
 DATA_KEYS, LABEL_KEYS = ("x", "images", "data"), ("y", "labels")
 IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 
@@ -34,6 +36,7 @@ def open_npz(path: Path) -> Source:
         def load(key: str) -> np.ndarray:
             _check_unpacked_size(members[key].file_size)
             with archive.open(members[key]) as file:
+                _check_whole(file, members[key].file_size)
                 return np.lib.format.read_array(file, allow_pickle=False)
 
         label_keys = [key for key in members if key.lower() in LABEL_KEYS]
@@ -72,8 +75,11 @@ def _read_idx(path: Path) -> np.ndarray:
         shape = struct.unpack(f">{magic[3]}I", sizes)
         expected, start = math.prod(shape) * dtype.itemsize, file.tell()
         if zipped:
-            _check_unpacked_size(expected)
-            content = file.read(expected + 1)  # reading past the end verifies gzip's checksum
+            _check_unpacked_size(min(expected, _GZIP_RATIO * path.stat().st_size))
+            # In pieces, since the header may claim more than there is. The end has the checksum.
+            content = bytearray()
+            while piece := file.read(min(1 << 24, expected + 1 - len(content))):
+                content += piece
         found = len(content) if zipped else path.stat().st_size - start
     if found != expected:
         raise NadsError(
@@ -95,6 +101,20 @@ def _class_numbers(labels: np.ndarray) -> np.ndarray | None:
     return np.array(labels, np.int64) if (labels == np.trunc(labels)).all() else None
 
 
+def _check_whole(file: IO[bytes], size: int) -> None:
+    """NumPy would allocate whatever the header claims, before it reads."""
+    npy = np.lib.format
+    is_short = npy.read_magic(file) == (1, 0)
+    shape, _, dtype = (npy.read_array_header_1_0 if is_short else npy.read_array_header_2_0)(file)
+    expected, found = math.prod(shape) * dtype.itemsize, size - file.tell()
+    if found < expected and not dtype.hasobject:
+        raise NadsError(
+            f"The array is truncated: its shape {shape} needs {expected:,} bytes, and {found:,} "
+            "follow the header."
+        )
+    file.seek(0)
+
+
 def _check_unpacked_size(size: int) -> None:
     if size > MAX_UNPACKED_BYTES:
         raise NadsError(
@@ -108,7 +128,12 @@ def _reading(path: Path) -> Iterator[None]:
     """Name the file in whatever goes wrong."""
     try:
         yield
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except MemoryError:
+        raise NadsError(
+            f"Cannot read {path}: There is not enough memory to unpack it. A .npy or plain IDX "
+            "file is read from disk."
+        ) from None
+    except (OSError, ValueError, OverflowError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         cause = str(error)
         if "Python objects" in cause or "allow_pickle" in cause:
             cause = "It holds pickled Python objects, which are never loaded. Save numbers instead."

@@ -1,5 +1,6 @@
 """From an image file or a PIL image to its upright pixels."""
 
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import IO, Any
@@ -11,7 +12,7 @@ from ..errors import NadsError
 from .pixels import MAX_PIXELS, check_size
 from .tiff import TIFF_SIGNATURES, check_single, read_tiff
 
-__all__ = ["IMAGE_SUFFIXES", "decode", "decode_file", "pixels_of"]
+__all__ = ["IMAGE_SUFFIXES", "decode", "decode_file", "palette_indices", "pixels_of"]
 
 READABLE = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".jp2", ".j2k", ".png", ".apng", ".webp", ".avif"),
@@ -52,6 +53,14 @@ def decode(file: IO[bytes]) -> np.ndarray:
         raise NadsError("The file is damaged, or not an image of a supported format.") from None
     except Image.DecompressionBombError:
         raise NadsError(f"The image is over the limit of {MAX_PIXELS:,} pixels.") from None
+
+
+def palette_indices(path: Path) -> np.ndarray | None:
+    """Upright `(H, W)`, of a file that `decode_file` reads. None if it has no palette."""
+    with suppress(UnidentifiedImageError), Image.open(path, formats=_formats()) as image:
+        if image.mode == "P":
+            return _upright(np.asarray(image), _orientation(image))
+    return None
 
 
 def pixels_of(image: Image.Image) -> np.ndarray:

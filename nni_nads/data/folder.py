@@ -48,7 +48,7 @@ class ImageFiles(Pictures):
 
 def open_folder(folder: Path) -> ImageFiles:
     try:
-        names = _packed(_walk(folder, "", {_identity(up) for up in folder.resolve().parents}))
+        names = _packed(_walk(folder, "", set(Path(os.path.realpath(folder)).parents)))
     except OSError as error:
         raise NadsError(f"Cannot list {error.filename}: {error.strerror}.") from error
     if not names:
@@ -68,9 +68,16 @@ def open_files(paths: Sequence[str | os.PathLike[str]]) -> ImageFiles:
 
 def open_list(path: Path) -> ImageFiles:
     """A text file with an image's path on each line. Relative ones start at its folder."""
-    from charset_normalizer import from_path
-
-    lines = [line.strip().strip('"') for line in str(from_path(path).best() or "").splitlines()]
+    not_utf8 = f"{path} is not UTF-8 text. Save the list with the encoding UTF-8."
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise NadsError(not_utf8) from None
+    except OSError as error:
+        raise NadsError(f"Cannot read {path}: {error.strerror}.") from error
+    if "\0" in text:  # UTF-16 without its mark
+        raise NadsError(not_utf8)
+    lines = [line.strip().strip('"') for line in text.split("\n")]
     files = [path.parent / os.path.expanduser(line) for line in lines if line]  # noqa: PTH111
     if not files:
         raise NadsError(f"{path} lists no images.")
@@ -101,11 +108,12 @@ def _packed(names: Iterable[str]) -> Sequence[str]:
     )
 
 
-def _walk(folder: Path, prefix: str, seen: set[tuple[int, int]]) -> Iterator[str]:
+def _walk(folder: Path, prefix: str, seen: set[Path]) -> Iterator[str]:
     """Image names in sorted order. Each real folder is entered once, so links cannot loop."""
-    if (identity := _identity(folder)) in seen:
+    # Not by inode, which is 0 all over many a network drive.
+    if (real := Path(os.path.realpath(folder))) in seen:
         return
-    seen.add(identity)
+    seen.add(real)
     with os.scandir(folder) as scan:
         folders = {entry.name for entry in scan if _is_folder(entry)}
     for name in sorted(os.listdir(folder)):  # noqa: PTH208 (a million paths would be slow)
@@ -122,11 +130,6 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
         return entry.is_dir()
     except OSError:  # a link to itself
         return False
-
-
-def _identity(folder: Path) -> tuple[int, int]:
-    status = folder.stat()
-    return status.st_dev, status.st_ino
 
 
 def _group(name: str) -> str:

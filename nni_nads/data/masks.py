@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from ..errors import NadsError
-from .decoding import decode_file
+from .decoding import decode_file, palette_indices
 
 _FOLDERS = {"mask", "masks", "ground_truth", "groundtruth"}
 _ENDINGS = ("_mask", "-mask", ".mask", "_gt", "_label")
@@ -19,11 +19,37 @@ _MAX_REGION_SIDE = 1024
 
 
 def read_mask(path: Path) -> np.ndarray:
-    """True where it is white and not transparent."""
+    """True where its palette's index is not 0, or else where it is white and not transparent."""
+    pixels = _decoded(path)
+    labels = _labels(path, pixels)
+    return _white(pixels) if labels is None else labels > 0
+
+
+def _decoded(path: Path) -> np.ndarray:
     try:
-        pixels = decode_file(path).astype(np.float32)
+        return decode_file(path)
     except (NadsError, OSError, ValueError) as error:
         raise NadsError(f"Cannot read the mask {path}: {error}") from error
+
+
+def _labels(path: Path, pixels: np.ndarray) -> np.ndarray | None:
+    """A labelling tool's indices, with 0 for the background. A paint program's mean nothing."""
+    if (indices := palette_indices(path)) is None:
+        return None
+    is_zero, brightness = indices == 0, pixels[..., :3].max(2)
+    is_grey = (brightness == pixels[..., :3].min(2)).all()
+    if not is_zero.any() and np.ptp(indices):
+        return None
+    if is_grey and len(np.unique(indices)) > _MAX_LABEL:  # soft edges
+        return None
+    if pixels.shape[2] == 4 and np.ptp(pixels[..., 3]):
+        return None if pixels[is_zero, 3].any() else indices
+    is_on_black = not brightness.all() and (brightness[is_zero].any() or not is_zero.any())
+    return None if is_on_black and (is_grey or is_zero.mean() <= 0.5) else indices
+
+
+def _white(pixels: np.ndarray) -> np.ndarray:
+    pixels = pixels.astype(np.float32)
     values = pixels[..., :3].max(2)
     if pixels.shape[2] == 4 and np.ptp(alpha := pixels[..., 3]):
         values = values * (alpha > alpha.max() / 2) if np.ptp(values) else alpha
@@ -54,15 +80,18 @@ def masks_among(root: Path, names: list[str]) -> dict[str, str | None]:
 
 def _has_two_tones(path: Path) -> bool:
     try:
-        pixels = decode_file(path)[..., :3].max(2)
+        labels = _labels(path, pixels := decode_file(path))
     except Exception:  # it stays an item, and reading it will say what is wrong
         return False
+    if labels is not None and (labels == 0).mean() > 0.8:
+        return True
+    pixels = pixels[..., :3].max(2)
     return pixels.max() <= _MAX_LABEL or ((pixels == 0) | (pixels == pixels.max())).mean() > 0.8
 
 
 def packed_region(path: Path) -> str:
     """As text, for a detector to keep."""
-    image = Image.fromarray(read_mask(path))
+    image = Image.fromarray(_white(_decoded(path)))
     image.thumbnail((_MAX_REGION_SIDE, _MAX_REGION_SIDE), Image.Resampling.NEAREST)
     if image.getbbox() is None:
         raise NadsError(f"The region {path} is all black. Paint what to look at in white.")

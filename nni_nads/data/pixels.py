@@ -69,9 +69,13 @@ def to_uint8(images: np.ndarray, white: int = 1, levels: Levels | None = None) -
         raise NadsError(f"Pixels must be numbers, not {images.dtype}.")
     if kind == "f" and not np.isfinite(images).all():
         raise NadsError("The image holds NaN or infinity.")
-    if levels is not None:
+    if images.shape[-1] == 4:
         colours, alpha = images[..., :3], images[..., 3:]
-        return np.concatenate([levels.to_uint8(colours), to_uint8(alpha)], axis=-1)
+        is_opaque = is_padding(alpha)
+        alpha = np.where(is_opaque, np.uint8(255), to_uint8(alpha * ~is_opaque, white))
+        return np.concatenate([to_uint8(colours, white, levels), alpha], axis=-1)
+    if levels is not None:
+        return levels.to_uint8(images)
     if kind == "b":
         return np.where(images, np.uint8(255), np.uint8(0))
     if (kind, width) == ("u", 1):
@@ -85,6 +89,13 @@ def to_uint8(images: np.ndarray, white: int = 1, levels: Levels | None = None) -
             f"to {high:.4g}, where 0 to {top} was expected. {RANGE_ADVICE}."
         )
     return np.rint(images.astype(np.float32) * (255 // top)).astype(np.uint8)
+
+
+def is_padding(alpha: np.ndarray) -> np.ndarray:
+    """For each image. A camera fills its fourth channel with 0, or with the most it can count."""
+    first = alpha[..., :1, :1, :]
+    is_flat = (alpha == first).all(axis=(-3, -2), keepdims=True)
+    return is_flat & np.isin(first, [0, *(2**bits - 1 for bits in (8, 10, 12, 14, 16))])
 
 
 def conform(images: np.ndarray, shape: Shape) -> np.ndarray:

@@ -5,7 +5,7 @@ from typing import IO
 import numpy as np
 
 from ..errors import NadsError
-from .pixels import check_size
+from .pixels import check_size, is_padding
 
 TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _ORIENTATION = 274
@@ -37,15 +37,21 @@ def read_tiff(file: IO[bytes]) -> tuple[np.ndarray, object] | None:
             return None
         extras = page.extrasamples
         has_alpha = bool(extras) and extras[-1] in (_PREMULTIPLIED, _ALPHA)
-        if page.samplesperpixel - has_alpha not in (1, 3):
-            raise NadsError(
-                f"The TIFF has {page.samplesperpixel} bands, and an image has one or three, with "
-                "or without alpha. Choose the bands to look at, and save those."
-            )
+        # OpenCV does not tag its alpha.
+        has_alpha |= (page.photometric, page.samplesperpixel, extras) == (_RGB, 4, ())
+        if page.samplesperpixel > 4:
+            raise _bands_error(page.samplesperpixel)
         pixels = np.moveaxis(page.asarray(squeeze=False), 0, -1)
         pixels = pixels.reshape(page.imagelength, page.imagewidth, -1)
         orientation = page.tags.valueof(_ORIENTATION)
 
+    last, is_premultiplied = pixels[..., -1:], extras[-1:] == (_PREMULTIPLIED,)
+    if is_premultiplied and is_padding(last):
+        pixels, has_alpha = pixels[..., :-1], False
+    elif pixels.shape[2] in (2, 4) and not has_alpha and (last == last[0, 0]).all():
+        pixels = pixels[..., :-1]  # a band that never changes shows nothing
+    if pixels.shape[2] - has_alpha not in (1, 3):
+        raise _bands_error(pixels.shape[2])
     full = 1 if pixels.dtype.kind == "f" else 2**page.bitspersample - 1
     if page.bitspersample < 8:
         pixels, full = (pixels.astype(np.uint16) * 255 // full).astype(np.uint8), 255
@@ -54,6 +60,13 @@ def read_tiff(file: IO[bytes]) -> tuple[np.ndarray, object] | None:
         colours = ~colours if colours.dtype.kind == "i" else full - colours
     if not has_alpha:
         return colours, orientation
-    if extras[-1] == _PREMULTIPLIED:  # laid over white, as all others will be
+    if is_premultiplied:  # laid over white, as all others will be
         return np.minimum(colours, alpha) + (full - alpha), orientation
     return np.concatenate([colours.repeat(3 // colours.shape[2], 2), alpha], axis=2), orientation
+
+
+def _bands_error(count: int) -> NadsError:
+    return NadsError(
+        f"The TIFF has {count} bands, and an image has one or three, with or without alpha or "
+        "padding. Choose the bands to look at, and save those."
+    )

@@ -1,6 +1,7 @@
 import gzip
 import struct
 import tracemalloc
+import zipfile
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import torch
 from torch.utils.data import TensorDataset
 
 from nni_nads.data import arrays
+from nni_nads.data import array_files
 from nni_nads.data.reader import open_data
 from nni_nads.errors import NadsError
 
@@ -146,13 +148,14 @@ def test_a_file_cut_anywhere_is_refused_by_name(name, images, tmp_path):
             open_data(path)
 
 
-def test_unfit_files_are_refused(images, tmp_path):
+def test_unfit_files_are_refused(images, tmp_path, monkeypatch):
     objects = np.array([{"a": 1}])
     np.save(tmp_path / "objects.npy", objects)
     np.savez(tmp_path / "objects.npz", objects)
     np.savez(tmp_path / "two.npz", x_train=images, x_test=images)
     np.savez(tmp_path / "short.npz", x=images, y=[1, 2])
-    (tmp_path / "huge.gz").write_bytes(gzip.compress(struct.pack(">4I", 0x803, *[10**4] * 3)))
+    monkeypatch.setattr(array_files, "MAX_UNPACKED_BYTES", 5000)
+    write_idx(tmp_path / "huge.gz", images.repeat(3, 0))
     (tmp_path / "table.csv").write_text("1,2\n")
     for name, message in {
         "objects.npy": "pickled",
@@ -164,3 +167,22 @@ def test_unfit_files_are_refused(images, tmp_path):
     }.items():
         with pytest.raises(NadsError, match=message):
             open_data(tmp_path / name)
+
+
+@pytest.mark.filterwarnings("ignore:overflow")
+@pytest.mark.parametrize("shape", [(60_000, 300, 300), (2**31, 2**15, 2**15), (2**31,) * 3])
+def test_a_header_that_claims_too_much_takes_no_memory(shape, tmp_path):
+    header = {"descr": "|u1", "fortran_order": False, "shape": shape}
+    with (tmp_path / "a.npy").open("wb") as file:
+        np.lib.format.write_array_header_1_0(file, header)
+    with zipfile.ZipFile(tmp_path / "a.npz", "w") as archive:
+        archive.write(tmp_path / "a.npy", "x.npy")
+    (tmp_path / "a.gz").write_bytes(gzip.compress(struct.pack(">HBB3I", 0, 8, 3, *shape) + b"cut"))
+    tracemalloc.start()
+    try:
+        for name in "a.npy", "a.npz", "a.gz":
+            with pytest.raises(NadsError, match="truncated"):
+                open_data(tmp_path / name)
+        assert tracemalloc.get_traced_memory()[1] < 1 << 26
+    finally:
+        tracemalloc.stop()

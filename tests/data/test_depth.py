@@ -88,7 +88,7 @@ def test_a_tiffs_tags_are_heeded(tmp_path):
         (255 - grey[..., 0], {"photometric": "miniswhite"}, grey),
         (grey[..., 0] > 99, {"photometric": "minisblack"}, 255 * (grey > 99)),
         (half, {"extrasamples": ["assocalpha"]}, BYTES // 2 + 127),
-        (np.dstack([grey, 0 * grey]), {"extrasamples": ["unassalpha"]}, np.full_like(BYTES, 255)),
+        (np.dstack([0 * grey, grey]), {"extrasamples": ["unassalpha"]}, 255 - grey.repeat(3, 2)),
     ]:
         tifffile.imwrite(path, pixels, **options)
         assert np.array_equal(read(path), expected), options
@@ -98,10 +98,23 @@ def test_a_tiffs_tags_are_heeded(tmp_path):
     assert np.array_equal(read(path), BYTES)
 
 
+@pytest.mark.parametrize("tag", [None, "unspecified", "assocalpha", "unassalpha"])
+def test_a_cameras_fourth_channel_is_padding(tag, tmp_path):
+    path = tmp_path / "a.tif"
+    for colours, fill in (BYTES, 0), (BYTES, 255), (COLOUR, 0), (COLOUR, 4095), (COLOUR, 65535):
+        padded = np.dstack([colours, np.full_like(colours[..., 0], fill)])
+        tifffile.imwrite(path, padded, photometric="rgb", extrasamples=[tag or 0])
+        if tag is None:  # as OpenCV writes it
+            entry = struct.pack("<HHI", 338, 3, 1)
+            path.write_bytes(path.read_bytes().replace(entry, struct.pack("<HHI", 65000, 3, 1)))
+        for data in path, padded[None]:
+            assert np.array_equal(read(data), read(colours[None])), fill
+
+
 def test_what_would_be_read_in_part_is_an_error(tmp_path):
     frames = [Image.fromarray(BYTES), Image.fromarray(255 - BYTES)]
     tifffile.imwrite(tmp_path / "stack.tif", np.zeros((21, 8, 8), np.uint16))
-    tifffile.imwrite(tmp_path / "infrared.tif", np.zeros((8, 8, 4), np.uint8), extrasamples=[0])
+    tifffile.imwrite(tmp_path / "infrared.tif", BYTES[..., [0, 1, 2, 0]], extrasamples=[0])
     tifffile.imwrite(
         tmp_path / "spectral.tif", np.zeros((8, 8, 6)), planarconfig="contig", photometric=1
     )

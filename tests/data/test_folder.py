@@ -56,6 +56,18 @@ def test_links_are_followed_without_looping(images, tmp_path):
     assert list(open_data(tmp_path / "data").names) == ["a.png", "old/b.png", "z.png"]
 
 
+def test_a_drive_that_reports_no_inodes(images, tmp_path, monkeypatch):
+    def without_inode(*arguments, stat=os.stat, **options):
+        mode, _, *others = stat(*arguments, **options)
+        return os.stat_result((mode, 0, *others))
+
+    for name in "a.png", "b/c.png", "d/e.png":
+        write_image(tmp_path / name, images[0])
+    (tmp_path / "d/loop").symlink_to(tmp_path)
+    monkeypatch.setattr(os, "stat", without_inode)
+    assert list(open_data(tmp_path).names) == ["a.png", "b/c.png", "d/e.png"]
+
+
 @pytest.mark.parametrize("suffix", ["png", "bmp", "tiff", "webp", "ppm"])
 def test_lossless_formats(suffix, images, tmp_path):
     path = write_image(tmp_path / f"a.{suffix}", images[0], lossless=True)
@@ -84,9 +96,11 @@ def test_sixteen_bits_are_scaled_not_clipped(name, images, tmp_path):
 def test_other_modes(tmp_path):
     palette = Image.new("P", (2, 2), 1)
     palette.putpalette([0, 0, 0, 10, 20, 30])
+    palette.putpixel((1, 1), 0)
     for name, image, options, expected in [
         ("palette.png", palette, {}, [10, 20, 30]),
         ("clear.gif", palette, {"transparency": 1}, [255, 255, 255]),
+        ("padded.png", Image.new("RGBA", (2, 2), (10, 20, 30, 0)), {}, [10, 20, 30]),
         ("alpha.png", Image.new("RGBA", (2, 2), (0, 255, 55, 51)), {}, [204, 255, 215]),
         ("grey-alpha.png", Image.new("LA", (2, 2), (0, 51)), {}, [204, 204, 204]),
         ("cmyk.jpg", Image.new("CMYK", (8, 8), (255, 0, 0, 0)), {}, [0, 255, 255]),

@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
+from PIL import Image
 
 from nni_nads import NadsError
 from nni_nads.data.layouts import open_normal, open_photos, recognised
-from nni_nads.data.masks import read_mask
+from nni_nads.data.masks import packed_region, read_mask, region_at
 from nni_nads.data.reader import open_data
 
 from .formats import made, write_image
@@ -64,7 +65,7 @@ def test_masks_among_photos_are_noticed_and_twins_are_not(images, tmp_path):
     assert "raw/d.png" not in open_normal(tmp_path, ["raw/"]).names
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_list_of_files_however_it_was_saved(encoding, images, tmp_path):
     paths = [write_image(tmp_path / name, images[0]) for name in ("größe 1.png", "b/2.png")]
     listing = tmp_path / "list.txt"
@@ -73,3 +74,53 @@ def test_a_list_of_files_however_it_was_saved(encoding, images, tmp_path):
     paths[1].unlink()
     with pytest.raises(NadsError, match=r"2\.png, which is not a file"):
         open_data(listing)
+
+
+@pytest.mark.parametrize("name", ["90°.png", "пыль/шип.png", "検査/良品.png", "a+b-1.png"])
+def test_a_list_is_utf8_and_nothing_else(name, images, tmp_path):
+    path, listing = write_image(tmp_path / name, images[0]), tmp_path / "list.txt"
+    for encoding in "utf-8", "utf-8-sig":
+        listing.write_text(f"{name}\n", encoding)
+        assert open_data(listing).path(0) == path
+    for encoding in "utf-16", "utf-16-le", "shift_jis":
+        listing.write_text(f"{name}\n90°.png\n", encoding)
+        with pytest.raises(NadsError, match=r"not UTF-8 text\. Save"):
+            open_data(listing)
+
+
+def with_palette(path, indices, *colours, **options):
+    image = Image.fromarray(np.uint8(indices))
+    image.putpalette([value for colour in colours for value in colour])
+    image.save(path, **options)
+    return path
+
+
+BLACK, WHITE, RED, NAVY = (0, 0, 0), (255, 255, 255), (255, 0, 0), (0, 0, 64)
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif", "bmp"])
+@pytest.mark.parametrize(
+    "colours",
+    [(BLACK, RED, NAVY), (WHITE, RED, BLACK), (NAVY, BLACK, BLACK), (BLACK, (40,) * 3, WHITE)],
+)
+def test_a_palette_mask_is_read_by_index(colours, suffix, images, tmp_path):
+    labels = MASK // 255 + 2 * (MASK[::-1] // 255)
+    mask = with_palette(tmp_path / f"a.{suffix}", labels, *colours)
+    assert np.array_equal(read_mask(mask), labels > 0)
+    write_image(tmp_path / "a.jpg", images[0])
+    assert open_photos(tmp_path).masks == {"a.jpg": [mask]}
+    assert not read_mask(with_palette(mask, 0 * labels, *colours)).any()
+
+
+@pytest.mark.parametrize("painted", [MASK > 0, MASK == 0], ids=["little", "most"])
+def test_what_is_painted_white_counts_at_any_index(painted, tmp_path):
+    path = tmp_path / "a.png"
+    for indices, colours, options in [
+        (painted, (BLACK, WHITE), {}),
+        (~painted, (WHITE, BLACK), {}),
+        (2 - painted, (RED, WHITE, BLACK), {}),
+        (~painted, (WHITE, WHITE), {"transparency": 1}),
+    ]:
+        with_palette(path, indices, *colours, **options)
+        assert np.array_equal(region_at(packed_region(path)), painted)
+        assert np.array_equal(read_mask(path), painted)
