@@ -9,8 +9,9 @@ import torch
 
 from ..errors import NadsError
 from .masks import confined
-from .pixels import channels_last, check_size, conform, needs_white, to_uint8, white_level
-from .reading import Reading, learned_levels, learned_offsets
+from .mismatch import depth_error, fills_16_bits, may_misread
+from .pixels import channels_last, check_size, conform, greyed, needs_white, to_uint8, white_level
+from .reading import Reading, learned_offsets, learned_reading
 from .source import Loaded, Mapped, Shape, Source, check_image_shape, describe, spread
 
 __all__ = ["as_array", "open_array"]
@@ -118,8 +119,12 @@ class ImageArray(ArraySource):
     def _white(self) -> int:
         return white_level(self._chunks(np.arange(len(self))))
 
+    @cached_property
+    def _fills_16_bits(self) -> bool:
+        return fills_16_bits(self.array[index] for index in spread(np.arange(len(self))))
+
     def _learn_reading(self, indices: np.ndarray) -> Reading:
-        return Reading(levels=learned_levels(self.array[index] for index in spread(indices)))
+        return learned_reading(self.array[index] for index in spread(indices))
 
     def _shape(self, indices: np.ndarray) -> Shape:
         _, height, width, channels = self.array.shape
@@ -129,14 +134,17 @@ class ImageArray(ArraySource):
         check_image_shape(shape)
         values = np.empty((len(indices), *shape), np.uint8)
         errors: dict[int, str] = {}
-        start = 0
+        start, reading = 0, self.reading
         for chunk in self._chunks(indices):  # large images must not all be in memory at once
             if chunk.dtype.kind == "f":
                 failed = _zero_non_finite(chunk, "The image holds NaN or infinity.")
                 errors |= {start + position: cause for position, cause in failed.items()}
-            levels = self.reading.levels
-            white = self._white if needs_white(chunk, levels) else 1
-            images = confined(to_uint8(chunk, white, levels), self.reading.region)
+            if may_misread(chunk.dtype, reading) and (reading.levels or not self._fills_16_bits):
+                causes = enumerate((depth_error(image, reading) for image in chunk), start)
+                errors |= {position: cause for position, cause in causes if cause}
+            white = self._white if needs_white(chunk, reading.levels) else 1
+            images = confined(to_uint8(chunk, white, reading.levels), reading.region)
+            images = greyed(images) if reading.grey else images
             values[start : start + len(chunk)] = conform(images, shape)
             start += len(chunk)
         values[list(errors)] = 0

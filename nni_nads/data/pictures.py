@@ -11,8 +11,9 @@ import torch
 
 from ..errors import NadsError
 from .masks import confined
-from .pixels import conform, needs_white, to_uint8, white_level
-from .reading import Reading, learned_levels
+from .mismatch import depth_error, fills_16_bits
+from .pixels import conform, greyed, needs_white, to_uint8, white_level
+from .reading import Reading, learned_reading
 from .source import Loaded, Shape, Source, check_image_shape, spread
 
 __all__ = ["Pictures"]
@@ -31,17 +32,24 @@ class Pictures(Source):
         images = self._sample(np.arange(len(self)))
         return white_level(image for image in images if image.dtype.kind == "f")
 
+    @cached_property
+    def _fills_16_bits(self) -> bool:
+        return fills_16_bits(self._sample(np.arange(len(self))))
+
     def _as_uint8(self, pixels: np.ndarray) -> np.ndarray:
-        levels = self.reading.levels
-        white = self._white if needs_white(pixels, levels) else 1
-        return confined(to_uint8(pixels, white, levels), self.reading.region)
+        reading = self.reading
+        white = self._white if needs_white(pixels, reading.levels) else 1
+        image = confined(to_uint8(pixels, white, reading.levels), reading.region)
+        if (cause := depth_error(pixels, reading)) and (reading.levels or not self._fills_16_bits):
+            raise NadsError(cause)
+        return greyed(image[None])[0] if reading.grey else image
 
     def _sample(self, indices: np.ndarray) -> Iterator[np.ndarray]:
         for index in spread(indices):  # one at a time, since they may be large
             yield from self._each(np.array([index]), lambda pixels: pixels)[0].values()
 
     def _learn_reading(self, indices: np.ndarray) -> Reading:
-        return Reading(levels=learned_levels(self._sample(indices)))
+        return learned_reading(self._sample(indices))
 
     def whole(self, index: int) -> np.ndarray:
         def opaque(pixels: np.ndarray) -> np.ndarray:

@@ -111,6 +111,11 @@ def conform(images: np.ndarray, shape: Shape) -> np.ndarray:
     return np.broadcast_to(images.transpose(0, 3, 1, 2), (len(images), *shape))
 
 
+def greyed(images: np.ndarray) -> np.ndarray:
+    """uint8 images `(n, H, W, C)` without their colour, and in three channels if they had more."""
+    return images if images.shape[3] == 1 else _reduce_channels(images, 1).repeat(3, axis=3)
+
+
 def _reduce_channels(images: np.ndarray, channels: int) -> np.ndarray:
     # Both steps work pixel by pixel, so the batch passes as one tall image.
     tall = as_pil(images.reshape(-1, *images.shape[2:]))

@@ -6,7 +6,11 @@ import numpy as np
 from pydantic import BaseModel, FiniteFloat
 
 _TAIL = 0.001  # the share of pixels at each end that may be dead or hot
-_HEADROOM = 0.25  # of the range, on each side: a defect may be brighter or darker than all else
+_STUCK = 0.05  # and the share that may sit at the very end: a blank line, or a mark for no data
+# Of the range, on each side. With less, a hot spot is clipped to little more than a warm patch.
+_HEADROOM = 0.5
+_COLOURFUL = 1 / 32  # of an image's range, the mean gap between a pixel's channels
+FOURTEEN_BITS = 2**14  # the most that sensors leave unscaled in a 16-bit file
 _PIXELS_AN_IMAGE = 65_536
 _FAR_FROM_ZERO = 1000  # deviations, past which float32 keeps too few digits of a column's changes
 
@@ -31,32 +35,68 @@ class Reading(BaseModel, frozen=True):
     offsets: tuple[FiniteFloat, ...] | None = None  # taken off each row before it becomes float32
     columns: tuple[str, ...] | None = None  # a data frame's names
     region: str | None = None  # the part of each picture that counts; see `packed_region`
+    grey: bool = False  # whether all good images were, so that colour is taken out of the others
+    colour: bool = False  # whether all good images clearly had some
+    dark_below: int = 2**12  # a 16-bit picture that stays below is taken for one of fewer bits
 
 
-def learned_levels(images: Iterable[np.ndarray]) -> Levels | None:
-    """Of images `(H, W, C)`. None where 8 bits of their type's range serve about as well."""
-    rng, parts, fulls = np.random.default_rng(0), [], []
+def learned_reading(images: Iterable[np.ndarray]) -> Reading:
+    """Of good images `(H, W, C)`. Where their depths are mixed, that of most counts."""
+    rng, parts, grey, colour = np.random.default_rng(0), [], True, True
     for image in images:
-        if image.dtype.itemsize > 1 or image.dtype.kind == "i":
-            values = image[..., :3].ravel()
-            if len(values) > _PIXELS_AN_IMAGE:
-                values = values[rng.integers(len(values), size=_PIXELS_AN_IMAGE)]
-            parts.append(values[np.isfinite(values)].astype(np.float64))
-            fulls.append(_full_of(image.dtype) if image.dtype.str[1:] == "u2" else 0)
-    if not parts or not len(values := np.concatenate(parts)):
-        return None
+        pixels = image[..., :3].reshape(-1, min(3, image.shape[2]))
+        if len(pixels) > _PIXELS_AN_IMAGE:
+            pixels = pixels[rng.integers(len(pixels), size=_PIXELS_AN_IMAGE)]
+        if len(pixels := pixels[np.isfinite(pixels).all(1)]):
+            parts.append(pixels.ravel())
+            grey = grey and is_grey(image)
+            values = pixels.astype(np.float64)
+            colour &= bool(np.ptp(values, axis=1).mean() > _COLOURFUL * np.ptp(values))
+    if not parts:
+        return Reading()
+    reading = Reading(grey=grey, colour=colour)
+    deep = [own for own in parts if own.itemsize > 1 or own.dtype.kind == "i"]
+    if 2 * len(deep) >= len(parts):
+        values = np.concatenate(deep, dtype=np.float64)
+        full = 65535 if any(own.dtype.str[1:] == "u2" for own in deep) else None
+        if (levels := _learned_levels(values, full)) or (full and not _is_8_bits(values, full)):
+            return reading.model_copy(update={"levels": levels, "dark_below": 0})
+    # Good images that are dim are as dim in 16 bits.
+    share = min(1, 4 / 3 * np.median([_brightest(own) for own in parts]))
+    return reading.model_copy(update={"dark_below": round(FOURTEEN_BITS * share)})
 
+
+def is_grey(image: np.ndarray) -> bool:
+    """Also where it was saved as RGB, perhaps with a lossy codec's rounding."""
+    first, *others = np.moveaxis(image[..., :3], 2, 0)
+    if image.dtype == np.uint8:
+        return all(np.abs(first.astype(np.int16) - own).max() <= 2 for own in others)
+    return all(np.array_equal(first, own, equal_nan=True) for own in others)
+
+
+def _brightest(values: np.ndarray) -> float:
+    """From 0 to 1, of pixels that need no levels."""
+    most = float(values.max())
+    if values.dtype.kind in "bu" and values.itemsize <= 2:
+        return most / _full_of(values.dtype)
+    return max(0, most) if most < 1 + 1e-3 else most / 255
+
+
+def _learned_levels(values: np.ndarray, full: float | None) -> Levels | None:
+    """None where 8 bits of their type's range serve about as well."""
     least, most = values.min(), values.max()
     is_fraction = least > -1e-3 and most < 1 + 1e-3
-    full = max(fulls) or (1.0 if is_fraction else None)
+    full = full or (1.0 if is_fraction else None)
     is_bytes = least >= 0 and most <= 255 and (values == values.round()).all()
     if _is_8_bits(values, full) if full else is_bytes:
         return None
-    low, high = np.quantile(values, [_TAIL, 1 - _TAIL])
+    stuck = [end for end in (least, most) if (values == end).mean() < _STUCK]
+    live = values[~np.isin(values, stuck)]
+    low, high = np.quantile(live, [_TAIL, 1 - _TAIL])
     low, high = (low, high) if low < high else (least, max(most, least + 1))
-    margin = _HEADROOM * (high - low)
-    if full and high - low + 2 * margin > full / 2:
+    if full and high - low > full / 3:
         return None
+    margin = _HEADROOM * (high - low)
     return Levels(low=low - margin, high=high + margin, full=full)
 
 

@@ -57,7 +57,8 @@ def drift_among(spec: DetectorSpec, items: int, drifted: int, drifted_alarms: in
     if spec.heat_calibration.get("background"):
         cause = (
             f"Drift: {share:.0%} of the images differ from the good ones all over, and not in a "
-            "spot. Check the camera, the focus, the light and the material."
+            "spot. Check the camera, the focus, the light and the material, and that the files "
+            "have the good ones' bit depth and are grey or colour as those were."
         )
     else:
         cause = (

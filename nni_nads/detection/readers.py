@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from .. import hardware
 from ..data.batches import read_batches, read_whole
-from ..data.repeats import digests
+from ..data.mismatch import check_colour
+from ..data.repeats import digest, digests
 from ..data.source import Shape, Source
 from ..errors import NadsError
 from ..views.observer import Examples, InputSpec, Observer
@@ -57,10 +58,11 @@ class PhotoReader(nn.Module):
         return {PHOTO: self.observer(items, typical, self.wanted)}
 
     def digests(self, source: Source) -> Iterator[bytes | NadsError]:
-        return digests(source, None)
+        return read_whole(source, lambda pixels: digest(check_colour(pixels, source.reading)))
 
     def observe(self, source: Source) -> Iterator[Observed]:
-        for index, photo in enumerate(read_whole(source, self.optics.read)):
+        photos = read_whole(source, lambda own: self.optics.read(check_colour(own, source.reading)))
+        for index, photo in enumerate(photos):
             errors = {}
             if isinstance(photo, NadsError):
                 errors[index], photo = str(photo), self.optics.read(np.zeros((2, 2, 1), np.uint8))

@@ -8,8 +8,7 @@ import pytest
 import torch
 from torch.utils.data import TensorDataset
 
-from nni_nads.data import arrays
-from nni_nads.data import array_files
+from nni_nads.data import array_files, arrays
 from nni_nads.data.reader import open_data
 from nni_nads.errors import NadsError
 

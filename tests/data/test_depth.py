@@ -8,6 +8,7 @@ import pytest
 import tifffile
 import torch
 from PIL import Image
+from scipy.ndimage import gaussian_filter
 
 from nni_nads import Detector, NadsError
 from nni_nads.data.reader import open_data
@@ -154,3 +155,25 @@ def test_a_narrow_band_is_learned_stored_and_exported(level, step, dtype, tmp_pa
 def test_a_detector_of_eight_bits_refuses_what_it_cannot_place(digits_run):
     with pytest.raises(NadsError, match=r"range .* is ambiguous"):
         Detector.load(digits_run).predict(np.full((2, 8, 8), 21.5))
+
+
+def thermal():
+    """Good frames, and others with a spot that lies most of their range above it."""
+    random = np.random.default_rng(0)
+    field = 400 * gaussian_filter(random.normal(size=(140, 32, 32)), (0, 3, 3))
+    frames = np.uint16((29_500 + field + random.normal(0, 4, field.shape)).clip(29_460, 29_560))
+    frames[120:, 12:18, 12:18] = 29_640
+    return frames[:120], frames[120:]
+
+
+def test_hot_spots_in_a_narrow_band_are_flagged(tiny):
+    good, hot = thermal()
+    assert (Detector(**tiny | {"levels": 2, "depth": 1}).fit(good).predict(hot) < 0).sum() >= 18
+
+
+@pytest.mark.parametrize(("dtype", "stuck"), [("u2", 0), ("u2", 65_535), ("f4", -9999)])
+def test_a_stuck_line_does_not_widen_the_band(dtype, stuck):
+    good = thermal()[0].astype(dtype)
+    good[:, 0] = stuck
+    levels = open_data(good).learn_reading().levels
+    assert (levels.low, levels.high) == pytest.approx((29_410, 29_610), abs=2)
