@@ -9,10 +9,12 @@ from ..settings import Settings
 
 
 def experiment_yaml(settings: Settings) -> str:
+    # NNI hands the command to bash, or on Windows to cmd.exe, which knows only double quotes.
+    python = f'"{sys.executable}"' if sys.platform == "win32" else shlex.quote(sys.executable)
     config = {
         "experimentName": "NADS",
         "searchSpace": {},
-        "trialCommand": f"{shlex.quote(sys.executable)} -m nni_nads.experiment.trial",
+        "trialCommand": f"{python} -m nni_nads.experiment.trial",
         "trialCodeDirectory": ".",
         "trialConcurrency": 2,
         "tuner": {

@@ -113,8 +113,7 @@ class ProBOTuner(Tuner):
         """The web UI's TensorBoard button reads only the folders of trials."""
         if self._experiment and self._options["log_dir"]:
             output = local_output(self._experiment, trial)
-            with suppress(OSError):  # Windows grants links to few, and the folder is still there
-                show_in_tensorboard(Path(self._options["log_dir"]), output, "probo")
+            show_in_tensorboard(Path(self._options["log_dir"]), output, "probo")
 
 
 def _read(parameters: dict[str, Any], metric: Any) -> Observation:
