@@ -1,12 +1,15 @@
 """One resumable Lightning fit, for a search or for a member, on one device or several."""
 
+import atexit
 import io
 import logging
 import math
 import multiprocessing
+import os
 import pickle
 import signal
 import sys
+import tempfile
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -14,9 +17,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from pytorch_lightning import Callback
 from pytorch_lightning.plugins.io import TorchCheckpointIO
+from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.utilities.exceptions import SIGTERMException
 
 from .. import hardware
@@ -67,14 +72,14 @@ def train(
         bfloat16=hardware.uses_bfloat16(settings.precision),
         optimizer=settings.optimizer,
     )
-    with _quiet(), _relayed(report, settings.devices) as relay:
+    devices = settings.devices
+    with _quiet(), _relayed(report, devices) as relay, _parallel(devices) as parallel:
         loaders = [batches] if held_out is None else [batches, held_out]
         trainer = Trainer(
             max_epochs=rounds,
             accelerator=hardware.device().type,
-            devices=settings.devices,
-            # Spawned ranks run this fit alone. Plain "ddp" would run the whole command again.
-            strategy="ddp_spawn_find_unused_parameters_true" if settings.devices > 1 else "auto",
+            devices=devices,
+            strategy=parallel,
             use_distributed_sampler=False,
             gradient_clip_val=None if strategy else GRADIENT_CLIP,  # a strategy clips by itself
             callbacks=[*callbacks, Rounds(loaders, relay), SaveRound(checkpoint)],
@@ -112,6 +117,38 @@ class _SafeCheckpoints(TorchCheckpointIO):
             return torch.load(path, map_location="cpu", weights_only=True)
         except (RuntimeError, OSError, EOFError, pickle.UnpicklingError) as error:
             raise NadsError(f"{path} is damaged. Delete it to start that stage again.") from error
+
+
+class _LoopbackDDP(DDPStrategy):
+    """The ranks meet in a file, since torch's TCP store listens on every interface."""
+
+    def __init__(self, meeting: Path) -> None:
+        # Spawned ranks run this fit alone. Plain DDP would run the whole command again.
+        super().__init__(start_method="spawn", find_unused_parameters=True)
+        self.meeting = meeting
+
+    def setup_distributed(self) -> None:
+        interfaces = psutil.net_if_addrs().items()
+        loopback = next(name for name, own in interfaces for a in own if a.address == "127.0.0.1")
+        os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+        torch.distributed.init_process_group(
+            self._get_process_group_backend(),
+            store=torch.distributed.FileStore(str(self.meeting), self.num_processes),
+            rank=self.local_rank,
+            world_size=self.num_processes,
+            device_id=self.root_device if self.root_device.type == "cuda" else None,
+        )
+        atexit.register(torch.distributed.destroy_process_group)
+        super().setup_distributed()  # which keeps a group that exists
+
+
+@contextmanager
+def _parallel(devices: int) -> Iterator[DDPStrategy | str]:
+    if devices == 1:
+        yield "auto"
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        yield _LoopbackDDP(Path(folder, "ranks"))
 
 
 @contextmanager
