@@ -1,6 +1,7 @@
 from pathlib import Path
 
 from setuptools import find_packages, setup
+from setuptools.command.build_py import build_py
 
 FEATURES = ["timm>=1.0.20", "transformers>=4.48"]
 PROBO = ["gpytorch>=1.13", "pyro-ppl>=1.9"]
@@ -19,6 +20,18 @@ CHECKS = [
 TESTED_WITH = ["numpyro", "lmdb", "pandas", "playwright"]
 PEERS = ["normflows", "optuna", "botorch", "scikit-image"]
 
+
+class BuildWithHook(build_py):
+    """Adds the .pth file that imports `_nni_nads_hook`. setuptools has no option for one."""
+
+    def run(self) -> None:
+        super().run()
+        install = self.get_finalized_command("install")
+        root = Path(install.install_lib if self.editable_mode else self.build_lib)
+        # Python reads these by name, so after the one that makes an editable install importable.
+        (root / "nni_nads.pth").write_text("import _nni_nads_hook\n")
+
+
 setup(
     name="nni-nads",
     version="0.2.0",
@@ -29,7 +42,9 @@ setup(
     license_files=["LICENSE"],
     python_requires=">=3.11,<3.14",  # NNI needs a typeguard that cannot run on 3.14
     packages=find_packages(include=["nni_nads*", "search_spaces*"]),
-    package_data={"": ["py.typed", "kernel/*", "*.jinja", "*.js", "*.css"]},
+    py_modules=["_nni_nads_hook"],
+    cmdclass={"build_py": BuildWithHook},
+    package_data={"": ["py.typed", "kernel/*", "*.jinja", "*.js", "*.cjs", "*.css"]},
     install_requires=[
         "nni==3.0; platform_machine in 'x86_64 AMD64'",  # its only wheels; elsewhere, we score
         "setuptools>=68,<81",  # nnictl imports pkg_resources

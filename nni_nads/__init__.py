@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+import _nni_nads_hook  # noqa: F401 (where no .pth file has, as in a notebook that just installed us)
+
 if TYPE_CHECKING:
     from .errors import NadsError
     from .estimator import Detector

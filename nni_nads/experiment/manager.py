@@ -9,6 +9,8 @@ from urllib.parse import quote, unquote, urlsplit
 
 import requests
 
+NO_LIMIT = 1_000_001  # maxTrialNumber while a tuner has work left: no number that a user would set
+
 
 def escaped(parameters: dict[str, Any]) -> dict[str, Any]:
     """NNI's parser takes // and # in a trial's parameters for comments, and then hangs."""
@@ -42,7 +44,7 @@ class Manager:
     def url_for_trials(self) -> str:
         if self.is_local:
             return self.url
-        return self.url.replace("localhost", self.config["nniManagerIp"], 1)
+        return self.url.replace("localhost", self.config["trainingService"]["nniManagerIp"], 1)
 
     @property
     def code_directory(self) -> Path:

@@ -17,12 +17,11 @@ from ..pipeline.run import ASSEMBLE, SEARCH, Run
 from ..settings import Settings
 from .gpus import check_local_gpus
 from .hosts import Hosts
-from .manager import Manager, escaped, unescaped
+from .manager import NO_LIMIT, Manager, escaped, unescaped
 
 log = logging.getLogger("nni.nads")  # NNI sends its own loggers to dispatcher.log
 
 ATTEMPTS = 2
-_NO_LIMIT = 1_000_000
 
 
 class StagingTuner(MsgDispatcherBase):
@@ -79,7 +78,7 @@ class StagingTuner(MsgDispatcherBase):
         if self.manager.is_local:
             check_local_gpus(self.manager.config)
         self.start(self.manager.code_directory)
-        self.manager.limit_trials(_NO_LIMIT)  # users should not have to count stages and retries
+        self.manager.limit_trials(NO_LIMIT)  # users should not have to count stages and retries
         self.send(CommandType.Initialized, "")
 
     def handle_add_customized_trial(self, data: list[dict[str, Any]]) -> None:

@@ -1,42 +1,106 @@
+import ctypes
+import fcntl
+import json
 import os
 import re
 import socket
+import struct
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 import requests
 import yaml
 
 EXPERIMENTS = Path(__file__).parents[2] / "experiments"
+CLONE_NEWNET, SIOCSIFFLAGS, IFF_UP = 0x40000000, 0x8914, 1
+
+
+class Network:
+    def __init__(self, is_own):
+        self.is_own = is_own
+
+    def require_own(self):
+        if not self.is_own:
+            pytest.skip("This opens a port, so it needs a network namespace, and that needs root.")
+
+    def exposed(self, *processes):
+        """The ports that listen beyond loopback: all in our own network, or else of `processes`."""
+        pids = {process.pid for process in processes}
+        sockets = [own for own in psutil.net_connections() if self.is_own or own.pid in pids]
+        listening = [own.laddr for own in sockets if own.status == psutil.CONN_LISTEN]
+        loopback = ("127.0.0.1", "::1", "::ffff:127.0.0.1")
+        return {address.port for address in listening if address.ip not in loopback}
+
+
+@pytest.fixture
+def network():
+    """Moves the test, and all that it starts, into a new network namespace, where it may."""
+    if sys.platform != "linux":
+        yield Network(False)
+        return
+    libc = ctypes.CDLL(None)
+    with Path("/proc/self/ns/net").open() as way_back:
+        if is_own := libc.unshare(CLONE_NEWNET) == 0:
+            with socket.socket() as control:
+                fcntl.ioctl(control, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
+        yield Network(is_own)
+        if is_own:
+            assert libc.setns(way_back.fileno(), CLONE_NEWNET) == 0
 
 
 class Nnictl:
     """The real nnictl, with a home folder and a port of its own."""
 
-    def __init__(self, home):
-        self.home, self.id = home, None
+    def __init__(self, home, network):
+        self.home, self.network, self.id = home, network, None
         path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
         cache = os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache"))
         self.env = os.environ | {"HOME": str(home), "PATH": path, "XDG_CACHE_HOME": cache}
 
     def create(self, shipped, keys=None, /, **class_args):
-        """Start a copy of a shipped experiment, with these `keys` and `classArgs` changed."""
+        self.start("create", "--config", self.config(shipped, keys, **class_args))
+
+    def foreground(self, shipped, keys=None, /, **class_args):
+        config = self.config(shipped, keys, **class_args)
+        return self.start("create", "--config", config, "--foreground")
+
+    def config(self, shipped, keys=None, /, **class_args):
+        """A copy of a shipped experiment, with these `keys` and `classArgs` changed."""
         config = yaml.safe_load((EXPERIMENTS / shipped).read_text()) | (keys or {})
         config["tuner"]["classArgs"] |= class_args
+        config["trialCodeDirectory"] = "."
         config["maxTrialNumber"] = 2  # too low on purpose: the tuner sets the limit
         (path := self.home / "experiments" / shipped).parent.mkdir(exist_ok=True)
         path.write_text(yaml.safe_dump(config))
-        self._start("create", "--config", path)
+        return path
 
-    def resume(self):
-        self._start("resume", self.id)
+    def start(self, *words, program="nnictl"):
+        """The exit status, and what was printed last."""
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            self.port = free.getsockname()[1]
+        status, self.printed = self._run(program, *words, "--port", self.port)
+        self.id = self.id or re.search(r"Experiment ID: (\w+)", self.printed)[1]
+        return status, self.printed.rpartition("Experiment stopped.")[2].strip()
 
     def stop(self):
-        if self.id:
-            self._run("stop", self.id)
+        self._run("nnictl", "stop", self.id)
+
+    def processes(self):
+        """The manager and all that it has started."""
+        with suppress(FileNotFoundError, KeyError, psutil.NoSuchProcess):
+            manifest = json.loads((self.home / "nni-experiments/.experiment").read_text())
+            manager = psutil.Process(manifest[self.id]["pid"])
+            if self.id in manager.cmdline():  # its number may have passed to another
+                return [manager, *manager.children(recursive=True)]
+        return []
+
+    def exposed(self):
+        return self.network.exposed(*self.processes())
 
     def api(self, path, method="GET", **arguments):
         url = f"http://127.0.0.1:{self.port}/api/v1/nni/{path}"
@@ -60,21 +124,17 @@ class Nnictl:
     def log(self, name="nnimanager"):
         return (self.home / "nni-experiments" / self.id / f"log/{name}.log").read_text()
 
-    def _start(self, *words):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self.port = free.getsockname()[1]
-        printed = re.sub(r"\x1b\[\d+m", "", self._run(*words, "--port", self.port))
-        self.id = self.id or re.search(r"Experiment ID: (\w+)", printed)[1]
-
     def _run(self, *words):
         # A file, not a pipe: the manager inherits it and outlives nnictl.
         with (output := self.home / "nnictl.log").open("w") as file:
-            command = ["nnictl", *map(str, words)]
-            subprocess.run(command, env=self.env, cwd=self.home, stdout=file, stderr=file)
-        return output.read_text()
+            options = {"env": self.env, "cwd": self.home, "stdout": file, "stderr": file}
+            status = subprocess.run(list(map(str, words)), timeout=600, **options).returncode
+        return status, re.sub(r"\x1b\[\d+m", "", output.read_text())
 
 
 @pytest.fixture
-def nnictl(tmp_path):
-    yield (control := Nnictl(tmp_path))
-    control.stop()
+def nnictl(tmp_path, network):
+    yield (control := Nnictl(tmp_path, network))
+    for process in control.processes():  # `nnictl stop` would take seconds
+        with suppress(psutil.NoSuchProcess):
+            process.kill()

@@ -39,8 +39,8 @@ def machine(monkeypatch):
 def test_the_papers_gpu_settings_run_on_one_gpu(nnictl, one_gpu, digits_run):
     paper = yaml.safe_load((EXPERIMENTS / "nads-paper.yml").read_text())
     keys = {key: paper[key] for key in ("trialConcurrency", "trialGpuNumber", "trainingService")}
-    nnictl.create("score.yml", keys, run=str(digits_run), shards=3)
-    assert nnictl.wait() == "DONE"
+    assert nnictl.foreground("score.yml", keys, run=str(digits_run), shards=3) == (0, "")
+    assert "The scores are in" in nnictl.printed
 
 
 def test_a_config_that_would_freeze_ends_with_its_remedy(nnictl, one_gpu):

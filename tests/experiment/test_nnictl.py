@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import requests
 import yaml
@@ -56,6 +57,10 @@ def test_the_main_job(nnictl, tiny, tmp_path):
             return False
 
     nnictl.until(shows_the_search)
+    assert not nnictl.exposed()
+    if any(own.address == "::1" for own in psutil.net_if_addrs().get("lo", [])):
+        assert "search/pixels" in requests.get(f"http://[::1]:{board['port']}/data/runs").text
+        assert "DONE" in requests.get(f"http://[::1]:{nnictl.port}/api/v1/nni/check-status").text
 
 
 def test_the_search_for_defects(nnictl, tiny, toy_backbone, tmp_path):
@@ -72,17 +77,37 @@ def test_darts_is_stopped_and_resumed(nnictl, tiny, tmp_path):
     nnictl.stop()
     assert not (run / "detector").exists()
     searched = (run / "search/pixels.json").stat().st_mtime_ns
-    nnictl.resume()
-    assert nnictl.wait() == "DONE"
+    assert nnictl.start("resume", nnictl.id, "--foreground") == (0, "")
     assert (run / "search/pixels.json").stat().st_mtime_ns == searched
     assert Detector.load(run).get_params()["strategy"] == "darts"
+    nnictl.start("view", nnictl.id)
+    assert nnictl.api("check-status")["status"] == "VIEWED"
+    assert not nnictl.exposed()
 
 
 def test_a_failed_stage_is_tried_twice_and_ends_the_experiment(nnictl, tiny):
-    nnictl.create("nads.yml", **tiny, learning_rate=1e4)
-    assert nnictl.wait() == "ERROR"
-    assert [(t["task"], t["status"]) for t in nnictl.trials()] == [("search", "FAILED")] * 2
-    assert "search failed twice: The loss turned" in nnictl.log()
+    status, cause = nnictl.foreground("nads.yml", **tiny, learning_rate=1e4)
+    assert status == 1
+    assert cause.startswith("The experiment failed: search failed twice: The loss turned")
+    assert nnictl.log().count("to FAILED") == nnictl.log().count("submitTrialJob") == 2
+
+
+def test_running_out_of_time_is_a_failure(nnictl):
+    keys = {"trialCommand": "sleep 2", "maxExperimentDuration": "0.5s"}
+    status, cause = nnictl.foreground("nads.yml", keys)
+    assert status == 1
+    assert "maxExperimentDuration ran out" in cause
+
+
+def test_an_experiment_whose_trials_all_fail_is_a_failure(nnictl):
+    keys = {
+        "trialCommand": "python -m nni_nads.nowhere",
+        "tuner": {"name": "Random", "classArgs": {}},
+    }
+    status, cause = nnictl.foreground("probo.yml", keys)
+    assert status == 1
+    assert "every trial failed" in cause
+    assert "No module named nni_nads.nowhere" in cause
 
 
 @pytest.mark.parametrize(
@@ -90,9 +115,9 @@ def test_a_failed_stage_is_tried_twice_and_ends_the_experiment(nnictl, tiny):
     [({"memebers": 2}, "Did you mean 'members'?"), ({"data": "nowhere"}, "data set 'nowhere'")],
 )
 def test_bad_settings_end_the_experiment_at_once(nnictl, class_args, message):
-    nnictl.create("nads.yml", **class_args)
-    assert nnictl.wait() == "ERROR"
-    assert message in nnictl.log()
+    status, cause = nnictl.foreground("nads.yml", **class_args)
+    assert status == 1
+    assert message in cause
 
 
 def test_the_tuner_imports_no_torch():

@@ -36,7 +36,6 @@ def remote(nnictl, servers, tmp_path):
     for key in ("host", "user"):
         subprocess.run(["ssh-keygen", "-qt", "ed25519", "-N", "", "-f", tmp_path / key], check=True)
     Path("/run/sshd").mkdir(exist_ok=True)
-    run("ip link set lo up")
     run("ip link add hub up type bridge")
     run(f"ip address add {SHIPPED['nniManagerIp']}/24 dev hub")
     for k, address in enumerate(ADDRESSES):

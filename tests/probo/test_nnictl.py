@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -88,9 +89,17 @@ class Experiment:
     def status(self):
         return self.rest("GET", "check-status")["status"]
 
-    def stop(self):
+    def manager(self):
         manifest = json.loads((self.home.parent / ".experiment").read_text())
-        manager = psutil.Process(manifest[self.id]["pid"])
+        return psutil.Process(manifest[self.id]["pid"])
+
+    def listens_on_loopback(self):
+        pid, sockets = self.manager().pid, psutil.net_connections()
+        addresses = {own.laddr.ip for own in sockets if (own.pid, own.status) == (pid, "LISTEN")}
+        return addresses - {"::1"} == {"127.0.0.1"}
+
+    def stop(self):
+        manager = self.manager()
         processes = [manager, *manager.children(recursive=True)]
         self.nnictl("stop", self.id)
         for straggler in psutil.wait_procs(processes, timeout=1)[1]:
@@ -101,13 +110,17 @@ class Experiment:
 def experiment(tmp_path):
     experiment = Experiment(tmp_path)
     yield experiment
-    experiment.stop()
+    manager = experiment.manager()
+    for process in [manager, *manager.children(recursive=True)]:  # `nnictl stop` takes seconds
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
 
 
 def test_crashes_and_nan_reach_a_users_model_and_survive_a_resume(experiment, tmp_path):
     log = tmp_path / "seen.jsonl"
     experiment.create(3, model="mine.Logged", model_args={"log": str(log)}, initial=3, seed=0)
     experiment.wait_for(lambda: experiment.status() == "DONE")
+    assert experiment.listens_on_loopback()
     jobs = sorted(experiment.rest("GET", "trial-jobs"), key=lambda job: job["sequenceId"])
     assert [job["status"] for job in jobs] == ["FAILED", "SUCCEEDED", "SUCCEEDED"]
     points = [json.loads(job["hyperParameters"][0])["parameters"] for job in jobs]
@@ -120,6 +133,7 @@ def test_crashes_and_nan_reach_a_users_model_and_survive_a_resume(experiment, tm
     experiment.stop()
     log.write_text("")
     experiment.launch("resume", experiment.id)
+    assert experiment.listens_on_loopback()
     experiment.wait_for(lambda: log.read_text().endswith("\n"))
     widths = [int((tmp_path / f"{number}.width").read_text()) for number in range(3)]
     states = [["failed", widths[0]], ["failed", widths[1]], ["ok", widths[2]], ["ok", 5]]

@@ -1,0 +1,68 @@
+"""Hands the launch of our experiments, and of no others, to `nni_nads.experiment.launch`.
+
+NNI's manager listens before it starts a tuner, and NNI loads no plugin earlier. So a .pth file (see
+setup.py) imports this module as Python starts. It stands outside the package and imports nothing,
+so that other programs neither wait for `nni_nads` nor find it imported.
+"""
+
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
+    from typing import Any
+
+
+def _is_ours(config: "Any") -> bool:
+    """The program has imported nni_nads, or the config names it."""
+    named = repr((config.tuner, config.advisor, config.trial_command))
+    return "nni_nads" in sys.modules or "nni_nads." in named
+
+
+def _hook_experiment(module: "Any") -> None:
+    start_manager = module.Experiment._start_nni_manager
+
+    def start(experiment: "Any", *args: "Any", **kwargs: "Any") -> None:
+        if not _is_ours(experiment.config):
+            return start_manager(experiment, *args, **kwargs)
+        from nni_nads.experiment.launch import on_loopback
+
+        with on_loopback(experiment):
+            start_manager(experiment, *args, **kwargs)
+
+    module.Experiment._start_nni_manager = start
+
+
+def _hook_nnictl(module: "Any") -> None:
+    class Experiment(module.Experiment):
+        def start(self, port: int, debug: bool, run_mode: "Any") -> None:
+            super().start(port, debug, run_mode)
+            if run_mode is module.RunMode.Foreground and _is_ours(self.config):
+                from nni_nads.experiment.outcome import wait_for_failure
+
+                sys.exit(wait_for_failure(self))
+
+    module.Experiment = Experiment
+
+
+_HOOKS = {"nni.experiment.experiment": _hook_experiment, "nni.tools.nnictl.launcher": _hook_nnictl}
+
+
+class _AfterImport:
+    """Runs each hook once its module is imported."""
+
+    def find_spec(self, name: str, path: "Any", target: "Any" = None) -> "ModuleSpec | None":
+        if name not in _HOOKS:
+            return None
+        from importlib.machinery import PathFinder
+
+        spec: Any = PathFinder.find_spec(name, path)
+        if spec:
+            execute = spec.loader.exec_module
+            spec.loader.exec_module = lambda module: (execute(module), _HOOKS[name](module))
+        return spec
+
+
+sys.meta_path.insert(0, _AfterImport())
+for _name in _HOOKS.keys() & sys.modules.keys():
+    _HOOKS[_name](sys.modules[_name])

@@ -1,0 +1,61 @@
+"""Starting NNI's manager, which runs commands for whoever asks, on loopback alone."""
+
+import logging
+import re
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from subprocess import Popen
+from typing import Any
+from unittest.mock import patch
+
+from nni.experiment import Experiment, launcher
+
+from ..errors import NadsError
+
+_LOOPBACK = {None, "localhost", "127.0.0.1", "::1"}
+_starting = threading.Lock()  # NNI takes no arguments for Node, so its Popen is replaced meanwhile
+
+
+@contextmanager
+def on_loopback(experiment: Experiment) -> Iterator[None]:
+    """For the manager that starts inside. Only `nniManagerIp` opens it to other machines."""
+    scripts = ["spawn.cjs"]
+    if closed := _addresses(experiment) <= _LOOPBACK:
+        scripts.append("listen.cjs")
+    # As arguments: NODE_OPTIONS would pass on to the trials, and to any Node program of theirs.
+    preloads = [f"--require={Path(__file__).with_name(script)}" for script in scripts]
+
+    def popen(command: list[str], **options: Any) -> Popen:
+        return Popen([command[0], *preloads, *command[1:]], **options)
+
+    def true_urls(record: logging.LogRecord) -> bool:
+        """NNI lists the address of every interface."""
+        if closed and str(record.msg).startswith("Web portal URLs"):
+            record.msg = re.sub(r"http://.*:", "http://127.0.0.1:", record.msg)
+        return True
+
+    (log := logging.getLogger("nni.experiment")).addFilter(true_urls)
+    try:
+        with _starting, patch.object(launcher, "Popen", popen):
+            yield
+    finally:
+        log.removeFilter(true_urls)
+
+
+def _addresses(experiment: Any) -> set[str | None]:
+    """Each `nniManagerIp` of the config, and None for a local service without one."""
+    config = experiment.config.canonical_copy()
+    services = config.training_service
+    addresses = set()
+    for service in services if isinstance(services, list) else [services]:
+        address = service.nni_manager_ip or config.nni_manager_ip
+        if address is None and service.platform != "local" and experiment._action != "view":
+            raise NadsError(
+                f"Trials on the platform {service.platform!r} cannot reach NNI's manager, which "
+                "listens on loopback. Set nniManagerIp to this machine's address as they reach "
+                "it. That opens the port to the network, with no login."
+            )
+        addresses.add(address)
+    return addresses
