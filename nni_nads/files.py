@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 import shutil
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +15,17 @@ from filelock import FileLock, Timeout
 
 from .errors import NadsError
 
+_DRAFT = re.compile(r"(\.draft-[0-9a-f]{8})[-.]")
+_UNLOCKED = (OSError, NotImplementedError)  # another holds the lock, or the file system has none
+
 
 @contextmanager
-def atomic(path: Path, *, through_hard_links: bool = True) -> Iterator[Path]:
+def atomic(path: Path, *, tidy: bool = True) -> Iterator[Path]:
     """Yield a draft to write to; it takes the place of `path` if the block succeeds.
 
-    A link keeps pointing where it did, and a file keeps its mode. A pipe or a device is no file
-    to replace, and is itself yielded.
+    A symbolic link keeps pointing where it did, and a file keeps its mode. A hard link to the old
+    file is a backup, as `cp -al` makes, and stays as it is. A pipe or a device is no file to
+    replace, and is itself yielded.
     """
     with writing(path):
         if path.is_dir():
@@ -28,17 +34,53 @@ def atomic(path: Path, *, through_hard_links: bool = True) -> Iterator[Path]:
             yield path
             return
         target = Path(os.path.realpath(path))
-        target.parent.mkdir(parents=True, exist_ok=True)
-        # Not by the process's number, which one on another machine may have too.
-        draft = target.with_name(f".draft-{os.urandom(4).hex()}-{target.name[-40:]}")
-        try:
+        with draft_of(target, tidy=tidy) as draft:
             draft.write_bytes(b"")
             yield draft
             with draft.open("rb+") as file:
                 os.fsync(file.fileno())
-            _replace(target, draft, through_hard_links)
-        finally:
-            draft.unlink(missing_ok=True)
+            if target.exists():
+                shutil.copymode(target, draft)
+            draft.replace(target)
+
+
+@contextmanager
+def draft_of(target: Path, *, tidy: bool = True) -> Iterator[Path]:
+    """A free name beside `target`, for a file or a folder that is gone after the block.
+
+    A kill leaves it, but not its lock, and so the next draft in that folder can `tidy` it away.
+    That lists the folder, so whoever writes many files calls `remove_drafts` once instead.
+    """
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if tidy:
+        remove_drafts(target.parent)
+    # Not by the process's number, which one on another machine may have too.
+    prefix = f".draft-{os.urandom(4).hex()}"
+    draft = target.with_name(f"{prefix}-{target.name[-40:]}")
+    lock = FileLock(target.with_name(f"{prefix}.lock"), timeout=0)
+    with suppress(*_UNLOCKED):
+        lock.acquire()
+    try:
+        yield draft
+    finally:
+        lock.release()
+        _remove(draft)
+        _remove(Path(lock.lock_file))
+
+
+def remove_drafts(folder: Path) -> None:
+    """Those that killed processes left."""
+    for draft in list(folder.glob(".draft-*")):
+        if match := _DRAFT.match(draft.name):
+            with suppress(*_UNLOCKED), FileLock(lock := folder / f"{match[1]}.lock", timeout=0):
+                _remove(draft)
+                _remove(lock)
+
+
+def _remove(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    with suppress(OSError):
+        path.unlink()
 
 
 @contextmanager
@@ -55,28 +97,23 @@ def is_stream(path: Path) -> bool:
     return path.exists() and (is_descriptor or not path.is_file())
 
 
-def _replace(target: Path, draft: Path, through_hard_links: bool) -> None:
-    if target.exists():
-        if through_hard_links and target.stat().st_nlink > 1:
-            shutil.copyfile(draft, target)
-            return
-        shutil.copymode(target, draft)
-    draft.replace(target)
-
-
 @contextmanager
 def locked(folder: Path, name: str, wait: bool = False) -> Iterator[None]:
     """Hold the lock of that name in `folder`, or refuse at once unless asked to `wait`."""
-    lock = FileLock(folder / f".{name}.lock", timeout=-1 if wait else 0)
+    lock = FileLock(folder / f".{name}.lock", timeout=0)
     # Only the thread that took the lock can give it back, and a tuner ends on another thread.
     with ThreadPoolExecutor(1) as keeper:
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            keeper.submit(lock.acquire).result()
+            # The waiting is on this thread, where Ctrl-C can end it.
+            while isinstance(error := keeper.submit(lock.acquire).exception(), Timeout) and wait:
+                time.sleep(0.1)
+            if error:
+                raise error
         except Timeout:
             raise NadsError(f"Another process is working in {folder}.") from None
-        except OSError as error:
-            raise NadsError(f"Cannot write {folder}: {error.strerror}.") from error
+        except OSError as cause:
+            raise NadsError(f"Cannot write {folder}: {cause.strerror}.") from cause
         try:
             yield
         finally:
@@ -88,8 +125,8 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nni-nads"
 
 
-def write_bytes(path: Path, content: bytes) -> None:
-    with atomic(path) as draft, draft.open("ab") as file:  # a stream must not be cut short
+def write_bytes(path: Path, content: bytes, *, tidy: bool = True) -> None:
+    with atomic(path, tidy=tidy) as draft, draft.open("ab") as file:  # a stream is not cut short
         file.write(content)
 
 
@@ -99,9 +136,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_json(path: Path, content: Any) -> None:
-    """A file of our own. Another name for it is a backup, as `cp -al` makes, and stays as it is."""
-    with atomic(path, through_hard_links=False) as draft:
-        draft.write_text(json.dumps(content, indent=1) + "\n", encoding="ascii")
+    write_text(path, json.dumps(content, indent=1) + "\n")
 
 
 def read_json(path: Path) -> Any:

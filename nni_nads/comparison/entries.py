@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..data.reader import open_data
-from ..errors import NadsError
+from ..files import draft_of, writing
 from ..pipeline import stages
 from ..pipeline.run import SEARCH, Run, member_stage
 from ..progress import Watcher, unwatched
@@ -49,9 +49,5 @@ def _inherit(run: Run, parent: Run) -> None:
 
 
 def _copy(source: Path, target: Path) -> None:
-    draft = target.with_name(f".draft-{target.name}")
-    try:
-        shutil.copytree(source, draft, dirs_exist_ok=True)
-        draft.rename(target)
-    except OSError as error:
-        raise NadsError(f"Cannot write {target}: {error}.") from error
+    with writing(target), draft_of(target) as draft:
+        shutil.copytree(source, draft).rename(target)

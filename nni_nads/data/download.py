@@ -3,10 +3,10 @@
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from ..errors import NadsError
+from ..files import draft_of
 
 __all__ = ["download"]
 
@@ -16,11 +16,11 @@ def download(kind: str, root: Path, wanted: Path, **options: Any) -> None:
     from torchvision import datasets
 
     try:
-        root.mkdir(parents=True, exist_ok=True)
         # Standard output may be carrying JSON or CSV.
-        with TemporaryDirectory(prefix=".draft-", dir=root) as draft, redirect_stdout(sys.stderr):
-            getattr(datasets, kind)(draft, download=True, **options)
-            _merge(Path(draft), root)
+        with draft_of(root / kind) as draft, redirect_stdout(sys.stderr):
+            draft.mkdir()
+            getattr(datasets, kind)(str(draft), download=True, **options)
+            _merge(draft, root)
     except Exception as error:  # urllib's, gdown's, tarfile's and torchvision's own
         cause = " ".join(str(error).split())
         raise NadsError(

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from ..errors import NadsError
-from ..files import read_versioned, write_bytes, write_json
+from ..files import locked, read_versioned, write_bytes, write_json
 from .distribution import Architecture
 from .host import Lightning, LightningModule, ModelSpace
 from .predictions import ClassPrediction, DensityPrediction
@@ -132,14 +132,13 @@ class Ensemble(nn.Module):
             members=members,
             weights_sha256=hashlib.sha256(content).hexdigest(),
         )
-        try:
-            replaced = _read_record(folder).weights_file
-        except NadsError:
-            replaced = record.weights_file
-        write_bytes(folder / record.weights_file, content)
-        write_json(folder / RECORD_FILE, record.model_dump())
-        if replaced != record.weights_file:
-            (folder / replaced).unlink(missing_ok=True)
+        with locked(folder, "ensemble", wait=True):
+            # Reading it refuses a file of that name that is not ours.
+            replaced = _read_record(folder) if (folder / RECORD_FILE).exists() else record
+            write_bytes(folder / record.weights_file, content)
+            write_json(folder / RECORD_FILE, record.model_dump())
+            if replaced.weights_file != record.weights_file:
+                (folder / replaced.weights_file).unlink(missing_ok=True)
 
     @classmethod
     def load(

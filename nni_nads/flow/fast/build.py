@@ -6,13 +6,12 @@ import logging
 import os
 import platform
 import subprocess
-import tempfile
 from functools import cache
 from pathlib import Path
 
 import torch
 
-from ...files import cache_folder
+from ...files import cache_folder, draft_of
 
 _SOURCES = Path(__file__).with_name("kernel")
 _COMMON = ["-std=c++17", "-O3", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
@@ -46,13 +45,12 @@ def build(capability: str, bfloat16: bool = False) -> ctypes.CDLL:
     flags = _COMMON + _BY_CAPABILITY.get(capability, ["-DLANES=4"]) + _BFLOAT16 * bfloat16
     sources = b"".join(path.read_bytes() for path in sorted(_SOURCES.iterdir()))
     key = hashlib.sha256(sources + repr((flags, platform.machine())).encode())
-    folder = cache_folder()
-    library = folder / f"kernel-{key.hexdigest()[:16]}.so"
+    library = cache_folder() / f"kernel-{key.hexdigest()[:16]}.so"
     seal = library.with_suffix(".sha256")  # loading a truncated library kills the process
     if not (library.exists() and seal.exists() and seal.read_bytes() == _hash(library)):
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as own:  # trials may build side by side
-            draft = Path(own) / library.name
+        with draft_of(library) as own:  # trials may build side by side
+            own.mkdir()
+            draft = own / library.name
             command = [os.environ.get("CXX", "c++"), *flags, str(_SOURCES / "entries.cpp")]
             subprocess.run([*command, "-o", str(draft)], check=True, capture_output=True)
             draft.with_suffix(seal.suffix).write_bytes(_hash(draft))
