@@ -103,7 +103,9 @@ def test_a_bad_shard_is_refused(words, nads, digits_run, photos):
 def test_a_killed_process_leaves_the_old_file_and_resumes(
     digits_run, photos, whole, tmp_path, batches
 ):
-    (out := tmp_path / "scores.csv").write_text("old")
+    (out := tmp_path / "scores.csv").write_text(
+        old := "item,score,p_value,outlier\nold.png,1,1,0\n"
+    )
     request = scoring.Request(digits_run, str(photos), out)
     program = (
         "import os; from pathlib import PosixPath;"
@@ -113,7 +115,7 @@ def test_a_killed_process_leaves_the_old_file_and_resumes(
     assert subprocess.run([sys.executable, "-c", program]).returncode == -signal.SIGKILL
     (journal,) = set(tmp_path.iterdir()) - {out}
     journal.write_bytes(journal.read_bytes() + b'["torn\xff", 5')
-    assert out.read_text() == "old"
+    assert out.read_text() == old
     batches.clear()
     assert scoring.score(request).unreadable == 1
     assert (out.read_bytes(), batches, list(tmp_path.iterdir())) == (whole, [COUNT - 512], [out])
@@ -133,3 +135,11 @@ def test_nothing_stale_is_resumed(change, nads, digits_run, photos, tmp_path):
     scoring.score(request)
     scoring.score(request._replace(out=tmp_path / "afresh.json"))
     assert request.out.read_text() == (tmp_path / "afresh.json").read_text()
+
+
+def test_a_resumed_run_writes_the_masks_that_have_gone(digits_run, photos, tmp_path):
+    request = scoring.Request(digits_run, str(photos), tmp_path / "out.csv", masks=tmp_path / "m")
+    interrupt(request, after=200)
+    (tmp_path / "m/050_mask.png").unlink()
+    scoring.score(request)
+    assert len(list((tmp_path / "m").iterdir())) == COUNT - 1  # one photo is broken

@@ -29,6 +29,7 @@ from ..report.pictures import as_image, png
 from ..report.plots import roc_and_pr
 from ..scores.waic import Waic
 from ..search.distribution import ArchitectureDistribution
+from ..signatures import check_replaceable, signed_png
 from ..waic import nats_per, waic
 
 _ROWS, _COLUMNS, _TEMPERATURE = 8, 8, 0.7  # of the samples
@@ -60,7 +61,10 @@ def write_figures(
         _of_scores(detector, sources, watch),
     ):
         for name, picture in pictures:
-            write_bytes(path := out / f"{name}.png", png(picture))
+            path = out / f"{name}.png"
+            if out != folder / "figures":  # all there is ours, signed or not
+                check_replaceable(path)
+            write_bytes(path, signed_png(png(picture)))
             written.append(path)
     return written
 

@@ -10,6 +10,8 @@ from typing import Any
 from ..data.layouts import ALL
 from ..files import write_json, write_text
 from ..pipeline.run import Run
+from ..signatures import check_replaceable
+from ..spreadsheets import as_text
 from .grid import Comparison
 from .results import Estimate, Measure, Result, summarise
 
@@ -47,6 +49,8 @@ def tabulate(comparison: Comparison) -> str:
 
 def write_table(folders: Sequence[Path], out: Path) -> str:
     """Write results.md, results.csv and results.json of finished runs. Returns the Markdown."""
+    for suffix in ("json", "csv", "md"):
+        check_replaceable(out / f"results.{suffix}")
     runs = [Run.open(folder) for folder in folders]
     results = summarise(runs)
     rows = [_row(result) for result in results]
@@ -72,12 +76,11 @@ def _row(result: Result) -> dict[str, Any]:
 
 
 def _csv(rows: Sequence[Mapping[str, Any]]) -> str:
-    def as_text(value: Any) -> Any:
-        """A spreadsheet would run a name such as "=..." as a formula."""
-        return f"'{value}" if isinstance(value, str) and re.match(r"[=+\-@\s]", value) else value
+    def cell(value: Any) -> Any:
+        return as_text(value) if isinstance(value, str) else value
 
     writer = csv.writer(content := io.StringIO())
-    writer.writerows([rows[0].keys(), *(map(as_text, row.values()) for row in rows)])
+    writer.writerows([rows[0].keys(), *(map(cell, row.values()) for row in rows)])
     return content.getvalue()
 
 

@@ -9,21 +9,23 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..data.source import Source
+from .marks import Marks
 from .verdicts import Verdict
 
 log = logging.getLogger(__name__)
 
 
 class Journal:
-    """Lines are only ever appended, and each is stamped with the request and its item's file.
+    """Lines are only ever appended, and each is stamped with the request and its item's files.
 
     So a torn line, a stale one, or one from a host that was given up for lost is just passed over.
     """
 
-    def __init__(self, out: Path, request: str, source: Source) -> None:
+    def __init__(self, out: Path, request: str, source: Source, marks: Marks | None) -> None:
         name = hashlib.sha256(os.fsencode(out.name)).hexdigest()[:8]
         self.path = out.with_name(f".{out.name[-40:]}-{name}.journal")
         self.request, self.source = hashlib.sha256(request.encode()).hexdigest(), source
+        self.marks = marks  # that are written with each verdict
 
     def resumed(
         self, span: range, judge: Callable[[range], Iterator[Verdict]]
@@ -52,8 +54,9 @@ class Journal:
 
     def _stamp(self, index: int) -> str:
         facts: list[object] = [self.request, self.source.names[index]]
-        if path := self.source.path(index) or self.source.origin:
-            with suppress(OSError):  # its verdict says so
+        written = self.marks.files(index).values() if self.marks else ()
+        for path in filter(None, [self.source.path(index) or self.source.origin, *written]):
+            with suppress(OSError):  # a missing file changes the stamp too
                 status = path.stat()
                 facts += [status.st_size, status.st_mtime_ns]
         return hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]

@@ -1,16 +1,19 @@
-"""What a command may write to: never to what it reads."""
+"""What a command may write to: never to what it reads, nor over a file that is not ours."""
 
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ..data.names import parse
 from ..errors import NadsError
 from ..files import is_stream
+from ..signatures import check_replaceable
 
 if TYPE_CHECKING:
     from ..data.source import Source
 
-_OF_A_RUN = ("detector.json", "weights.safetensors", "run.json", "plan.json", "metrics.json")
+_OF_A_DETECTOR = ("detector.json", "weights.safetensors", "gallery.safetensors", "backbone")
+_OF_A_RUN = (*_OF_A_DETECTOR, "run.json", "plan.json", "metrics.json")
 
 
 def check_file(out: Path | None, run: Path, sources: Iterable["Source"] = ()) -> None:
@@ -31,22 +34,27 @@ def check_file(out: Path | None, run: Path, sources: Iterable["Source"] = ()) ->
             _is_same(out, own) for own in (source.origin, *map(source.path, range(len(source))))
         ):
             raise NadsError(f"{out} is part of the input. Choose another --out.")
+    check_replaceable(out)
 
 
 def check_folder(folder: Path | None, data: str) -> None:
     if folder is None:
         return
-    if Path(data).is_dir() and folder.resolve().is_relative_to(Path(data).resolve()):
+    place = parse(data, Path.cwd()).place
+    if isinstance(place, Path) and folder.resolve().is_relative_to(place.resolve()):
         raise NadsError(
-            f"{folder} lies within {data}, where what is written could replace a file, and would "
-            "be scored next time. Choose a folder outside it."
+            f"{folder} lies within {place}, where what is written would be scored next time. "
+            "Choose a folder outside it."
         )
     if "ground_truth" in folder.resolve().parts and folder.exists():
-        raise NadsError(f"{folder} holds true masks, which would be replaced. Choose another.")
+        raise NadsError(
+            f"{folder} holds true masks, which ours would be taken for. Choose another."
+        )
 
 
-def check_new_folder(out: Path | None) -> None:
-    if out is not None and (out.is_file() or any(out.glob("[!.]*"))):
+def check_new_folder(out: Path) -> None:
+    """Of a detector. It may hold what the same command left when it was killed."""
+    if out.is_file() or any(path.name not in _OF_A_DETECTOR for path in out.glob("[!.]*")):
         raise NadsError(f"{out} is not empty. Name a new folder.")
 
 

@@ -18,13 +18,12 @@ from ..detection.fitted import FittedDetector
 from ..errors import NadsError
 from ..files import atomic, is_stream, writing
 from ..progress import Watcher, unwatched
+from ..spreadsheets import as_text
 from .journal import Journal
 from .marks import Marks
 from .outputs import check_file, check_folder
 from .shards import Shard
 from .verdicts import Judge, Tally, Verdict
-
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", " ")
 
 
 class Request(NamedTuple):
@@ -63,10 +62,12 @@ def score(request: Request, watch: Watcher = unwatched, keep_journal: bool = Fal
     with_boxes = request.as_json and detector.has_heat
     marks = Marks(detector.as_shown(source), request.masks, request.overlays, with_boxes)
     judge = Judge(detector, source, request.score, request.false_alarm_rate, marks, watch)
+    span, tally = request.shard.of(len(source)), Tally(detector, len(source))
+    marks.prepare(span)
     verdicts_on, journal = partial(judge.verdicts, marked=discovery is None), None
     if out is not None and not is_stream(out):
-        journal = Journal(out, ascii((request, detector.spec.model_dump())), source)
-    span, tally = request.shard.of(len(source)), Tally(detector, len(source))
+        asked = ascii((request, detector.spec.model_dump()))
+        journal = Journal(out, asked, source, marks if discovery is None else None)
     verdicts = journal.resumed(span, verdicts_on) if journal else verdicts_on(span)
     if discovery is not None:
         verdicts = judge.discoveries(verdicts, discovery)
@@ -105,9 +106,7 @@ def _write_csv(file: TextIO, names: Sequence[str], verdicts: Iterable[Verdict]) 
     writer = csv.writer(file)
     writer.writerow(["item", "score", "p_value", "outlier"])
     for own in verdicts:
-        # A spreadsheet would run "=..." as a formula; "./=..." is text, and the same path.
-        name = names[own.place]
-        text = f"./{name}" if name.startswith(_FORMULA_STARTS) else name
+        text = as_text(names[own.place], prefix="./")  # which leaves it the same path
         printable = text.encode(errors="backslashreplace").decode()
         writer.writerow([printable, f"{own.score:.8g}", f"{own.p_value:.6g}", int(own.outlier)])
 
