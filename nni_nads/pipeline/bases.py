@@ -1,5 +1,6 @@
 """Fitting base densities to normal patches, in closed form or nearly."""
 
+import math
 import warnings
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ _AXES = 96  # the directions along which the nearest centre is sought
 _COMPONENTS, _PATCHES_A_COMPONENT = 64, 32
 _SHRINKAGE = 0.05  # of the mean variance, added in every direction
 _FOR_SPREADS = 12_000  # patches
+MIN_AVERAGED = 3  # a stored centre that was one row or small image would give that item away
 
 
 class Sample(NamedTuple):
@@ -43,7 +45,8 @@ def mixture(sample: Sample, size: int) -> PatchDensity:
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # blank photos
         means = KMeans(count, init="random", n_init=1, max_iter=10, random_state=0)
         labels = torch.from_numpy(means.fit_predict(patches @ sample.axes))
-    return _whitened(sample, torch.stack([patches[labels == k].mean(0) for k in labels.unique()]))
+    kept = (labels.bincount() >= min(MIN_AVERAGED, len(labels))).nonzero()[:, 0]
+    return _whitened(sample, torch.stack([patches[labels == k].mean(0) for k in kept]))
 
 
 def memory(sample: Sample, size: int) -> PatchDensity:
@@ -59,6 +62,20 @@ def memory(sample: Sample, size: int) -> PatchDensity:
 
 
 BASES = {"gaussian": gaussian, "mixture": mixture, "memory": memory}
+
+
+def microaggregated(sample: Sample) -> Sample:
+    """The means of disjoint groups of near neighbours, in place of the items themselves."""
+    keys, groups = sample.patches @ sample.axes, []
+    lengths = keys.square().sum(1)  # infinite once an item is taken
+    for item in lengths.argsort(descending=True, stable=True).tolist():  # far ones choose first
+        if lengths[item] < math.inf and len(groups) < len(keys) // MIN_AVERAGED:
+            distances = torch.addmv(lengths, keys, keys[item], alpha=-2)
+            groups.append(distances.topk(MIN_AVERAGED, largest=False).indices)
+            lengths[groups[-1]] = math.inf
+    members = torch.stack(groups)
+    members = members[members[:, 0].argsort()]  # in random order again
+    return sample._replace(patches=sample.patches[members].mean(1), groups=members[:, 0])
 
 
 def _whitened(sample: Sample, centres: Tensor) -> PatchDensity:

@@ -27,7 +27,7 @@ from ..progress import Watcher
 from ..scores.peak import Peak
 from ..views.descriptions import OF_IMAGES, OF_ROWS
 from ..views.observer import Observer
-from .bases import BASES, Sample, ordered_sample
+from .bases import BASES, Sample, microaggregated, ordered_sample
 from .cache import cached_views
 from .contest import Contest, Trial
 from .jury import Jury
@@ -94,10 +94,11 @@ def whole_ensemble(run: Run, plan: Plan) -> WholeEnsemble:
         distribution=result["distribution"],
         scores={"peak": Peak(kind="peak")},
     )
-    densities = [
-        BASES[member.base](_sample(items.vectors(items.training, member)), _REMEMBERED)
-        for member in members
-    ]
+    densities = []
+    for member in members:
+        sample = _sample(items.vectors(items.training, member))
+        sample = microaggregated(sample) if member.base == "memory" else sample
+        densities.append(BASES[member.base](sample, _REMEMBERED))
     ensemble = WholeEnsemble(spec, densities, items.columns, torch.zeros(2, len(members)))
     std, mean = torch.std_mean(ensemble.surprises(items.validation), 0)
     ensemble.usual = torch.stack([mean, std.clamp_min(1e-2)])
