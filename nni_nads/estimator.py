@@ -114,17 +114,22 @@ class Detector(OutlierMixin, BaseEstimator):
         detector._adopt(ensemble)
         return detector
 
-    def save(self, folder: str | Path, *, with_backbone: bool = False) -> None:
-        """`with_backbone`, it then loads on a machine that has no network."""
-        self._fitted.threshold(rate=self._rate)  # refuses a rate that the calibration cannot keep
-        self._fitted.spec.false_alarm_rate = self._rate
-        self._fitted.save(Path(folder), with_backbone)
+    def save(
+        self, folder: str | Path, *, with_backbone: bool = False, with_gallery: bool = False
+    ) -> None:
+        """Write what scoring needs, and no picture, name or path of the data.
+
+        Args:
+            with_backbone: Then it loads on a machine that has no network.
+            with_gallery: Keep the normal items that `explain` and the report compare with.
+        """
+        self._at_its_rate().save(Path(folder), with_backbone, with_gallery)
 
     def export(self, path: str | Path, score: str = "default", *, heat: bool = False) -> None:
         """Write FILE.onnx, or a `torch.export` program FILE.pt2, which gives `heat` on request."""
         from .serving.export import export
 
-        export(self._fitted, Path(path), score, heat)
+        export(self._at_its_rate(), Path(path), score, heat)
 
     def score_samples(self, X: Any, score: str = "default") -> np.ndarray:
         """The negative of the named outlier score: lower is more unusual."""
@@ -167,7 +172,7 @@ class Detector(OutlierMixin, BaseEstimator):
     def calibrate(self, X: Any, *, add: bool = False) -> "Detector":
         """Take p-values from the new normal items `X`, or `add` those to the present ones."""
         source = open_photos(self._opened(X)).source
-        log.info(recalibrate(self._fitted, source, self._rate, add))
+        log.info(recalibrate(self._fitted, source, self._rate, add)[0])
         return self
 
     def __sklearn_is_fitted__(self) -> bool:
@@ -177,6 +182,11 @@ class Detector(OutlierMixin, BaseEstimator):
     def _fitted(self) -> FittedDetector:
         check_is_fitted(self)
         return self.ensemble_
+
+    def _at_its_rate(self) -> FittedDetector:
+        self._fitted.threshold(rate=self._rate)  # refuses a rate that the calibration cannot keep
+        self._fitted.spec.false_alarm_rate = self._rate
+        return self._fitted
 
     def _scored(self, X: Any) -> Scored:
         return self._fitted.score(self._opened(X))

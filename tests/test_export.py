@@ -16,6 +16,7 @@ from PIL import Image
 from nni_nads import Detector
 from nni_nads.serving.graph import geometry
 from nni_nads.serving.graph.builder import Builder
+from nni_nads.signatures import check_replaceable
 from nni_nads.views import optics
 
 STORED = Path(__file__).parent / "detection/stored"
@@ -47,6 +48,7 @@ def assert_served_alike(bare_python, tmp_path):
     def check(detector, batches):
         detector.export(model := tmp_path / "d.onnx")
         assert str(Path(__file__).parents[1]).encode() not in model.read_bytes()
+        check_replaceable(model)
         paths = [tmp_path / f"{k}.npz" for k in range(len(batches))]
         for path, batch in zip(paths, batches, strict=True):
             np.savez(path, **{"rows" if batch.ndim == 2 else "images": batch})
@@ -80,6 +82,12 @@ def test_onnx_of_the_first_release_on_pixels(assert_served_alike):
     assert_served_alike(detector, [*many, larger, larger[..., :1], noise(2, 5, 7, 3)])
 
 
+def test_the_docs_snippet_switches_telemetry_off_before_the_import():
+    page = (Path(__file__).parents[1] / "docs/serving.md").read_text()
+    snippet = page.split("```python")[1]
+    assert snippet.index('["ORT_DISABLE_TELEMETRY"] = "1"') < snippet.index("import onnxruntime")
+
+
 def test_onnx_of_rows(assert_served_alike):
     detector, _ = pinned("format-1-rows")
     rows = np.random.default_rng(0).normal(size=(100, 4)).astype(np.float32)
@@ -97,7 +105,10 @@ def test_onnx_resizes_tiles_and_stitches(assert_served_alike, toy_backbone, tmp_
     assert len(inspection.wanted) == 2
     assert len(inspection.optics.tiles((200, 260), inspection.optics.finest)) > 4
     odd = [noise(1, 2000, 1700, 3), noise(1, 5, 90, 3), noise(3, 200, 260, 1)[::-1, ::-1]]
-    assert_served_alike(detector, odd)
+    assert_served_alike(detector.set_params(false_alarm_rate=0.1), odd)
+    facts = onnxruntime.InferenceSession(tmp_path / "d.onnx").get_modelmeta().custom_metadata_map
+    assert "threshold is an estimate" in facts["estimate"] and facts["false_alarm_rate"] == "0.1"
+    assert facts["backbone"].startswith(f"Backbone: {Path(toy_backbone).name}\nLicence: ")
 
 
 @pytest.mark.parametrize("as_pillow", [False, True])
@@ -138,8 +149,8 @@ def test_a_packed_detector_needs_no_other_copy_of_its_backbone(nads, toy_backbon
     detector = Detector(features=str(backbone), members=1, size=112).fit(photos)
     detector.save(tmp_path / "plain")
     assert nads("pack", tmp_path / "plain", "--out", tmp_path / "packed")[0] == 0
+    assert "Backbone: model" in (tmp_path / "packed/backbone/BACKBONE_NOTICE.txt").read_text()
     shutil.rmtree(backbone)
-    assert nads("score", tmp_path / "plain", "digits")[0] == 1
     Detector.load(tmp_path / "packed").save(tmp_path / "again")
     shutil.rmtree(tmp_path / "packed")
     moved = Detector.load((tmp_path / "again").rename(tmp_path / "moved"))

@@ -1,13 +1,12 @@
 """The commands that make a detector, or change one."""
 
-import itertools
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
 from ..errors import NadsError, require_nni
-from ..files import write_bytes, write_text
+from ..files import write_text
 from ..imports import lasting_imports
 from ..serving.outputs import check_new_folder
 from .options import (
@@ -16,7 +15,6 @@ from .options import (
     Outliers,
     Rate,
     RunFolder,
-    load_detector,
     settings_from,
     with_settings,
 )
@@ -104,19 +102,16 @@ def calibrate(
     exclude: Exclude = None,
 ) -> None:
     """Take the p-values from new normal items, without retraining."""
+    from .. import hardware
     from ..data.layouts import open_normal
-    from ..detection.calibration import recalibrate
-    from ..detection.storage import SPEC_FILE, locate
+    from ..pipeline.recalibrate import calibrate_copy, calibrate_in_place
 
-    source, detector, folder = open_normal(data, exclude or ()), load_detector(run), locate(run)
-    check_new_folder(out)
+    source = open_normal(data, exclude or ())
+    hardware.keep_freed_memory()
     with progress_bars() as watch:
-        print(recalibrate(detector, source, false_alarm_rate, add, watch))
-    if out is not None:
-        detector.save(out)
-        print(f"The calibrated detector is in {out}.")
-        return
-    names = (folder / f"detector-before-{number}.json" for number in itertools.count(1))
-    write_bytes(kept := next(n for n in names if not n.exists()), (folder / SPEC_FILE).read_bytes())
-    detector.save(folder)
-    print(f"The previous calibration is kept. To go back, copy {kept} over {SPEC_FILE}.")
+        if out is None:
+            told = calibrate_in_place(run, source, false_alarm_rate, add, watch)
+        else:
+            check_new_folder(out)
+            told = calibrate_copy(run, out, source, false_alarm_rate, add, watch)
+    print(told)

@@ -12,6 +12,7 @@ from ..files import is_stream, write_bytes, write_text
 from ..imports import lasting_imports
 from ..serving.outputs import check_file, check_new_folder
 from ..serving.shards import Shard
+from ..signatures import signed_png
 from .options import (
     AsJson,
     Data,
@@ -113,10 +114,11 @@ def report(
     new = (data, open_data(data)) if data else None
     normal = (inliers, open_photos(inliers).source) if inliers else None
     known = {name: open_photos(name).source for name in outliers or ()}
+    out = out or run / "report.html"
     check_file(out, run, [*known.values(), *(own[1] for own in (new, normal) if own)])
     with progress_bars() as watch:
         page = render(load_detector(run), str(run), new, normal, known, false_alarm_rate, watch)
-    write_text(out := out or run / "report.html", page)
+    write_text(out, page)
     if not is_stream(out):
         print(f"The report is in {out}.")
 
@@ -159,7 +161,8 @@ def sample(
     from ..report.pictures import as_image, png
 
     check_file(out, run)
-    write_bytes(out, png(as_image(make_grid(load_detector(run).sample(count, temperature, seed)))))
+    grid = make_grid(load_detector(run).sample(count, temperature, seed))
+    write_bytes(out, signed_png(png(as_image(grid))))
 
 
 def export(
@@ -175,8 +178,14 @@ def export(
     print(export(load_detector(run), out, score, heat))
 
 
-def pack(run: RunFolder, out: Annotated[Path, Option(help="A new folder.")]) -> None:
-    """Save the detector with its backbone inside, for a machine with no network."""
+def pack(
+    run: RunFolder,
+    out: Annotated[Path, Option(help="A new folder.")],
+    with_gallery: Annotated[
+        bool, Option("--with-gallery", help="Add the good photos that the report compares with.")
+    ] = False,
+) -> None:
+    """Save the detector with its backbone, and with no picture, name or path of your data."""
     check_new_folder(out)
-    load_detector(run).save(out, with_backbone=True)
+    load_detector(run).save(out, True, with_gallery, may_recalibrate=False)
     print(f"{out} holds all that scoring needs.")

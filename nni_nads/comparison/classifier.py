@@ -1,6 +1,7 @@
 """A classifier baseline as a run: the flows' splits and resolution, and the same metrics."""
 
 import hashlib
+import shutil
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -89,6 +90,7 @@ def fit_classifier(run: Run, method: str, auxiliary: str | None, watch: Watcher)
             "outliers": evaluate(scores_of(settings.inliers), outliers),
         }
         write_json(run.metrics_file, metrics)
+        shutil.rmtree(run.cache, ignore_errors=True)
     return metrics
 
 

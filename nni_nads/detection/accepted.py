@@ -22,12 +22,6 @@ class Accepted(nn.Module):
         self.register_buffer("distances", distances)
         self.register_buffer("scores", scores)
 
-    @classmethod
-    def fit(cls, embeddings: Tensor, references: Tensor, calibration: Tensor) -> "Accepted":
-        nearest = torch.cdist(references, references).fill_diagonal_(math.inf).amin(1)
-        shares = torch.linspace(0.05, 0.9, 18, dtype=torch.float64)
-        return cls(embeddings, nearest.double().quantile(shares), calibration.quantile(shares))
-
     def forward(self, embedding: Tensor, scores: Tensor) -> Tensor:
         distance = (embedding[:, None] - self.embeddings).square().sum(2).amin(1).sqrt()
         bounds = torch.where(distance[:, None] <= self.distances, self.scores, math.inf)

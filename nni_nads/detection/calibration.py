@@ -13,6 +13,7 @@ from ..errors import NadsError
 from ..progress import Watcher, unwatched
 from . import conformal
 from .fitted import FittedDetector
+from .gallery import Gallery
 from .scoring import Scored
 from .spec import now
 
@@ -47,8 +48,11 @@ def recalibrate(
     rate: float | None = None,
     add: bool = False,
     watch: Watcher = unwatched,
-) -> str:
-    """Take the p-values from new normal items, or `add` those. Gives what changed, in words."""
+) -> tuple[str, Source]:
+    """Take the p-values from new normal items, or `add` those.
+
+    Gives what changed, in words, and the items that were taken.
+    """
     spec, before = detector.spec, detector.calibration()
     rate = spec.false_alarm_rate if rate is None else rate
     if add and spec.estimate:
@@ -57,8 +61,8 @@ def recalibrate(
     conformal.threshold(np.zeros(len(keys) + len(before) * add), rate)  # refuses too few
 
     scored = detector.score(source, watch, embeddings=not spec.seen)
-    if not spec.seen:
-        _warn_of_references(detector, scored, source)
+    if not spec.seen and detector.gallery:
+        _warn_of_references(detector.gallery, scored, source)
     new = calibration_of(scored, source.names, max(rate, 0.5))
     new["float32_calibration"] = float32_calibration(detector, source)
     if add:
@@ -79,7 +83,7 @@ def recalibrate(
     )
     if not add and not spec.estimate:
         told += f" The new one flags {(before > threshold).mean():.0%} of the earlier items."
-    return told
+    return told, source.as_read(spec.input.reading)
 
 
 def _fresh(detector: FittedDetector, source: Source, held: list[int]) -> tuple[Source, list[int]]:
@@ -107,9 +111,9 @@ def _fresh(detector: FittedDetector, source: Source, held: list[int]) -> tuple[S
     return source.subset(repeats.weighted(units)), [key_of(contents[unit]) for unit in units]
 
 
-def _warn_of_references(detector: FittedDetector, scored: Scored, source: Source) -> None:
+def _warn_of_references(gallery: Gallery, scored: Scored, source: Source) -> None:
     """Format 1 kept no keys of its training items, but their embeddings give them away."""
-    references = detector.gallery.embeddings.double()
+    references = gallery.embeddings.double()
     distances = torch.cdist(torch.cat(scored.embeddings).double(), references).amin(1)
     seen = (distances < 1e-3 * references.std(0).norm()).nonzero()[:, 0].tolist()
     if seen:

@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from ..data.source import Source
 from ..errors import NadsError
 from ..flow.quantisation import quantise
 from ..progress import Watcher, unwatched
+from ..views.hub import model_folder
 from . import conformal, storage
 from .gallery import Gallery
 from .readers import Reader, reader_for
@@ -37,27 +38,81 @@ class FittedDetector:
     spec: DetectorSpec
     reader: Reader
     scorer: Scorer
-    gallery: Gallery
+    gallery: Gallery | None  # a detector that was handed on has none
+    # The JSON that each folder held when it was last read or written, to notice another's change.
+    seen_on_disk: dict[Path, bytes] = field(default_factory=dict)
 
     @classmethod
     def load(cls, path: Path | str) -> "FittedDetector":
         folder = storage.locate(path)
+        on_disk = {folder.resolve(): storage.revision(folder)}
         spec, tensors = storage.load(folder)
         if spec.input.precision != hardware.native_precision(spec.input.precision):
             spec = spec.in_float32()
         try:
-            gallery = Gallery(**storage.under("gallery.", tensors))
-            others = {name: own for name, own in tensors.items() if not name.startswith("gallery.")}
-            scorer = Scorer.restore(spec, others)
+            pictures = storage.under(storage.GALLERY, tensors)
+            gallery = Gallery(**pictures) if spec.references else None
+            scorer = Scorer.restore(spec, storage.without_gallery(tensors))
         except (KeyError, RuntimeError, TypeError) as error:
             raise NadsError(f"{folder} is damaged: its JSON and weights do not match.") from error
-        return cls(
-            spec, reader_for(spec.input, spec.inspection), scorer.to(hardware.device()), gallery
-        )
+        reader = reader_for(spec.input, spec.inspection)
+        return cls(spec, reader, scorer.to(hardware.device()), gallery, on_disk)
 
-    def save(self, folder: Path, with_backbone: bool = False) -> None:
-        gallery = {f"gallery.{name}": tensor for name, tensor in self.gallery.tensors().items()}
-        storage.save(folder, self.spec, self.scorer.state_dict() | gallery, with_backbone)
+    def save(
+        self,
+        path: Path,
+        with_backbone: bool = False,
+        with_gallery: bool = False,
+        may_recalibrate: bool = True,  # the same detector, if `path` holds it already
+    ) -> None:
+        """To be handed on: with no picture, name or path, unless `with_gallery`."""
+        is_run = (path / "run.json").is_file() or (path / "detector" / storage.SPEC_FILE).is_file()
+        folder = storage.locate(path) if is_run else path  # where `load` will look
+        spec = self.spec if is_run or with_gallery else _without_backbone_path(self.spec)
+        with storage.lock(folder):
+            if storage.revision(folder) and not may_recalibrate:
+                old, _ = storage.load(folder)
+                if (old.calibration, old.false_alarm_rate) != (
+                    spec.calibration,
+                    spec.false_alarm_rate,
+                ):
+                    raise NadsError(f"{folder} holds a detector already. Name a new folder.")
+            gallery_file = path / storage.GALLERY_FILE if with_gallery else None
+            self.write(folder, gallery_file, with_backbone, spec)
+
+    def save_in_run(self, run: Path) -> None:
+        """As the first detector of a folder that the caller holds. The gallery lies beside it."""
+        with storage.lock(folder := run / "detector"):
+            (folder / storage.WEIGHTS_FILE).unlink(missing_ok=True)  # of an attempt that was killed
+            self.write(folder, run / storage.GALLERY_FILE)
+
+    def write(
+        self,
+        folder: Path,
+        gallery_file: Path | None = None,
+        with_backbone: bool = False,
+        spec: DetectorSpec | None = None,
+    ) -> Path | None:
+        """For whoever holds the folder's lock. Gives the copy of the calibration it replaces."""
+        present = storage.revision(folder)
+        if present and self.seen_on_disk.get(folder.resolve(), present) != present:
+            raise NadsError(
+                f"The detector in {folder} has changed since this one was loaded, and saving would "
+                "undo that. Load it again, or save elsewhere."
+            )
+        tensors, spec = dict(self.scorer.state_dict()), spec or self.spec
+        if self.gallery:
+            tensors |= {storage.GALLERY + k: own for k, own in self.gallery.tensors().items()}
+        if not spec.inspection:
+            spec = spec.model_copy(update={"neighbour_distances": self.neighbour_distances()})
+        kept = storage.save(folder, spec, tensors, gallery_file, with_backbone)
+        self.seen_on_disk[folder.resolve()] = storage.revision(folder)
+        return kept
+
+    def neighbour_distances(self) -> list[float]:
+        if self.spec.neighbour_distances or self.gallery is None:
+            return self.spec.neighbour_distances
+        return self.gallery.neighbour_distances()
 
     def in_float32(self) -> "FittedDetector":
         """A copy that computes as any machine can, with the calibration that belongs to that."""
@@ -116,6 +171,10 @@ class FittedDetector:
         if scored.heat:
             grids = torch.stack(scored.heat)[:, None]
             heat = F.interpolate(grids, self.spec.input.shape[1:], mode="bilinear")[:, 0].numpy()
+        if self.gallery is None:
+            return Explanation(
+                heat, [[] for _ in range(len(source))], np.zeros((len(source), 0), int)
+            )
         indices = torch.cat([self.gallery.nearest(e, neighbours) for e in scored.embeddings])
         names = [[self.spec.references[i] for i in row] for row in indices.tolist()]
         return Explanation(heat, names, indices.numpy())
@@ -133,3 +192,16 @@ class FittedDetector:
         return quantise(
             torch.cat([m.sample(len(s), temperature, generator) for m, s in shares])
         ).cpu()
+
+
+def _without_backbone_path(spec: DetectorSpec) -> DetectorSpec:
+    """A backbone from a folder goes along as a copy: its path means nothing to anyone else."""
+    backbone = spec.input.backbone
+    if backbone is None or not (path := Path(backbone.name)).is_absolute():
+        return spec
+    packed = {"name": path.name, "packed": backbone.packed or model_folder(backbone.name)}
+    changes = {
+        "input": spec.input.model_copy(update={"backbone": backbone.model_copy(update=packed)}),
+        "settings": spec.settings | {"features": Path(spec.settings.get("features", path)).name},
+    }
+    return spec.model_copy(update=changes)

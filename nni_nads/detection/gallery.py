@@ -15,6 +15,7 @@ from ..data.pixels import as_pil
 
 MAX_REFERENCES = 2000
 MAX_SUSPECTS = 24
+QUANTILES = torch.linspace(0.05, 0.9, 18, dtype=torch.float64)
 _SHARP_SIDE = 96  # smaller images keep their every pixel
 
 
@@ -31,6 +32,11 @@ class Gallery(NamedTuple):
         """The positions of each item's nearest references."""
         distances = torch.cdist(embeddings, self.embeddings)
         return distances.topk(min(count, len(self.embeddings)), largest=False).indices
+
+    def neighbour_distances(self) -> list[float]:
+        """The `QUANTILES` of each reference's distance to its nearest."""
+        nearest = torch.cdist(self.embeddings, self.embeddings).fill_diagonal_(math.inf).amin(1)
+        return nearest.double().quantile(QUANTILES).tolist()
 
 
 def picture(pixels: np.ndarray, side: int) -> bytes:

@@ -23,12 +23,14 @@ _TENSOR_NAMES_1 = {
 
 
 def detector(record: Record) -> Record:
-    if record["format"] > 1:
-        return record
+    """Format 3 may lack the gallery, which the earlier ones hold in their own two files."""
+    return (_detector_1(record) if record["format"] == 1 else record) | {"format": 3}
+
+
+def _detector_1(record: Record) -> Record:
     ensembles = record["ensembles"]
     _check_unedited_1(record)
     return record | {
-        "format": 2,
         "weights_format": 1,
         "version": None,
         "fitted": None,

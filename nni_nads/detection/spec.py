@@ -10,7 +10,7 @@ from ..views.observer import InputSpec
 from ..views.optics import Optics
 from ..views.trunk import Layer
 
-FORMAT = 2
+FORMAT = 3
 PHOTO = "photo"  # what the inspection goes by, among the views
 WHOLE = "whole"  # and the densities over whole small items
 
@@ -142,8 +142,9 @@ class DetectorSpec(BaseModel):
     seen: list[int] = []  # the keys of the items that it learned from
     updates: list[Update] = []
     estimate: Estimate | None = None
-    references: list[str]  # the names of the normal items kept for comparison
-    suspects: list[str]  # the names of the most unusual normal items
+    neighbour_distances: list[float] = []  # see `Gallery`; an update needs them where it is absent
+    references: list[str] = []  # the names of the gallery's normal items, kept for comparison
+    suspects: list[str] = []  # the names of the most unusual normal items
     suspect_scores: list[float] = []
 
     def in_float32(self) -> "DetectorSpec":

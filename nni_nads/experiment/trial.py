@@ -22,7 +22,8 @@ def main() -> None:
 
         share_cores(parameters["peers"])
         link_tensorboard(run.tensorboard)
-        nni.report_final_result(run_stage(run, stage, report_progress))
+        if "default" in (figures := run_stage(run, stage, report_progress)):
+            nni.report_final_result(figures)
 
 
 if __name__ == "__main__":

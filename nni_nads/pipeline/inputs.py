@@ -1,6 +1,5 @@
 """Which views a run models, and the shape at which it reads its items."""
 
-import importlib.util
 import logging
 
 from .. import hardware, presets
@@ -97,8 +96,5 @@ def features_for(settings: Settings, native: Shape) -> str:
             "small pixels, with no backbone. Say so with --features none, or give the space a "
             "backbone's features with --views map or --views vector."
         )
-        return "none"
-    if importlib.util.find_spec("transformers") is None:
-        log.warning("Modelling pixels alone. For photos, the extra `features` does far better.")
         return "none"
     return presets.DEFAULT_BACKBONE

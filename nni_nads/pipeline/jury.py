@@ -55,3 +55,8 @@ class Jury(NamedTuple):
         # A score that ranks outliers lowest detects nothing.
         logits = model.decision_function(scores[:, None]) * (model.coef_.item() > 0)
         return -self.weights * np.logaddexp(0, -self.labels * logits)
+
+
+def in_bits(log_likelihoods: np.ndarray) -> float:
+    """The log-loss a label: 0 tells good from bad without fail, and 1 is a guess."""
+    return float(-log_likelihoods.mean() / np.log(2))

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from ..data.layouts import ALL, KnownItems, recognised
+from ..data.source import Source
 from ..detection.ensemble import Ensemble
 from ..detection.fitted import FittedDetector
-from ..detection.scoring import Scored, score_batches
+from ..detection.scoring import Scored
 from ..detection.spec import PHOTO
 from ..evaluation.record import record_of
 from ..files import read_json
@@ -16,7 +17,6 @@ from ..progress import Watcher
 from ..report.board import Board
 from ..settings import Settings
 from ..waic import nats_per, waic
-from .cache import cached_batches
 from .inspection.assemble import inspection_metrics
 from .plan import Plan
 from .run import ASSEMBLE, SEARCH, Run
@@ -30,21 +30,24 @@ def known_items(settings: Settings) -> KnownItems | None:
     return layout and layout.known
 
 
-def measure(run: Run, plan: Plan, detector: FittedDetector, watch: Watcher) -> dict[str, Any]:
+def measure(
+    run: Run, plan: Plan, detector: FittedDetector, source: Source, watch: Watcher
+) -> dict[str, Any]:
     known = known_items(run.settings)
     inliers = detector.score(known.good, watch, "score good") if known and plan.views else None
     record = known and record_of(detector, known, watch, good=inliers)
     if plan.inspection:
         views, settings = {PHOTO: inspection_metrics(run, detector)}, plan.inspection.search
     else:
-        rows, settings = plan.rows("validation"), next(iter(plan.views.values()))
-        validation = score_batches(detector.scorer, cached_batches(run, plan, rows), len(rows))
+        settings = next(iter(plan.views.values()))
+        validation = detector.score(source.subset(plan.validation), watch, "score held out")
         views = {
             view: _view_metrics(run, view, ensemble, validation, inliers)
             for view, ensemble in detector.scorer.ensembles.items()
         }
+    waics = [own["held_out_waic"] for own in views.values() if "held_out_waic" in own]
     metrics = {
-        "held_out_waic": sum(own["held_out_waic"] for own in views.values()),
+        "held_out_waic": sum(waics) if waics else None,  # a handful of photos holds none out
         "views": views,
         "inliers": run.settings.inliers,
         "outliers": record.results if record else {},
@@ -57,20 +60,22 @@ def measure(run: Run, plan: Plan, detector: FittedDetector, watch: Watcher) -> d
         board.images("samples", detector.sample(40))
     if record:
         board.separation(record.inliers, record.outliers)
-    final = {
-        name.replace("_waic", "_waic_bits_per_dim"): v for name, v in headline(metrics).items()
-    }
+    unit = "bits_per_label" if plan.inspection else "bits_per_dim"
+    final = {k.replace("out_waic", f"out_waic_{unit}"): v for k, v in headline(metrics).items()}
     board.hparams(settings.model_dump(), final)
     return metrics
 
 
 def headline(metrics: dict[str, Any]) -> dict[str, float]:
     """The metrics as one flat row. "default" is the mean AUROC, or without outliers the WAIC."""
-    row = {"held_out_waic": metrics["held_out_waic"]}
+    held_out = metrics["held_out_waic"]
+    row = {} if held_out is None else {"held_out_waic": held_out}
     for view, own in metrics["views"].items():
-        row |= {f"{view}_{name}": own[name] for name in ("bits_per_dim", "effective_size")}
+        if view != PHOTO:  # whose flows are seldom kept
+            row |= {f"{view}_{name}": own[name] for name in ("bits_per_dim", "effective_size")}
     row |= {f"auroc_{score}": value for score, value in mean_aurocs(metrics).items()}
-    return {"default": row.get("auroc_default", row["held_out_waic"]), **row}
+    default = row.get("auroc_default", held_out)
+    return row if default is None else {"default": default, **row}
 
 
 def mean_aurocs(metrics: dict[str, Any]) -> dict[str, float]:

@@ -1,6 +1,5 @@
 """Whether a run searches for defects, or for likelihood as the paper does."""
 
-import importlib.util
 import logging
 
 import numpy as np
@@ -48,8 +47,7 @@ def backbone_for_defects(run: Run, source: Source) -> Backbone | None:
     is_few = len(source) < fewest_items(settings.false_alarm_rate)  # for any other way
     if not asked:
         is_small = min(source.shape[1:], default=0) < _MIN_SIDE and not is_few
-        lacks_extra = settings.features == "auto" and not importlib.util.find_spec("transformers")
-        if obstacle or is_small or lacks_extra or settings.preset == "paper":
+        if obstacle or is_small or settings.preset == "paper":
             return None
 
     name = presets.DEFAULT_BACKBONE if settings.features == "auto" else settings.features

@@ -24,7 +24,7 @@ from ..views import View
 from .cache import fill_cache
 from .forecast import forecast
 from .inputs import plan_input
-from .inspection.features import fill_features
+from .inspection.filling import fill_features
 from .inspection.planning import plan_inspection
 from .memory import check_memory, shallow
 from .objective import backbone_for_defects, searches_whole_items
@@ -46,11 +46,9 @@ def prepare(run: Run, source: Source, watch: Watcher) -> Plan:
     else:
         plan = _new_plan(run, source.as_read(_learned_reading(run, source)), watch)
         write_json(run.plan_file, plan.model_dump())
-    source = source.as_read(plan.input.reading)
-    if not plan.inspection:
-        fill_cache(run, plan, source, watch)
-    elif not (run.detector / SPEC_FILE).exists():
-        fill_features(run, plan, source, watch)
+    if not (run.detector / SPEC_FILE).exists():
+        fill = fill_features if plan.inspection else fill_cache
+        fill(run, plan, source.as_read(plan.input.reading), watch)
     return plan
 
 

@@ -53,7 +53,7 @@ def is_searched(job: Job, space: Any) -> bool:
 
 def unsearched(distribution: ArchitectureDistribution) -> dict[str, Any]:
     """The result of a search that did not run."""
-    return {"default": 0.0, "seconds": 0.0, "distribution": distribution.to_json()}
+    return {"seconds": 0.0, "distribution": distribution.to_json()}
 
 
 def search(job: Job, space: Any) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Running stages: the one entry that `nnictl`, `nads fit` and `Detector.fit` share."""
 
+import shutil
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,11 +13,12 @@ from ..data.source import Source
 from ..detection.calibration import float32_calibration
 from ..detection.fitted import FittedDetector
 from ..detection.spec import PHOTO, WHOLE
-from ..detection.storage import SPEC_FILE, load
+from ..detection.storage import SPEC_FILE, load, lock
 from ..files import locked, read_json, write_json
 from ..progress import Watcher, unwatched
 from .assemble import assemble
 from .inspection.assemble import assemble_inspection
+from .inspection.features import FeatureCache
 from .inspection.member import fit_member
 from .inspection.search import search_where
 from .job import once
@@ -94,10 +96,15 @@ def _assemble(run: Run, plan: Plan, source: Source, watch: Watcher) -> dict[str,
         if plan.calibration:
             exact = float32_calibration(detector, source.subset(plan.calibration))
             detector.spec.float32_calibration = exact
-        detector.save(run.detector)
+        detector.save_in_run(run.folder)
         run.metrics_file.unlink(missing_ok=True)
-    if run.is_measured():
-        load(run.detector)  # a damaged one must not pass for a finished run
-    else:
-        write_json(run.metrics_file, measure(run, plan, FittedDetector.load(run.detector), watch))
+    with lock(run.detector):  # `nads calibrate` adds to the cache under it
+        spec, _ = load(run.detector)  # a damaged one must not pass for a finished run
+        if spec.inspection:
+            FeatureCache(run, plan).shrink(spec.inspection.wanted)
+        else:
+            shutil.rmtree(run.cache, ignore_errors=True)
+    if not run.is_measured():
+        detector = FittedDetector.load(run.detector)
+        write_json(run.metrics_file, measure(run, plan, detector, source, watch))
     return read_json(run.metrics_file)

@@ -12,6 +12,7 @@ from ..data.repeats import key_of
 from ..data.source import Source
 from ..detection.accepted import Accepted
 from ..detection.fitted import FittedDetector
+from ..detection.gallery import QUANTILES
 from ..detection.readers import PhotoReader
 from ..detection.spec import PHOTO, Update, now
 from ..detection.storage import SPEC_FILE
@@ -20,7 +21,7 @@ from ..files import locked, write_json
 from ..presets import MAX_DEFECTS
 from ..progress import Watcher, unwatched
 from .inspection.corrections import correct
-from .inspection.features import FeatureCache
+from .inspection.features import MAX_KEPT_BYTES, FeatureCache
 from .plan import Plan
 from .run import SEARCH, Run
 
@@ -38,12 +39,9 @@ def update(
     """From the run or detector in `folder`, which stays as it is, to a new one in `out`."""
     _check_request(out, normal, defects)
     detector = FittedDetector.load(folder)
-    reading, has_cache = detector.spec.input.reading, _has_cache(folder, detector)
-    if defects and not (has_cache and Plan.read(folder / "plan.json").validation):
-        raise NadsError(
-            "Known defects choose among the members of a search on photos, and need its run folder "
-            f"with the cache, which {folder} is not. Fit again, with --defects."
-        )
+    reading, old_cache = detector.spec.input.reading, FeatureCache.of_finished(folder)
+    if defects:
+        _check_can_choose_again(folder, detector, old_cache)
     if any(term.score == "local" for term in detector.spec.default):
         raise NadsError(
             "This detector models feature maps by likelihood, and cannot be updated. Add the new "
@@ -55,8 +53,11 @@ def update(
         raise NadsError("A known defect is also among the good photos. Remove it from one of them.")
 
     with locked(out, "run"):
+        _check_out(out)  # again, since another update may have finished there meanwhile
         (out / _UNFINISHED).touch()
-        cache = _copied_cache(folder, out) if has_cache else None
+        cache = old_cache and _copied_cache(folder, out)
+        if cache and isinstance(detector.reader, PhotoReader):
+            cache.observer = detector.reader.observer
         if defects and cache:
             from .inspection.rechoosing import rechosen  # brings NNI, as only defects need
 
@@ -68,7 +69,9 @@ def update(
         done = Update(date=now(), normal=len(keys), defects=len(bad_keys))
         changes = {"seen": detector.spec.seen + keys, "updates": [*detector.spec.updates, done]}
         detector.spec = detector.spec.model_copy(update=changes)
-        detector.save(out / "detector")
+        if cache and detector.spec.inspection:
+            cache.shrink(detector.spec.inspection.wanted)
+        detector.save_in_run(out)
         (out / _UNFINISHED).unlink()
     return detector
 
@@ -81,6 +84,10 @@ def _check_request(out: Path, normal: Source | None, defects: Source | None) -> 
             f"An update takes at most {MAX_NORMAL:,} good items and {MAX_DEFECTS} defects. "
             "With more, fit again."
         )
+    _check_out(out)
+
+
+def _check_out(out: Path) -> None:
     is_unfinished = (out / _UNFINISHED).exists() and not (out / "detector" / SPEC_FILE).exists()
     if out.is_file() or (any(out.glob("[!.]*")) and not is_unfinished):
         raise NadsError(
@@ -88,8 +95,20 @@ def _check_request(out: Path, normal: Source | None, defects: Source | None) -> 
         )
 
 
-def _has_cache(folder: Path, detector: FittedDetector) -> bool:
-    return detector.spec.inspection is not None and (folder / "cache/judged.json").exists()
+def _check_can_choose_again(
+    folder: Path, detector: FittedDetector, cache: FeatureCache | None
+) -> None:
+    if not (cache and cache.plan.validation):
+        raise NadsError(
+            "Known defects choose among the members of a search on photos, and need its run folder "
+            f"with the cache, which {folder} is not. Fit again, with --defects."
+        )
+    if cache.calibration_photos(detector.spec) is None:
+        raise NadsError(
+            f"The detector was calibrated again on photos that {folder} does not hold, and other "
+            f"members would lose that calibration. Run `nads calibrate {folder} DATA` on those "
+            f"photos, or on as many as fit in {MAX_KEPT_BYTES // 10**6} MB, and then update."
+        )
 
 
 def _readable(detector: FittedDetector, source: Source | None) -> tuple[Source | None, list[int]]:
@@ -113,10 +132,11 @@ def _copied_cache(folder: Path, out: Path) -> FeatureCache:
                 return os.link(source, target)
         shutil.copyfile(source, target)
 
+    drafts = shutil.ignore_patterns(".*")
     try:
         for name in ("cache", SEARCH):
             shutil.rmtree(out / name, ignore_errors=True)  # of an update that was interrupted
-            shutil.copytree(folder / name, out / name, copy_function=copy)
+            shutil.copytree(folder / name, out / name, ignore=drafts, copy_function=copy)
         for name in ("plan.json", "run.json"):
             shutil.copyfile(folder / name, out / name)
     except OSError as error:
@@ -134,7 +154,8 @@ def _learn_photos(
     else:  # so that members chosen later can learn them too
         earlier, wanted = cache.accepted(), inspector.spec.wanted
         names = [f"accepted-{len(earlier) + k}" for k in range(len(normal))]
-        cache.add_all(names, normal, list(wanted), reader.observer, watch)
+        cache.add_all(names, normal, list(wanted), watch)
+        cache.extract_all(names, list(wanted), watch)
         write_json(cache.folder / "judged.json", cache.judged() | {"accepted": earlier + names})
         photos = (cache.looks(name, wanted) for name in names)
     correct(inspector, photos, len(normal))
@@ -148,6 +169,7 @@ def _accept_items(detector: FittedDetector, normal: Source, watch: Watcher) -> N
     if scorer.accepted is not None:
         embeddings = torch.cat([scorer.accepted.embeddings.cpu(), embeddings])
     if len(embeddings):
-        calibration = torch.from_numpy(detector.calibration())
-        accepted = Accepted.fit(embeddings, detector.gallery.embeddings, calibration)
+        distances = torch.tensor(detector.neighbour_distances(), dtype=torch.float64)
+        scores = torch.from_numpy(detector.calibration()).quantile(QUANTILES)
+        accepted = Accepted(embeddings, distances, scores)
         scorer.accepted = accepted.to(hardware.device())

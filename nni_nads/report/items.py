@@ -32,7 +32,7 @@ class Item:
     p_value: float
     error: str | None
     heat: bytes
-    nearest: int
+    nearest: int | None  # among the gallery's references
 
     @property
     def name(self) -> str:
@@ -44,7 +44,7 @@ class Item:
 
 
 def items_of(detector: FittedDetector, name: str, source: Source, watch: Watcher) -> list[Item]:
-    shown = detector.as_shown(source)
+    shown, gallery = detector.as_shown(source), detector.gallery
     return [
         Item(
             source=shown,
@@ -54,7 +54,7 @@ def items_of(detector: FittedDetector, name: str, source: Source, watch: Watcher
             p_value=found.p_value,
             error=found.error,
             heat=b"" if found.grid is None else _heat_file(found),
-            nearest=int(detector.gallery.nearest(found.embedding[None], 1)),
+            nearest=int(gallery.nearest(found.embedding[None], 1)) if gallery else None,
         )
         for found in findings(detector, source, watch, f"score {Path(name).name}")
     ]
@@ -62,7 +62,7 @@ def items_of(detector: FittedDetector, name: str, source: Source, watch: Watcher
 
 def pictures_of(detector: FittedDetector, ranked: Sequence[Item], watch: Watcher) -> dict[str, Any]:
     """For the page's script. The most unusual items get large pictures, and the next small ones."""
-    stored = unpacked(detector.gallery.references)
+    stored = unpacked(detector.gallery.references) if detector.gallery else []
     items: list[dict[str, Any]] = []
     references: dict[int, dict[str, str]] = {}
     size = 0
@@ -72,14 +72,14 @@ def pictures_of(detector: FittedDetector, ranked: Sequence[Item], watch: Watcher
         if item.error or size > _BYTES:
             continue
         own["nearest"] = item.nearest
-        if item.nearest not in references:
+        if item.nearest is not None and item.nearest not in references:
             image = data_url(stored[item.nearest]) if stored else ""
             references[item.nearest] = {
                 "name": detector.spec.references[item.nearest],
                 "image": image,
             }
             size += len(image)
-        if stored:
+        if len(detector.spec.input.shape) == 3:
             side = _LARGE if size < _BYTES_FOR_LARGE else _SMALL
             own["image"] = data_url(picture(item.source.whole(item.index), side))
             own["heat"] = (item.heat and data_url(item.heat)) or None
@@ -90,6 +90,8 @@ def pictures_of(detector: FittedDetector, ranked: Sequence[Item], watch: Watcher
 
 
 def suspects_of(detector: FittedDetector) -> Iterable[dict[str, Any]]:
+    if detector.gallery is None:
+        return
     spec, heat = detector.spec, detector.gallery.suspect_heat
     images = unpacked(detector.gallery.suspects)
     for k in range(len(spec.suspects)):

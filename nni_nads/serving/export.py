@@ -2,6 +2,7 @@
 
 import importlib.util
 import io
+import json
 from pathlib import Path
 
 import torch
@@ -9,6 +10,8 @@ import torch
 from ..detection.fitted import FittedDetector
 from ..errors import NadsError
 from ..files import is_stream, write_bytes
+from ..signatures import EXPORT_FACTS, check_replaceable
+from ..views.hub import model_folder, notice
 from .served import Served
 
 
@@ -21,27 +24,44 @@ def export(detector: FittedDetector, path: Path, score: str = "default", heat: b
         raise NadsError(f"Exporting needs a newer torch than {torch.__version__}. Upgrade it.")
     if heat and not detector.has_heat:
         raise NadsError("This detector has no heat to export.")
+    check_replaceable(path)
+    facts = _facts(detector, score)
     if suffix == ".pt2":
-        content, told = _program(Served(detector, score, heat))
+        content, told = _program(Served(detector, score, heat), facts)
     else:
-        content, told = _onnx(detector, score)
+        content, told = _onnx(detector, score, facts)
     write_bytes(path, content)
-    return f"{path} maps {told}."
+    return " ".join([f"{path} maps {told}.", facts.get("estimate", "")]).strip()
 
 
-def _program(served: Served) -> tuple[bytes, str]:
+def _facts(detector: FittedDetector, score: str) -> dict[str, str]:
+    """What the file says of itself. The rate comes last, where `check_replaceable` looks for it."""
+    spec, facts = detector.spec, {"score": score}
+    if backbone := spec.input.backbone:
+        folder = backbone.packed or model_folder(backbone.name, backbone.revision)
+        facts["backbone"] = notice(backbone.name, folder)
+    if spec.estimate:
+        facts["estimate"] = spec.estimate.note
+    return facts | {"false_alarm_rate": str(spec.false_alarm_rate)}
+
+
+def _program(served: Served, facts: dict[str, str]) -> tuple[bytes, str]:
     free = (0, 2, 3) if served.scorer.inspector else (0,)  # an inspection resizes by itself
     any_batch = [dict.fromkeys(free, torch.export.Dim.DYNAMIC)]
     program = torch.export.export(
         served, (served.example(),), dynamic_shapes=any_batch, strict=False
     )
-    torch.export.save(program, content := io.BytesIO())
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+            node.meta.pop("stack_trace", None)  # with this machine's paths
+    extra = {EXPORT_FACTS: json.dumps(facts)}
+    torch.export.save(program, content := io.BytesIO(), extra_files=extra)
     shape = ", ".join(map(str, served.reader.shape))
     results = "scores, p-values and heat" if served.with_heat else "scores and p-values"
     return content.getvalue(), f"a batch of shape (n, {shape}) to {results}"
 
 
-def _onnx(detector: FittedDetector, score: str) -> tuple[bytes, str]:
+def _onnx(detector: FittedDetector, score: str, facts: dict[str, str]) -> tuple[bytes, str]:
     if importlib.util.find_spec("onnxscript") is None:
         raise NadsError('Writing ONNX needs the extra `onnx`: pip install "nni-nads[onnx]".')
     import onnx
@@ -50,7 +70,6 @@ def _onnx(detector: FittedDetector, score: str) -> tuple[bytes, str]:
 
     served = Served(detector, score)
     model = graph_of(served)
-    facts = {"score": score, "false_alarm_rate": str(detector.spec.false_alarm_rate)}
     onnx.helper.set_model_props(model, facts)
     (given,) = model.graph.input
     axes = ", ".join(a.dim_param or str(a.dim_value) for a in given.type.tensor_type.shape.dim)

@@ -181,7 +181,7 @@ def test_an_exported_detector_is_served_by_torch_alone(detector, images, tmp_pat
     ("file", "change", "message"),
     [
         ("detector.json", lambda b: b[:100], "detector.json is damaged"),
-        ("detector.json", lambda b: b.replace(b'"format": 2', b'"format": 99'), "newer"),
+        ("detector.json", lambda b: b.replace(b'"format": 3', b'"format": 99'), "newer"),
         ("detector.json", lambda b: b.replace(b'"ensembles"', b'"other"'), "damaged at ensembles"),
         ("detector.json", lambda b: b.replace(b'"width": 16', b'"width": 8'), "been edited"),
         ("detector.json", lambda b: b.replace(b'"bits": 4', b'"bits": 8'), "been edited"),

@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from sklearn.metrics import roc_auc_score
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import log_loss, roc_auc_score
+from sklearn.utils import compute_sample_weight
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from nni_nads import Detector, NadsError
@@ -15,12 +17,15 @@ from nni_nads.comparison.grid import Comparison
 from nni_nads.data.reader import open_data
 from nni_nads.pipeline import objective
 from nni_nads.pipeline.contest import Trial
-from nni_nads.pipeline.inspection import search
+from nni_nads.pipeline.inspection import features, search
+from nni_nads.pipeline.inspection.features import FeatureCache
+from nni_nads.pipeline.measure import headline
 from nni_nads.pipeline.plan import Plan
 from nni_nads.pipeline.prepare import prepare
 from nni_nads.pipeline.run import Run
 from nni_nads.pipeline.stages import fit
 from nni_nads.settings import Settings
+from nni_nads.views.patches import Look
 
 
 def peak_of(heat, size):
@@ -65,6 +70,38 @@ def test_flows_train_on_what_the_base_density_leaves(run):
     assert metrics["bits_per_dim"] < metrics["base_bits_per_dim"]
 
 
+def test_the_default_metrics_are_of_what_the_detector_keeps(run):
+    own, detector = Run.open(run), Detector.load(run).ensemble_
+    cache, scorer = FeatureCache.of_finished(run), detector.scorer
+    judged, wanted = cache.judged(), detector.spec.inspection.wanted
+    names, is_made = (
+        judged["good"] + judged["made"],
+        np.repeat([0, 1], [len(judged[k]) for k in ("good", "made")]),
+    )
+    looks = (
+        [
+            Look(t, cache.observer.features(cache.pixels(k), wanted[s]))
+            for s in wanted
+            for t, k in cache.tiles(name, s)
+        ]
+        for name in names
+    )
+    scores = np.array([scorer({"photo": own}).scores["default"].item() for own in looks])
+    scores = np.arcsinh((scores - scores[is_made == 0].mean()) / scores[is_made == 0].std())[
+        :, None
+    ]
+    p = LogisticRegression(class_weight="balanced").fit(scores, is_made).predict_proba(scores)
+    bits = log_loss(is_made, p, sample_weight=compute_sample_weight("balanced", is_made)) / np.log(
+        2
+    )
+    assert headline(json.loads(own.metrics_file.read_text()))["default"] == pytest.approx(
+        -bits, abs=0.01
+    )
+    for stage in own.members:
+        figures = json.loads(own.summary(stage).read_text())
+        assert 0 < figures["default"] < 1 < figures["held_out_bits_per_dim"]
+
+
 def test_the_choices_reach_tensorboard_the_report_and_the_figures(run, nads, photos, tmp_path):
     tags = EventAccumulator(str(run / "tensorboard/search/photo")).Reload().Tags()
     assert "choices" in tags["images"] and "2_search/waic_bits_per_label" in tags["scalars"]
@@ -93,6 +130,17 @@ def test_the_search_and_the_members_never_see_the_calibration_photos(run):
     cached = {int(path.name.split("-")[1]) for path in (run / "cache/photos").glob("good-*")}
     assert len(plan.calibration) >= 19
     assert cached == {*plan.training, *plan.validation}
+
+
+def test_a_finished_run_keeps_no_features_and_no_more_photos_than_the_limit(
+    run, digits_run, tmp_path, monkeypatch
+):
+    assert not (digits_run / "cache").exists()
+    assert {path.suffix for path in (run / "cache/tiles").iterdir()} == {".png"}
+    cache = FeatureCache.of_finished(shutil.copytree(run, tmp_path / "run"))
+    monkeypatch.setattr(features, "MAX_KEPT_BYTES", 10_000)
+    cache.shrink(cache.own.scales)
+    assert not cache.folder.exists()
 
 
 def test_an_interrupted_run_ends_as_an_undisturbed_one(run, photos, tmp_path):
@@ -244,6 +292,7 @@ def test_photos_of_many_things_keep_the_likelihood(quick, photos, tmp_path, monk
         ({"strategy": "fixed", "objective": "likelihood"}, "fixed needs the search for defects"),
         ({"defects": np.zeros((2, 5))}, "the data holds rows"),
         ({"defects": np.zeros((1, 96, 128), np.uint8)}, "also among the good photos, as 2"),
+        ({"defects": np.ones((1, 96, 128), np.uint8)}, "needs 6 good photos .* there are 3"),
         ({"extra_scores": "wiac"}, "No score 'wiac'"),
     ],
 )

@@ -160,3 +160,23 @@ def test_known_defects_choose_other_members_in_an_update(run, photos, nads, tmp_
     assert aurocs[1] > aurocs[0] + 0.05
     assert updated.p_values(new[:40]).mean() > 0.35  # corrections may only raise them
     assert len(updated.ensemble_.scorer.inspector.corrections) == 3
+
+
+def test_other_members_are_calibrated_on_the_photos_of_the_last_calibration(
+    run, photos, nads, tmp_path
+):
+    def grainier(images, gain):
+        return (70 + gain * (images - 70.0)).round().clip(0, 255).astype(np.uint8)
+
+    run, since = shutil.copytree(run, tmp_path / "run"), grainier(photos(30, 3), 1.5)
+    parts = {"first": since[:20], "more": since[20:], "known": grainier(photos(40, 7), 1.06)}
+    first, more, known = (save(tmp_path / name, images) for name, images in parts.items())
+    assert nads("calibrate", run, first)[0] == nads("calibrate", run, more, "--add")[0] == 0
+    words = ["update", run, "--defects", known, "--out"]
+    assert "The members now look at" in nads(*words, tmp_path / "next")[2]
+    updated = Detector.load(tmp_path / "next")
+    expected = np.sort(-updated.score_samples(since))
+    np.testing.assert_allclose(updated.ensemble_.spec.calibration["default"], expected, 1e-2)
+
+    Detector.load(run).calibrate(photos(19, 4)).save(run)  # Python's photos stay in Python
+    assert "would lose that calibration" in nads(*words, tmp_path / "refused")[2]

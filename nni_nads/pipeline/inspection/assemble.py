@@ -27,14 +27,14 @@ from ...progress import Watcher
 from ...scores import Evidence, Score, planned_scores
 from ...views.optics import Tile
 from ..assemble import detector_spec
-from ..jury import Jury
+from ..jury import Jury, in_bits
 from ..plan import Plan
 from ..run import ASSEMBLE, SEARCH, Run
 from ..suspects import gallery_of
 from .features import FeatureCache, good, held
 from .few import cross_validated_maps, estimate_of, estimated
-from .judging import HOTTEST, Maps, backbone_work, maps_of, ready_maps, set_scores
-from .member import chosen_members
+from .judging import HOTTEST, Maps, backbone_work, label_bits, maps_of, ready_maps, set_scores
+from .member import chosen_members, fitted_base
 from .planning import SEEN_SHARE
 
 log = logging.getLogger(__name__)
@@ -50,12 +50,19 @@ def assemble_inspection(run: Run, plan: Plan, source: Source, watch: Watcher) ->
     cache, (members, densities), maps = FeatureCache(run, plan), _trained(run), None
     if plan.calibration and plan.validation:
         members, densities, maps = _with_useful_flows(run, cache, members, densities)
+    elif plan.validation:  # these densities have seen the judged photos, so others stand in
+        seeds = (run.seed(stage, "patches") for stage in run.members)
+        pairs = zip(members, seeds, strict=True)
+        unaware = [fitted_base(cache, m, cache.training(m.scale), seed) for m, seed in pairs]
+        write_json(run.result(ASSEMBLE, PHOTO), {"label_bits": label_bits(cache, members, unaware)})
     scorer, calibration = joined(run, cache, members, densities, maps, watch)
     assert scorer.inspector is not None
     spec, references = scorer.inspector.spec, cache.references(m.scale for m in members)
     reader, held_out = PhotoReader(plan.input, spec), source.subset(plan.calibration)
     names = [held(item) for item in plan.calibration]
-    cache.add_all(names, held_out, list(spec.wanted), reader.observer, watch)
+    cache.observer = reader.observer
+    cache.add_all(names, held_out, list(spec.wanted), watch)
+    cache.extract_all(names, list(spec.wanted), watch)
 
     def unseen(items: list[int], task: str, **keep: bool) -> Scored:
         return as_if_unseen(cache, scorer, items, watch, task, **keep)
@@ -133,7 +140,10 @@ def as_if_unseen(
 
 
 def inspection_metrics(run: Run, detector: FittedDetector) -> dict[str, Any]:
-    """Bits per dimension are of what the base densities leave; with no flows there are none."""
+    """WAIC is of the held-out photos' labels, under the members as they were kept.
+
+    Bits per dimension are of the flows that were tried, on what the base densities leave.
+    """
     results = [read_json(run.result(stage, PHOTO)) for stage in run.members]
     flows, bases = (
         float(np.mean([result.get(name, 0.0) for result in results]))
@@ -141,8 +151,9 @@ def inspection_metrics(run: Run, detector: FittedDetector) -> dict[str, Any]:
     )
     spec = detector.spec.inspection
     assert spec is not None
-    return {
-        "held_out_waic": -flows,  # members on different features have no variance to speak of
+    assembled = read_json(path) if (path := run.result(ASSEMBLE, PHOTO)).exists() else {}
+    waic = {"held_out_waic": -assembled["label_bits"]} if "label_bits" in assembled else {}
+    return waic | {
         "bits_per_dim": flows,
         "base_bits_per_dim": bases,
         "effective_size": float(len(results)),
@@ -204,7 +215,9 @@ def _with_useful_flows(
         gains.append(float(differences.mean()))
         if Jury.is_gain(differences - jury.doubt):
             flowing = trial
-    write_json(run.result(ASSEMBLE, PHOTO), {"flow_gains": gains})
+    write_json(
+        run.result(ASSEMBLE, PHOTO), {"flow_gains": gains, "label_bits": in_bits(judge(flowing))}
+    )
     kept = list(enumerate(flowing))
     return (
         [members[m] if has_flow else plain[m] for m, has_flow in kept],

@@ -17,7 +17,7 @@ from ...progress import Progress, Watcher
 from ...views.optics import Tile
 from ...views.trunk import Layer
 from ..bases import BASES
-from ..jury import Jury
+from ..jury import Jury, in_bits
 from ..plan import InspectionPlan
 from ..run import Run
 from .features import FeatureCache
@@ -92,6 +92,17 @@ def maps_of(
         for k, own in enumerate(maps):
             own.append(stitched([(tile, seen[tile, key][k]) for tile, key in tiles]))
     return list(maps)
+
+
+def label_bits(
+    cache: FeatureCache, members: Sequence[MemberSpec], densities: Sequence[nn.Module]
+) -> float:
+    """The log-loss of these members together, at telling the judged photos apart."""
+    jury, ready = Jury.of(cache.judged()), []
+    for member, density in zip(members, densities, strict=True):
+        (maps,) = maps_of(cache, jury.names, member.scale, member.layer, [density])
+        ready.append(ready_maps(jury, maps, member.pooling))
+    return in_bits(jury.log_likelihoods(set_scores(jury, ready, [m.scale for m in members])))
 
 
 def try_densities(

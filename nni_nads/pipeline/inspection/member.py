@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from ...detection.patch_density import PatchDensity
 from ...detection.spec import PHOTO, FlowSpec, MemberSpec
 from ...detection.storage import serialised
 from ...files import read_json, write_bytes
-from ...progress import Watcher
+from ...progress import Progress, Watcher
 from ...search.distribution import ArchitectureDistribution
 from ...training.batches import NormalExamples
 from ...views import MapView
@@ -22,6 +23,7 @@ from ..plan import Plan, build_space, space_sizes
 from ..run import SEARCH, Run
 from ..search import search
 from .features import FeatureCache, good
+from .judging import label_bits
 from .sampling import Mask, sample_patches
 
 CROP = 12  # positions a side
@@ -56,15 +58,20 @@ def fitted_base(
 
 def fit_member(run: Run, plan: Plan, stage: str, watch: Watcher) -> dict[str, Any]:
     cache, member = FeatureCache(run, plan), chosen_members(run)[run.members.index(stage)]
-    items = cache.training(member.scale)
+    items, seed = cache.training(member.scale), run.seed(stage, "patches")
+    density, result = fitted_base(cache, member, items, seed), {"flow": None}
+
+    def without_figures(progress: Progress) -> None:
+        watch(replace(progress, figures={}))
+
+    # Its flow may yet be dropped, so the stage goes by how well the base density detects.
+    loss = {"default": label_bits(cache, [member], [density])} if plan.validation else {}
     if plan.calibration and plan.validation:
-        base = fitted_base(cache, member, items, run.seed(stage, "patches"))
-        density, result = _with_flow(run, cache, stage, member, base, watch)
-    else:  # no photo is left to stop a flow's training by
-        density = fitted_base(cache, member, items + plan.validation, run.seed(stage, "patches"))
-        result = {"default": 0.0, "flow": None}
+        density, result = _with_flow(run, cache, stage, member, density.cpu(), without_figures)
+    elif plan.validation:  # too few photos to keep any from it, or to stop a flow's training by
+        density = fitted_base(cache, member, items + plan.validation, seed)
     write_bytes(run.weights(stage, PHOTO), serialised(density.state_dict()))
-    return result
+    return result | loss
 
 
 def _with_flow(

@@ -73,7 +73,11 @@ def plan_inspection(run: Run, source: Source, backbone: Backbone, watch: Watcher
     references = inspection.affordable(training, scales[0]) + validation
     inspection.overlapped = likeness.overlapped(references, repeats.weighted(calibration))
     if known is not None and not validation:
-        log.warning("With so few good photos there is no search, so the known defects go unused.")
+        raise NadsError(
+            f"Known defects guide the search, which needs {_MIN_GROUPS_TO_SEARCH} good photos of "
+            f"different parts, and there are {len({groups[item] for item in training})}. Add good "
+            "photos, or leave out `defects` and check the detector with `nads evaluate`."
+        )
     heat_size = settings.size or (presets.BACKBONE_SIDE, presets.BACKBONE_SIDE)
     plan = Plan(
         fingerprint=fingerprint(source),
