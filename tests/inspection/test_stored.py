@@ -1,0 +1,35 @@
+"""Finished runs on photos that released versions left, with what those made of an update."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from nni_nads import Detector
+from nni_nads.data.cloth import cloth
+from nni_nads.data.reader import open_data
+from nni_nads.pipeline.run import Run
+from nni_nads.pipeline.stages import fit
+from nni_nads.pipeline.update import update
+
+
+@pytest.mark.parametrize(
+    "folder", sorted(Path(__file__).with_name("stored").glob("*")), ids=lambda p: p.name
+)
+def test_a_finished_run_scores_and_takes_defects_as_it_did(folder, needs_backbone_of, tmp_path):
+    needs_backbone_of(folder / "plan.json")
+    run, expected = (
+        shutil.copytree(folder, tmp_path / "run"),
+        (folder / "expected.json").read_text(),
+    )
+    expected, good = json.loads(expected), cloth("good")[:, :64, :64]
+    fit(Run.open(run), open_data(cloth("train")[:12, :64, :64]))  # must leave what updates need
+    np.testing.assert_allclose(Detector.load(run).score_samples(good[:4]), expected["scores"], 1e-2)
+
+    updated = update(run, tmp_path / "next", None, open_data(good[4:24] // 2))
+    assert list(map(str, updated.spec.inspection.members)) == expected["members"]
+    again = Detector.load(tmp_path / "next")
+    np.testing.assert_allclose(again.score_samples(good[:4]), expected["updated"], 1e-2)
+    assert again.explain(cloth("train")[3:4, :64, :64]).nearest[0][0] == "3"
