@@ -2,7 +2,9 @@
 
 import re
 import time
+from contextlib import suppress
 from pathlib import Path
+from subprocess import TimeoutExpired
 from typing import Any
 
 import requests
@@ -18,7 +20,9 @@ def wait_for_failure(experiment: Any) -> str | None:
     try:
         cause = _wait(experiment)
     except requests.ConnectionError:
-        experiment._proc = None  # or NNI would try to stop it, with a traceback
+        with suppress(TimeoutExpired):
+            experiment._proc.wait(60)  # what it allows itself to shut down
+            experiment._proc = None  # or NNI would try to stop it, with a traceback
         cause = "NNI's manager was stopped before the end."
     experiment.stop()  # first, so that the cause comes last on the terminal
     return cause and f"The experiment failed: {cause}"

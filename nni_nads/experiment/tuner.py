@@ -61,6 +61,10 @@ class StagingTuner(MsgDispatcherBase):
     def farewell(self) -> str:
         raise NotImplementedError
 
+    def run(self) -> None:
+        with self.held:  # after a stop too: locks cannot be released once Python shuts down
+            super().run()
+
     def process_command(self, command: CommandType, data: Any) -> None:
         with self._lock:
             try:

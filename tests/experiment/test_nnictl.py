@@ -75,6 +75,7 @@ def test_darts_is_stopped_and_resumed(nnictl, tiny, tmp_path):
     run = tmp_path / "runs/darts"
     nnictl.until((run / "member-0/pixels.ckpt").exists)
     nnictl.stop()
+    assert "cannot schedule new futures" not in nnictl.log("nnictl_stderr")
     assert not (run / "detector").exists()
     searched = (run / "search/pixels.json").stat().st_mtime_ns
     assert nnictl.start("resume", nnictl.id, "--foreground") == (0, "")
