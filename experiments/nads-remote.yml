@@ -5,7 +5,7 @@ searchSpace: {}
 trialCommand: python -m nni_nads.experiment.trial
 trialCodeDirectory: .
 trialConcurrency: 2 # one a machine, which uses its GPU if it has one
-nniManagerIp: 192.0.2.10 # this machine, as the others reach it
+nniManagerIp: 192.0.2.10 # this machine, as the others reach it; opens the port, with no login
 tuner:
   className: nni_nads.NadsTuner
   codeDirectory: . # NNI insists on one
