@@ -40,6 +40,7 @@ def check_labels(source: Source) -> np.ndarray:
     return np.unique(source.labels, return_inverse=True)[1]
 
 
+@hardware.full_float32()
 def fit_classifier(run: Run, method: str, auxiliary: str | None, watch: Watcher) -> dict[str, Any]:
     from ..evaluation import baselines  # needs the extra
 

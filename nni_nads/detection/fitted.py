@@ -43,6 +43,7 @@ class FittedDetector:
     seen_on_disk: dict[Path, bytes] = field(default_factory=dict)
 
     @classmethod
+    @hardware.full_float32()
     def load(cls, path: Path | str) -> "FittedDetector":
         folder = storage.locate(path)
         on_disk = {folder.resolve(): storage.revision(folder)}
@@ -179,6 +180,7 @@ class FittedDetector:
         names = [[self.spec.references[i] for i in row] for row in indices.tolist()]
         return Explanation(heat, names, indices.numpy())
 
+    @hardware.full_float32()
     def sample(self, count: int, temperature: float = 0.7, seed: int = 0) -> Tensor:
         """uint8 images, from each member in turn."""
         if "pixels" not in self.scorer.ensembles:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from .. import hardware
 from ..data.layouts import open_normal
 from ..data.reader import open_data
 from ..data.source import Source
@@ -32,6 +33,7 @@ from .search import search_view
 from .whole import search_whole
 
 
+@hardware.full_float32()
 def fit(run: Run, source: Source | None = None, watch: Watcher = unwatched) -> dict[str, Any]:
     """Run, in turn, whatever stages are not done. Returns the run's metrics."""
     source = open_sources(run, source)
@@ -43,6 +45,7 @@ def fit(run: Run, source: Source | None = None, watch: Watcher = unwatched) -> d
     return read_json(run.metrics_file)
 
 
+@hardware.full_float32()
 def run_stage(run: Run, stage: str, watch: Watcher = unwatched) -> dict[str, float]:
     """Run one stage in a folder that the caller has claimed. Returns its main figures."""
     # A member reads only the cache, so it need not look at the data again.

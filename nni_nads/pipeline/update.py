@@ -29,6 +29,7 @@ MAX_NORMAL = 2000
 _UNFINISHED = ".updating"
 
 
+@hardware.full_float32()
 def update(
     folder: Path,
     out: Path,

@@ -13,6 +13,8 @@ from ..detection.inspector import on_grid
 
 log = logging.getLogger(__name__)
 
+LUMA = (19595 / 2**16, 38470 / 2**16, 7471 / 2**16)  # Pillow's; the sums are exact
+
 
 class Served(nn.Module):
     calibration: Tensor
@@ -31,7 +33,7 @@ class Served(nn.Module):
         ascending = torch.from_numpy(detector.calibration(score)).sort().values
         self.register_buffer("calibration", ascending)
         reading = detector.spec.input.reading
-        self.levels = reading.levels
+        self.levels, self.grey = reading.levels, reading.grey
         self.offsets = (
             torch.tensor(reading.offsets, dtype=torch.float64) if reading.offsets else None
         )
@@ -53,6 +55,9 @@ class Served(nn.Module):
 
     def forward(self, items: Tensor) -> tuple[Tensor, ...]:
         items, inside = self.as_read(items), items.new_ones(items.shape[2:], dtype=torch.bool)
+        if self.grey and items.shape[1] == 3:
+            luma = (items * torch.tensor(LUMA).view(3, 1, 1)).sum(1, keepdim=True)
+            items = (luma + 0.5).to(torch.uint8).expand_as(items)
         if self.region is not None:
             region = self.region[None, None].float()
             inside = F.interpolate(region, items.shape[2:], mode="nearest-exact")[0, 0] > 0

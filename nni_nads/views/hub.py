@@ -62,9 +62,9 @@ def notice(name: str, folder: Path) -> str:
     return "\n".join(lines + [f"\n{path.name}:\n\n{_text(path).rstrip()}" for path in legal]) + "\n"
 
 
-def copy_model(source: Path, target: Path, name: str | None = None) -> None:
+def copy_model(source: Path, target: Path, name: str) -> None:
     """With its `notice`, and no local path. config.json comes last, and marks a whole copy."""
-    files: dict[str, Path | bytes] = {NOTICE: notice(name or str(source), source).encode()}
+    files: dict[str, Path | bytes] = {NOTICE: notice(name, source).encode()}
     if source.resolve() != target.resolve():
         files |= {path.name: path for pattern in reversed(FILES) for path in source.glob(pattern)}
         config = read_json(source / "config.json")

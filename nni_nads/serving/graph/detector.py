@@ -8,13 +8,11 @@ import torch
 from torch import Tensor
 
 from ...detection.readers import PhotoReader
-from ..served import Served, heat_on
+from ..served import LUMA, Served, heat_on
 from . import geometry
 from .builder import Builder, Value
 from .photos import inspected
 from .tracing import Argument, traced
-
-_LUMA = np.array([19595, 38470, 7471], np.float32) / 2**16  # Pillow's; the sums are exact
 
 
 def graph_of(served: Served) -> onnx.ModelProto:
@@ -67,6 +65,8 @@ def _of_images(served: Served, images: Value) -> list[Value]:
     if served.levels:
         raw = Argument(images, torch.zeros(2, 3, 4, 5), (0, 1, 2, 3))
         (images,) = traced(lambda x: [served.as_read(x)], served, [raw])
+    if served.grey:
+        images = _grey(images)
     inside = graph.Expand(True, graph.shape(*size))
     if served.region is not None:
         inside = graph.constant(served.region.numpy())
@@ -88,13 +88,16 @@ def _of_images(served: Served, images: Value) -> list[Value]:
     )
 
 
+def _grey(images: Value) -> Value:
+    graph, colours = images.graph, images.graph.Expand(images, [1, 1, 1, 3]).to(np.float32)
+    grey = graph.MatMul(colours, np.array(LUMA, np.float32)[:, None])
+    return graph.Add(grey, np.float32(0.5)).to(np.uint8)
+
+
 def _conformed(images: Value, shape: tuple[int, ...]) -> Value:
     """What `data.pixels.conform` does."""
     graph, (channels, *size), count = images.graph, shape, images.length(0)
-    images = graph.Expand(images, [1, 1, 1, 3])
-    if channels == 1:
-        grey = graph.MatMul(images.to(np.float32), _LUMA[:, None])
-        images = graph.Add(grey, np.float32(0.5)).to(np.uint8)
+    images = _grey(images) if channels == 1 else graph.Expand(images, [1, 1, 1, 3])
     # The whole batch passes as the channels of one image.
     one = graph.Reshape(graph.Transpose(images, perm=[1, 2, 0, 3]), [0, 0, -1])
     one = geometry.resized(one, size, as_pillow=True)
