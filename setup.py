@@ -34,7 +34,7 @@ class BuildWithHook(build_py):
 
 setup(
     name="nni-nads",
-    version="0.2.0",
+    version="0.3.0",
     description="Neural architecture distribution search and ProBO for NNI",
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",

@@ -66,7 +66,8 @@ BASES = {"gaussian": gaussian, "mixture": mixture, "memory": memory}
 
 def microaggregated(sample: Sample) -> Sample:
     """The means of disjoint groups of near neighbours, in place of the items themselves."""
-    keys, groups = sample.patches @ sample.axes, []
+    keys = sample.patches @ sample.axes
+    groups: list[Tensor] = []
     lengths = keys.square().sum(1)  # infinite once an item is taken
     for item in lengths.argsort(descending=True, stable=True).tolist():  # far ones choose first
         if lengths[item] < math.inf and len(groups) < len(keys) // MIN_AVERAGED:

@@ -246,8 +246,8 @@ if __name__ == "__main__":
 
 def test_ddp_on_two_processes_keeps_the_logits_equal(tiny, tmp_path):
     (tmp_path / "ddp.py").write_text(f"SETTINGS = {tiny | {'members': 1, 'recompute': True}}{DDP}")
-    on_loopback = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
-    subprocess.run([sys.executable, "ddp.py"], cwd=tmp_path, env=on_loopback, check=True)
+    on_the_cpu = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    subprocess.run([sys.executable, "ddp.py"], cwd=tmp_path, env=on_the_cpu, check=True)
     first, second = (torch.load(tmp_path / f"logits{rank}.pt") for rank in range(2))
     assert torch.equal(first, second)
     assert first.abs().max() > 0.01
