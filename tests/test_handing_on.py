@@ -106,7 +106,7 @@ def test_no_row_can_be_read_back_and_a_copy_updates_as_the_run_does(tiny, nads, 
     assert second.predict(alarms + 0.1).tolist() == [1] * 3
 
 
-def test_photos_get_the_real_backbone_with_no_extra_installed(
+def test_the_default_detector_needs_no_extra_and_finds_defects(
     needs_backbone_of, tmp_path, monkeypatch
 ):
     needs_backbone_of(STORED / "format-1-dinov2/detector.json")
@@ -115,8 +115,10 @@ def test_photos_get_the_real_backbone_with_no_extra_installed(
     )  # Lightning imports transformers where it is installed
     for extra in ("transformers", "timm"):
         monkeypatch.setitem(sys.modules, extra, None)
-    photos = cloth("train")[:2]
-    Detector(size=56, members=1).fit(photos).save(tmp_path, with_backbone=True)
+    photos = cloth("train")[:5]
+    Detector().fit(photos).save(tmp_path, with_backbone=True)
+    new = np.concatenate([cloth("good")[:3], cloth("defects")[:3]])  # a hole, a knot and a thread
+    assert Detector.load(tmp_path).predict(new).tolist() == [1] * 3 + [-1] * 3
     with pytest.raises(NadsError, match="needs the extra `features`"):
         Detector(features="resnet18").fit(photos)
     notice = (tmp_path / "backbone/BACKBONE_NOTICE.txt").read_text()

@@ -190,7 +190,7 @@ def test_few_photos_all_train_and_the_threshold_is_said_to_be_an_estimate(
     detector = Detector(out=out, strategy="fixed", **quick).fit(photos(count, 0))
     assert len(detector.ensemble_.spec.references) == count
     assert detector.predict(spotted(photos(5, 1))).tolist() == [-1] * 5
-    assert (detector.predict(photos(40, 2)) == -1).mean() <= 0.2
+    assert (detector.predict(photos(100, 2)) == -1).mean() <= 0.05
     stored = json.loads((out / "detector/detector.json").read_text())
     assert stored["estimate"]["items"] == count
     if count == 1:
