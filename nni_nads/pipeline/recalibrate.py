@@ -19,7 +19,8 @@ def calibrate_in_place(
         detector = FittedDetector.load(folder)
         before = detector.spec
         told, items = recalibrate(detector, source, rate, add, watch)
-        if cache := FeatureCache.of_finished(folder.resolve().parent):
+        cache = FeatureCache.of_finished(folder.resolve().parent)
+        if cache and folder.resolve().name == "detector":  # and no copy that lies in the run
             # Members that are chosen later must be calibrated on these photos too.
             earlier = cache.calibration_photos(before) if add else []
             if earlier is not None:

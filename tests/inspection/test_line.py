@@ -180,3 +180,11 @@ def test_other_members_are_calibrated_on_the_photos_of_the_last_calibration(
 
     Detector.load(run).calibrate(photos(19, 4)).save(run)  # Python's photos stay in Python
     assert "would lose that calibration" in nads(*words, tmp_path / "refused")[2]
+
+
+def test_calibrating_a_copy_within_a_run_leaves_the_runs_cache_alone(run, photos, nads, tmp_path):
+    run = shutil.copytree(run, tmp_path / "run")
+    Detector.load(run).save(run / "copy")
+    before = set(run.glob("cache/**/*"))
+    assert nads("calibrate", run / "copy", save(tmp_path / "new", photos(19, 3)))[0] == 0
+    assert set(run.glob("cache/**/*")) == before
