@@ -112,7 +112,8 @@ def test_no_command_replaces_its_input_or_a_file_of_the_user(
     (tmp_path / "linked/0").symlink_to("../photos")
 
     def contents():
-        return {path: path.read_bytes() for path in tmp_path.rglob("[!.]*") if path.is_file()}
+        files = (path for path in tmp_path.rglob("*") if path.name != ".detector.lock")
+        return {path: path.read_bytes() for path in files if path.is_file()}
 
     before = contents()
     code, _, messages = nads(*words.split())
