@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from ..errors import NadsError
-from .batches import read_batches, read_whole
+from .batches import read_batches
 from .source import Shape, Source
 
 _COMMON_SHARE, _COMMON_RATIO = 0.01, 3
@@ -19,11 +19,8 @@ def digest(values: np.ndarray) -> bytes:
     return hashlib.sha256(repr(values.shape).encode() + values.tobytes()).digest()
 
 
-def digests(source: Source, shape: Shape | None) -> Iterator[bytes | NadsError]:
-    """Of each item as it is read at `shape`, or at its own size."""
-    if shape is None:
-        yield from read_whole(source, digest)
-        return
+def digests(source: Source, shape: Shape) -> Iterator[bytes | NadsError]:
+    """Of each item as it is read at `shape`."""
     step = max(1, min(1024, 2**21 // math.prod(shape)))
     for indices, values, errors in read_batches(source, shape, step):
         for index, item in zip(indices, values.numpy(), strict=True):

@@ -16,7 +16,6 @@ from ..data.source import Source
 from ..errors import NadsError
 from ..flow.quantisation import quantise
 from ..progress import Watcher, unwatched
-from ..views.hub import model_folder
 from . import conformal, storage
 from .gallery import Gallery
 from .readers import Reader, reader_for
@@ -201,7 +200,7 @@ def _without_backbone_path(spec: DetectorSpec) -> DetectorSpec:
     backbone = spec.input.backbone
     if backbone is None or not (path := Path(backbone.name)).is_absolute():
         return spec
-    packed = {"name": path.name, "packed": backbone.packed or model_folder(backbone.name)}
+    packed = {"name": path.name, "packed": backbone.folder()}
     changes = {
         "input": spec.input.model_copy(update={"backbone": backbone.model_copy(update=packed)}),
         "settings": spec.settings | {"features": Path(spec.settings.get("features", path)).name},

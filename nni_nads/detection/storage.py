@@ -19,7 +19,7 @@ from torch import Tensor
 
 from ..errors import NadsError, NotInstalledError
 from ..files import locked, read_versioned, write_bytes, write_json
-from ..views.hub import copy_model, model_folder
+from ..views.hub import copy_model
 from . import migrations
 from .spec import FORMAT, DetectorSpec
 
@@ -124,8 +124,7 @@ def save(
     if gallery_file and spec.references:
         _write_gallery(gallery_file, spec, tensors, weights)
     if (backbone := spec.input.backbone) and (with_backbone or backbone.packed):
-        source = backbone.packed or model_folder(backbone.name, backbone.revision)
-        copy_model(source, folder / PACKED, backbone.name)
+        copy_model(backbone.folder(), folder / PACKED, backbone.name)
     record = spec.model_dump(exclude=set(_PRIVATE_FIELDS))
     record["settings"] = {k: v for k, v in spec.settings.items() if k not in _PRIVATE_SETTINGS}
     write_json(folder / SPEC_FILE, record | weights.model_dump() | {_SEAL: _seal(record)})

@@ -11,7 +11,7 @@ from ..detection.fitted import FittedDetector
 from ..errors import NadsError
 from ..files import is_stream, write_bytes
 from ..signatures import EXPORT_FACTS, check_replaceable
-from ..views.hub import model_folder, notice
+from ..views.hub import notice
 from .served import Served
 
 
@@ -38,8 +38,7 @@ def _facts(detector: FittedDetector, score: str) -> dict[str, str]:
     """What the file says of itself. The rate comes last, where `check_replaceable` looks for it."""
     spec, facts = detector.spec, {"score": score}
     if backbone := spec.input.backbone:
-        folder = backbone.packed or model_folder(backbone.name, backbone.revision)
-        facts["backbone"] = notice(backbone.name, folder)
+        facts["backbone"] = notice(backbone.name, backbone.folder())
     if spec.estimate:
         facts["estimate"] = spec.estimate.note
     return facts | {"false_alarm_rate": str(spec.false_alarm_rate)}

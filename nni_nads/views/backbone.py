@@ -38,6 +38,10 @@ class BackboneSpec(BaseModel):
     bgr: bool = False  # whether the model takes its channels in that order
     packed: Path | None = Field(default=None, exclude=True)  # a loaded detector's own copy
 
+    def folder(self) -> Path:
+        """Where its files are, which may take a download."""
+        return self.packed or model_folder(self.name, self.revision)
+
 
 class Backbone(nn.Module):
     """Features of whole images: one vector for each, and maps.

@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -26,6 +25,7 @@ from ...files import read_json, write_json
 from ...progress import Watcher
 from ...scores import Evidence, Score, planned_scores
 from ...views.optics import Tile
+from ...views.patches import Looks
 from ..assemble import detector_spec
 from ..jury import Jury, in_bits
 from ..plan import Plan
@@ -65,7 +65,12 @@ def assemble_inspection(run: Run, plan: Plan, source: Source, watch: Watcher) ->
     cache.extract_all(names, list(spec.wanted), watch)
 
     def unseen(items: list[int], task: str, **keep: bool) -> Scored:
-        return as_if_unseen(cache, scorer, items, watch, task, **keep)
+        cached = (held(item) if item in plan.calibration else good(item) for item in items)
+        photos = [
+            (cache.looks(name, spec.wanted), cache.own.akin(item))
+            for name, item in zip(cached, items, strict=True)
+        ]
+        return as_if_unseen(scorer, photos, watch, task, **keep)
 
     items = references + plan.calibration
     scored = unseen(items, "calibrate", embeddings=True)
@@ -124,19 +129,18 @@ def joined(
 
 
 def as_if_unseen(
-    cache: FeatureCache, scorer: Scorer, items: list[int], watch: Watcher, task: str, **keep: bool
+    scorer: Scorer,
+    photos: Sequence[tuple[Looks, list[int]]],
+    watch: Watcher,
+    task: str,
+    **keep: bool,
 ) -> Scored:
-    """Cached photos' scores, each with no memory of what it shows."""
-    assert scorer.inspector is not None
-    wanted, calibration = scorer.inspector.spec.wanted, set(cache.plan.calibration)
-
-    def observed(row: int, item: int) -> Observed:
-        looks = cache.looks(held(item) if item in calibration else good(item), wanted)
-        return Observed(range(row, row + 1), {PHOTO: looks, FORGOTTEN: cache.own.akin(item)}, {})
-
-    return score_batches(
-        scorer, starmap(observed, enumerate(items)), len(items), watch, task, **keep
+    """Each photo's scores, with no memory of the groups that are given beside it."""
+    batches = (
+        Observed(range(row, row + 1), {PHOTO: looks, FORGOTTEN: groups}, {})
+        for row, (looks, groups) in enumerate(photos)
     )
+    return score_batches(scorer, batches, len(photos), watch, task, **keep)
 
 
 def inspection_metrics(run: Run, detector: FittedDetector) -> dict[str, Any]:

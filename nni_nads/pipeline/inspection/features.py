@@ -95,7 +95,7 @@ class FeatureCache:
             pixels = decode_file(self._picture(key))
         except (OSError, NadsError) as error:
             raise self._damaged() from error
-        return torch.from_numpy(pixels.copy())[None].permute(0, 3, 1, 2)
+        return Photo(pixels, pixels.shape[:2]).batch()
 
     def has_pixels(self, name: str, scales: Iterable[int]) -> bool:
         """Runs of earlier releases kept the features alone."""

@@ -12,16 +12,15 @@ from ...detection.calibration import calibration_of
 from ...detection.fitted import FittedDetector
 from ...detection.inspector import Inspector
 from ...detection.readers import PhotoReader
-from ...detection.scorer import FORGOTTEN
-from ...detection.scoring import Observed, Scored, score_batches
-from ...detection.spec import PHOTO, MemberSpec
+from ...detection.scoring import Scored
+from ...detection.spec import MemberSpec
 from ...files import write_json
 from ...progress import Watcher
 from ...search.distribution import ArchitectureDistribution
 from ...views.patches import Look, Looks, PatchObserver
 from ..contest import improved
 from ..run import SEARCH, Run
-from .assemble import joined
+from .assemble import as_if_unseen, joined
 from .corrections import correct
 from .features import FeatureCache, good
 from .judging import maps_of
@@ -105,9 +104,8 @@ def _calibrate_as_before(
         return  # the estimate stands
 
     def scored(detector: FittedDetector, looks: Callable[[str], Looks]) -> Scored:
-        examples = ({PHOTO: looks(name), FORGOTTEN: cache.overlapped(name)} for name in names)
-        batches = (Observed(range(k, k + 1), own, {}) for k, own in enumerate(examples))
-        return score_batches(detector.scorer, batches, len(names), watch, "calibrate")
+        photos = [(looks(name), cache.overlapped(name)) for name in names]
+        return as_if_unseen(detector.scorer, photos, watch, "calibrate")
 
     def from_pixels(observer: PatchObserver, name: str) -> Looks:
         for scale, layers in wanted.items():

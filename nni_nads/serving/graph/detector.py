@@ -65,7 +65,7 @@ def _of_images(served: Served, images: Value) -> list[Value]:
     if served.levels:
         raw = Argument(images, torch.zeros(2, 3, 4, 5), (0, 1, 2, 3))
         (images,) = traced(lambda x: [served.as_read(x)], served, [raw])
-    if served.grey:
+    if served.grey and reader.shape[0] == 3:  # for one channel, `_conformed` does it
         images = _grey(images)
     inside = graph.Expand(True, graph.shape(*size))
     if served.region is not None:
