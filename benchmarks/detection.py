@@ -29,12 +29,12 @@ from small_items import saved
 from worth import aurocs
 
 from nni_nads import Detector, hardware
+from nni_nads.backbones.backbone import Backbone
 from nni_nads.comparison.entries import compare
 from nni_nads.comparison.grid import Comparison
 from nni_nads.data.reader import open_data
 from nni_nads.data.source import Source
 from nni_nads.detection import conformal
-from nni_nads.views.backbone import Backbone
 
 Row = dict[str, Any]
 TEST_PER_CLASS = 200

@@ -11,8 +11,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from nni_nads.views.backbone import Backbone
-from nni_nads.views.trunk import Layer
+from nni_nads.backbones.backbone import Backbone
+from nni_nads.backbones.network import Layer
 
 
 class StoredBackbone(Backbone):
@@ -31,7 +31,7 @@ class StoredBackbone(Backbone):
         paths = [[self._path(image, layer) for layer in layers] for image in images]
         misses = [i for i, own in enumerate(paths) if not all(map(Path.exists, own))]
         # Others will be asked for later, and one pass gives them all.
-        stored = list(dict.fromkeys([*layers, *self.trunk.inspected_layers().values()]))
+        stored = list(dict.fromkeys([*layers, *self.network.searched_layers().values()]))
         computed = super().forward(images[misses], stored) if misses else []
         for layer, features in zip(stored, computed, strict=False):
             for i, own in zip(misses, features, strict=True):

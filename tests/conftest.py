@@ -65,7 +65,7 @@ def at_random():
 def needs_backbone_of():
     """Skip unless the backbone that a detector.json or plan.json names is on this machine."""
     from nni_nads import NadsError
-    from nni_nads.views.hub import model_folder
+    from nni_nads.backbones.hub import model_folder
 
     def check(path):
         if backbone := json.loads(path.read_text())["input"]["backbone"]:

@@ -5,10 +5,10 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
 
+from ..backbones.network import Layer
 from ..scores import StoredScore
 from ..views.observer import InputSpec
 from ..views.optics import Optics
-from ..views.trunk import Layer
 
 FORMAT = 3
 PHOTO = "photo"  # what the inspection goes by, among the views

@@ -17,9 +17,9 @@ import torch
 from pydantic import BaseModel, ValidationError
 from torch import Tensor
 
+from ..backbones.hub import copy_model
 from ..errors import NadsError, NotInstalledError
 from ..files import locked, read_versioned, write_bytes, write_json
-from ..views.hub import copy_model
 from . import migrations
 from .spec import FORMAT, DetectorSpec
 

@@ -3,11 +3,11 @@
 import logging
 
 from .. import hardware, presets
+from ..backbones.backbone import Backbone
 from ..data.source import Shape, Source
 from ..errors import NadsError
 from ..settings import Settings
 from ..views import find_view, planned_view
-from ..views.backbone import Backbone
 from ..views.base import Scene
 from ..views.observer import InputSpec
 from ..views.pixels import small_size

@@ -6,9 +6,9 @@ import numpy as np
 import torch.nn.functional as F
 
 from .. import presets
+from ..backbones.backbone import Backbone
 from ..data.source import Source
 from ..errors import NadsError
-from ..views.backbone import Backbone
 from .inputs import is_photo, open_backbone
 from .run import Run
 from .splits import fewest_items

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel
 
+from ..backbones.network import Layer
 from ..data.source import Shape, Source
 from ..detection import migrations
 from ..detection.spaces import find_space
@@ -17,7 +18,6 @@ from ..presets import Budget
 from ..settings import Settings
 from ..views.observer import InputSpec
 from ..views.optics import Optics, Size
-from ..views.trunk import Layer
 from .run import FORMAT
 
 _MAX_HASHED = 100_000

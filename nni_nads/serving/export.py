@@ -7,11 +7,11 @@ from pathlib import Path
 
 import torch
 
+from ..backbones.hub import notice
 from ..detection.fitted import FittedDetector
 from ..errors import NadsError
 from ..files import is_stream, write_bytes
 from ..signatures import EXPORT_FACTS, check_replaceable
-from ..views.hub import notice
 from .served import Served
 
 

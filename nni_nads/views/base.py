@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from .. import presets
+from ..backbones.backbone import Backbone
+from ..backbones.network import Layer
 from ..data.source import Shape
 from ..errors import NadsError
 from ..flow.base import Form
@@ -16,8 +18,6 @@ from ..flow.features import smoothing_noise
 from ..flow.quantisation import bits_per_dimension
 from ..parts import Part
 from ..settings import Settings
-from .backbone import Backbone
-from .trunk import Layer
 
 Noise = Callable[[Tensor, torch.Generator], Tensor]
 

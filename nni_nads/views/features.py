@@ -6,8 +6,8 @@ from typing import Self
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..backbones.network import Layer
 from .base import MapView, Scene, VectorView
-from .trunk import Layer
 
 _PIXELS_A_POSITION = 8
 _MIN_POSITIONS = 64  # a coarser map shows no small defects, and only adds noise

@@ -7,11 +7,11 @@ from pydantic import BaseModel
 from torch import Tensor, nn
 
 from .. import hardware
+from ..backbones.backbone import Backbone, BackboneSpec
 from ..data.reading import Reading
 from ..data.source import Shape
 from ..settings import Precision
 from . import StoredView
-from .backbone import Backbone, BackboneSpec
 
 Examples = dict[str, Any]  # by the view's name: a tensor, or a photo's `Looks`
 

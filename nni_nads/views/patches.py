@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from .backbone import Backbone
+from ..backbones.backbone import Backbone
+from ..backbones.network import Layer
 from .features import equal_length
 from .optics import Optics, Size, Tile
-from .trunk import Layer
 
 
 class Look(NamedTuple):

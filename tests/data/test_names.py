@@ -51,7 +51,7 @@ import sys
 import nni_nads.data.names
 print(sorted({"torch", "numpy"} & set(sys.modules)))
 from PIL import Image
-import nni_nads.views.backbone
+import nni_nads.backbones.backbone
 from nni_nads.data.reader import open_data
 Image.new("RGB", (4, 4)).save("a.png")
 open_data(".").read([0], (3, 8, 8))

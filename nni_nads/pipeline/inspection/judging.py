@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ... import hardware, presets
+from ...backbones.network import Layer
 from ...detection.inspector import POOLINGS, joined_peak, pooled, stitched, usual_of
 from ...detection.patch_density import CONTEXTS
 from ...detection.spec import MemberSpec
@@ -15,7 +16,6 @@ from ...detection.storage import read_tensors, serialised
 from ...files import write_bytes
 from ...progress import Progress, Watcher
 from ...views.optics import Tile
-from ...views.trunk import Layer
 from ..bases import BASES
 from ..jury import Jury, in_bits
 from ..plan import InspectionPlan

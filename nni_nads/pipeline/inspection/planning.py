@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from ... import hardware, presets
+from ...backbones.backbone import Backbone
 from ...data.source import Source
 from ...detection.conformal import items_needed
 from ...errors import NadsError
@@ -15,7 +16,6 @@ from ...flow.operations import extended
 from ...progress import Watcher
 from ...scores import planned_scores
 from ...settings import Settings
-from ...views.backbone import Backbone
 from ...views.observer import InputSpec
 from ...views.optics import Optics, side_of
 from ..forecast import check_disk
@@ -50,19 +50,19 @@ def plan_inspection(run: Run, source: Source, backbone: Backbone, watch: Watcher
     heights, widths = zip(*sizes.values(), strict=True)
     typical = (round(np.median(heights)), round(np.median(widths)))
     sides, side = [side_of(size) for size in sizes.values()], side_of(typical)
-    scales = _scales(settings, side, backbone.trunk.cell)
+    scales = _scales(settings, side, backbone.network.stride)
     optics = Optics(
         typical=typical,
         sides=(max(min(sides), side / _MAX_SIZE_RATIO), min(max(sides), side * _MAX_SIZE_RATIO)),
         finest=scales[-1],
-        cell=backbone.trunk.cell,
+        cell=backbone.network.stride,
     )
     budget = presets.BUDGETS[settings.preset]
     affordable = _MAX_MADE_POSITIONS // math.prod(optics.grid(typical, optics.finest))
     inspection = InspectionPlan(
         optics=optics,
         scales=scales,
-        layers=backbone.trunk.inspected_layers(),
+        layers=backbone.network.searched_layers(),
         groups=groups,
         sizes=sizes,
         budget=budget._replace(made=min(budget.made, max(_MIN_MADE, affordable))),

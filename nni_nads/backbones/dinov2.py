@@ -13,8 +13,8 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from .engine import run_blocks
+from .network import Layer, Tokens
 from .preprocessing import Preprocessing
-from .trunk import Layer, Tokens
 
 _TAKEN = {"model_type": "dinov2", "hidden_act": "gelu", "use_swiglu_ffn": False, "qkv_bias": True}
 _PATCH_WEIGHT = "embeddings.patch_embeddings.projection.weight"

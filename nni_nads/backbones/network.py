@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from .preprocessing import Preprocessing
 
-_INSPECTED_TWELFTHS, _INSPECTED_STRIDES = (7, 8, 9, 11, 12), (8, 16)
+_SEARCHED_TWELFTHS, _SEARCHED_STRIDES = (7, 8, 9, 11, 12), (8, 16)
 
 
 class Layer(NamedTuple):
@@ -22,7 +22,7 @@ class Layer(NamedTuple):
         return math.ceil(round(self.depth * blocks, 6)) - 1
 
 
-class Trunk(nn.Module):
+class Network(nn.Module):
     """Maps normalised images `(n, 3, H, W)` to a map for each layer, or a vector for None."""
 
     def __init__(self, model: Any, preprocessing: Preprocessing, patch: int = 1) -> None:
@@ -35,24 +35,24 @@ class Trunk(nn.Module):
         return max(1, round(height / patch)) * patch, max(1, round(width / patch)) * patch
 
     @property
-    def cell(self) -> int:
+    def stride(self) -> int:
         """The side, in pixels, of one position of the finest inspected layer."""
-        return min(_INSPECTED_STRIDES)
+        return min(_SEARCHED_STRIDES)
 
-    def inspected_layers(self) -> dict[str, Layer]:
+    def searched_layers(self) -> dict[str, Layer]:
         """By name, the layers among which the search for defects chooses, shallow ones first."""
-        return {f"stride{stride}": Layer(1.0, stride) for stride in _INSPECTED_STRIDES}
+        return {f"stride{stride}": Layer(1.0, stride) for stride in _SEARCHED_STRIDES}
 
 
-class Tokens(Trunk):
+class Tokens(Network):
     """A vision transformer. No block runs past the last that is asked for."""
 
     @property
-    def cell(self) -> int:
+    def stride(self) -> int:
         return self.patch
 
-    def inspected_layers(self) -> dict[str, Layer]:
-        layers = [Layer(twelfths / 12, self.patch) for twelfths in _INSPECTED_TWELFTHS]
+    def searched_layers(self) -> dict[str, Layer]:
+        layers = [Layer(twelfths / 12, self.patch) for twelfths in _SEARCHED_TWELFTHS]
         return {f"block{1 + layer.block(len(self.blocks))}": layer for layer in layers}
 
     @property

@@ -7,8 +7,8 @@ import huggingface_hub
 import pytest
 
 from nni_nads import NadsError
-from nni_nads.views.backbone import Backbone
-from nni_nads.views.hub import NOTICE, copy_model, notice
+from nni_nads.backbones.backbone import Backbone
+from nni_nads.backbones.hub import NOTICE, copy_model, notice
 
 COMMIT = "a" * 40
 APACHE = "Licence: Apache-2.0 (https://www.apache.org/licenses/LICENSE-2.0)"

@@ -16,9 +16,9 @@ from ..errors import NadsError
 from ..files import read_json
 from .dinov2 import Dinov2
 from .hub import model_folder, revision_of, without_paths
+from .libraries import load_network
+from .network import Layer, Network
 from .preprocessing import Preprocessing
-from .trunk import Layer, Trunk
-from .trunks import load_trunk
 
 __all__ = ["Backbone", "BackboneSpec"]
 
@@ -78,23 +78,23 @@ class Backbone(nn.Module):
         self.dtype = torch.bfloat16 if precision == "bfloat16" else torch.float32
         try:
             folder = model_folder(name, revision)
-            self.trunk = _load(name, folder, by_library).to(self.dtype)
+            self.network = _load(name, folder, by_library).to(self.dtype)
         except ImportError as error:
             raise NadsError(
                 f"The backbone {name} needs the extra `features`: "
                 f'pip install "nni-nads[features]" ({error}).'
             ) from error
         if precision == "int8":
-            if not isinstance(self.trunk, Dinov2):
+            if not isinstance(self.network, Dinov2):
                 raise NadsError(f"The precision int8 is for DINOv2 backbones, and not for {name}.")
-            self.trunk.int8 = True
+            self.network.int8 = True
         self.config = read_json(folder / "config.json")
         self.spec = BackboneSpec(
             name=name,
             digest=_digest(folder),
             config_digest=_config_digest(without_paths(self.config)),
             revision=revision_of(folder),
-            **(preprocessing or self.trunk.preprocessing)._asdict(),
+            **(preprocessing or self.network.preprocessing)._asdict(),
         )
         self.register_buffer("mean", 255 * torch.tensor(self.spec.mean).view(-1, 1, 1))
         self.register_buffer("std", 255 * torch.tensor(self.spec.std).view(-1, 1, 1))
@@ -136,10 +136,10 @@ class Backbone(nn.Module):
         x = (images.to(self.mean.device).expand(-1, 3, -1, -1) - self.mean) / self.std
         x, size = x.flip(1) if self.spec.bgr else x, tuple(x.shape[2:])
         try:
-            size = self.trunk.input_size(*size)
+            size = self.network.input_size(*size)
             if size != x.shape[2:]:
                 x = functional.interpolate(x, size, mode="bicubic", antialias=True)
-            features = self.trunk(x.to(self.dtype, memory_format=torch.channels_last), layers)
+            features = self.network(x.to(self.dtype, memory_format=torch.channels_last), layers)
         except (NadsError, MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # a model may take only certain sizes, or videos
@@ -153,12 +153,12 @@ class Backbone(nn.Module):
         return super().train(False)
 
 
-def _load(name: str, folder: Path, by_library: bool) -> Trunk:
+def _load(name: str, folder: Path, by_library: bool) -> Network:
     try:
         with torch.random.fork_rng(devices=[]):  # building a model draws its initial weights
-            trunk = load_trunk(folder, by_library)
-        trunk.inspected_layers()  # a transformer whose blocks cannot be found fails here
-        return trunk
+            network = load_network(folder, by_library)
+        network.searched_layers()  # a transformer whose blocks cannot be found fails here
+        return network
     except ImportError:
         raise
     except Exception as error:  # neither library has an error type for a model it cannot load

@@ -10,10 +10,10 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from nni_nads.backbones.backbone import Backbone, BackboneSpec
+from nni_nads.backbones.network import Layer
+from nni_nads.backbones.preprocessing import preprocessing_of
 from nni_nads.errors import NadsError
-from nni_nads.views.backbone import Backbone, BackboneSpec
-from nni_nads.views.preprocessing import preprocessing_of
-from nni_nads.views.trunk import Layer
 
 MEAN, STD = [0.1, 0.5, 0.7], [0.2, 0.3, 0.4]
 VIT = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 32}
@@ -117,7 +117,7 @@ def test_export_with_any_batch_size(kind, saved):
 @pytest.mark.parametrize("kind", ["vit", "timm-vit"])
 def test_no_block_runs_past_the_last_that_is_asked_for(kind, saved):
     backbone, images, runs = Backbone(str(saved[kind][0])), noise(2, 3, 32, 32), []
-    backbone.trunk.blocks[1].register_forward_hook(lambda *_: runs.append(1))
+    backbone.network.blocks[1].register_forward_hook(lambda *_: runs.append(1))
     (alone,) = backbone(images, BOTH[1:])
     assert not runs
     assert torch.equal(alone, backbone(images, BOTH)[1]) and runs
@@ -223,7 +223,7 @@ def test_our_dinov2_gives_the_features_that_transformers_does(tmp_path, perturb)
     sizes = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4}
     config = transformers.Dinov2Config(**sizes, image_size=70, patch_size=14)
     (theirs := perturb(transformers.Dinov2Model(config), 0.2).eval()).save_pretrained(tmp_path)
-    ours, images = Backbone(str(tmp_path)).trunk, torch.randn(2, 3, 42, 98)
+    ours, images = Backbone(str(tmp_path)).network, torch.randn(2, 3, 42, 98)
     assert type(ours).__name__ == "Dinov2"
     vector, second = ours(images, [None, Layer(2 / 3, 14)])
     expected = theirs(images, output_hidden_states=True)

@@ -1,4 +1,4 @@
-"""timm's and transformers' image models as trunks."""
+"""timm's and transformers' image models as networks."""
 
 import inspect
 import logging
@@ -17,10 +17,10 @@ from ..errors import NadsError
 from ..files import read_json
 from .dinov2 import load_dinov2
 from .hub import is_timm
+from .network import Layer, Network, Tokens
 from .preprocessing import Preprocessing, preprocessing_of
-from .trunk import Layer, Tokens, Trunk
 
-__all__ = ["load_trunk"]
+__all__ = ["load_network"]
 
 TIMM_TOKEN_FAMILIES = ("vision_transformer", "deit", "eva")  # those that take any image size
 
@@ -49,7 +49,7 @@ class HookedTokens(Tokens):
         return [features[layer] for layer in layers]
 
 
-class Stages(Trunk):
+class Stages(Network):
     def stages(self, images: Tensor) -> Sequence[Tensor]:
         raise NotImplementedError
 
@@ -142,11 +142,11 @@ def _outputs_of(blocks: set[nn.Module], stop: bool) -> Iterator[dict[nn.Module, 
         yield outputs
 
 
-def load_trunk(folder: Path, by_library: bool = False) -> Trunk:
+def load_network(folder: Path, by_library: bool = False) -> Network:
     return _load_timm(folder) if is_timm(folder) else _load_transformers(folder, by_library)
 
 
-def _load_timm(folder: Path) -> Trunk:
+def _load_timm(folder: Path) -> Network:
     import timm
 
     architecture = read_json(folder / "config.json")["architecture"]
@@ -164,7 +164,7 @@ def _timm_preprocessing(model: Any) -> Preprocessing:
     return Preprocessing(tuple(model.pretrained_cfg["mean"]), tuple(model.pretrained_cfg["std"]))
 
 
-def _load_transformers(folder: Path, by_library: bool) -> Trunk:
+def _load_transformers(folder: Path, by_library: bool) -> Network:
     preprocessor = folder / "preprocessor_config.json"
     settings = read_json(preprocessor) if preprocessor.is_file() else {}
     config = read_json(folder / "config.json")

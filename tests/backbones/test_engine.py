@@ -7,15 +7,15 @@ import pytest
 import torch
 
 from nni_nads import Detector, NadsError
-from nni_nads.views import engine
-from nni_nads.views.backbone import Backbone
+from nni_nads.backbones import engine
+from nni_nads.backbones.backbone import Backbone
 
 LOOSE = {"atol": 1e-4, "rtol": 1e-4}
 
 
 @pytest.fixture
 def blocks(toy_backbone):
-    blocks = Backbone(toy_backbone).trunk.blocks
+    blocks = Backbone(toy_backbone).network.blocks
     for weights in blocks.buffers():
         weights.normal_(0, 0.3)
     return blocks

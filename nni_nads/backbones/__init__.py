@@ -1,0 +1,1 @@
+"""Frozen pretrained networks: finding their files, loading them, and running them."""
