@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,19 +16,19 @@ from torch.nn import functional
 from ..errors import NadsError
 from ..files import read_json
 from .dinov2 import Dinov2
-from .hub import model_folder, revision_of, without_paths
+from .hub import is_timm, model_folder, revision_of, without_paths
 from .libraries import load_network
 from .network import Layer, Network
-from .preprocessing import Preprocessing
+from .preprocessing import Preprocessing, read_preprocessing
 
 __all__ = ["Backbone", "BackboneSpec"]
 
 # Saving a model again changes these keys of config.json, and none of its features.
-_INCIDENTAL = {"transformers_version", "_name_or_path", "torch_dtype", "dtype"}
+_IGNORED_KEYS = {"transformers_version", "_name_or_path", "torch_dtype", "dtype"}
 
 
 class BackboneSpec(BaseModel):
-    """All that decides a backbone's features. Format 1 recorded only the first two."""
+    """All that decides a backbone's features."""
 
     name: str
     digest: str  # SHA-256 of the weights as float32, whatever the precision and the device
@@ -36,25 +37,33 @@ class BackboneSpec(BaseModel):
     mean: tuple[float, ...] | None = None  # of each channel, from 0 to 1
     std: tuple[float, ...] | None = None
     bgr: bool = False  # whether the model takes its channels in that order
+    # If `mean` is not recorded, the keys of preprocessor_config.json to heed. None heeds all.
+    preprocessor_keys: tuple[str, ...] | None = None
     packed: Path | None = Field(default=None, exclude=True)  # a loaded detector's own copy
 
     def folder(self) -> Path:
         """Where its files are, which may take a download."""
         return self.packed or model_folder(self.name, self.revision)
 
+    def preprocessing(self) -> Preprocessing | None:
+        """What the record says of the preprocessing. None leaves it to the model."""
+        if self.mean and self.std:
+            return Preprocessing(self.mean, self.std, self.bgr)
+        if self.preprocessor_keys is None or is_timm(folder := self.folder()):
+            return None
+        return read_preprocessing(folder, self.preprocessor_keys)
+
 
 class Backbone(nn.Module):
     """Features of whole images: one vector for each, and maps.
 
     A vision transformer gives its last class token and the patch tokens of its blocks.
-    A network of stages gives its pooled last stage and its stages.
+    A feature pyramid gives its pooled last stage and its stages.
 
     Arguments:
         name: `dinov2-small`, `resnet18`, a timm name, a hub name or a local folder.
         revision: The hub's commit, in place of the newest that is at hand.
         preprocessing: In place of the model's own.
-        by_library: As format 1 did: run DINOv2 through transformers, and take only the mean and
-            the deviation from a model's preprocessing.
         precision: What to compute in: float32, bfloat16, or for DINOv2 int8. The features
             are float32 all the same.
         device: Where the network runs and its features arrive.
@@ -69,21 +78,15 @@ class Backbone(nn.Module):
         *,
         revision: str | None = None,
         preprocessing: Preprocessing | None = None,
-        by_library: bool = False,
         precision: str = "float32",
         device: torch.device | str = "cpu",
     ) -> None:
         super().__init__()
         self.name = name
         self.dtype = torch.bfloat16 if precision == "bfloat16" else torch.float32
-        try:
+        with _needs_extra(name):
             folder = model_folder(name, revision)
-            self.network = _load(name, folder, by_library).to(self.dtype)
-        except ImportError as error:
-            raise NadsError(
-                f"The backbone {name} needs the extra `features`: "
-                f'pip install "nni-nads[features]" ({error}).'
-            ) from error
+            self.network = _load(name, folder).to(self.dtype)
         if precision == "int8":
             if not isinstance(self.network, Dinov2):
                 raise NadsError(f"The precision int8 is for DINOv2 backbones, and not for {name}.")
@@ -103,19 +106,17 @@ class Backbone(nn.Module):
     @classmethod
     def as_recorded(cls, spec: BackboneSpec, **options: Any) -> "Backbone":
         """The backbone that a detector was fitted with, or an error that says what differs."""
-        # Where the flows of a format 1 detector agree, its `typicality` hangs on the last digit.
-        options["by_library"] = spec.config_digest is None
         name = str(spec.packed or spec.name)
-        if spec.mean and spec.std:
-            options["preprocessing"] = Preprocessing(spec.mean, spec.std, spec.bgr)
-        self = cls(name, revision=spec.revision, **options)
+        with _needs_extra(name):
+            preprocessing = spec.preprocessing()
+        self = cls(name, revision=spec.revision, preprocessing=preprocessing, **options)
         if self.spec.digest != spec.digest:
             raise NadsError(
                 f"The weights of {name} are not the ones this detector was fitted with "
                 f"(SHA-256 {spec.digest[:12]}, now {self.spec.digest[:12]}). "
                 "Restore them, or fit again."
             )
-        # Format 2 hashed the paths of a model's parts too.
+        # A recorded digest may be that of the config with its local paths, or without them.
         if spec.config_digest not in (None, self.spec.config_digest, _config_digest(self.config)):
             raise NadsError(
                 f"The config.json of {name} has changed since this detector was fitted. "
@@ -146,19 +147,28 @@ class Backbone(nn.Module):
             raise NadsError(
                 f"The backbone {self.name} failed on images of {size[0]}x{size[1]}: {error}"
             ) from error
-        return [own.float().contiguous() for own in features]
+        return [feature.float().contiguous() for feature in features]
 
     def train(self, mode: bool = True) -> "Backbone":
         """Stay in evaluation mode, even inside a module that trains."""
         return super().train(False)
 
 
-def _load(name: str, folder: Path, by_library: bool) -> Network:
+@contextmanager
+def _needs_extra(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        raise NadsError(
+            f"The backbone {name} needs the extra `features`: "
+            f'pip install "nni-nads[features]" ({error}).'
+        ) from error
+
+
+def _load(name: str, folder: Path) -> Network:
     try:
         with torch.random.fork_rng(devices=[]):  # building a model draws its initial weights
-            network = load_network(folder, by_library)
-        network.searched_layers()  # a transformer whose blocks cannot be found fails here
-        return network
+            return load_network(folder)
     except ImportError:
         raise
     except Exception as error:  # neither library has an error type for a model it cannot load
@@ -167,7 +177,7 @@ def _load(name: str, folder: Path, by_library: bool) -> Network:
 
 
 def _config_digest(config: dict[str, Any]) -> str:
-    config = {k: v for k, v in config.items() if k not in _INCIDENTAL}
+    config = {k: v for k, v in config.items() if k not in _IGNORED_KEYS}
     return hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()
 
 

@@ -1,6 +1,7 @@
 """DINOv2, the default backbone, straight from its weights.
 
 It gives the features that transformers does, without the seconds that importing it takes.
+The names of its parts are timm's.
 """
 
 from collections.abc import Mapping, Sequence
@@ -13,121 +14,121 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from .engine import run_blocks
-from .network import Layer, Tokens
+from .network import Layer, VisionTransformer
 from .preprocessing import Preprocessing
 
-_TAKEN = {"model_type": "dinov2", "hidden_act": "gelu", "use_swiglu_ffn": False, "qkv_bias": True}
-_PATCH_WEIGHT = "embeddings.patch_embeddings.projection.weight"
+__all__ = ["Dinov2", "load_dinov2"]
+
+Weights = Mapping[str, Tensor]  # by transformers' names
+
+_SUPPORTED_CONFIG = {
+    "model_type": "dinov2",
+    "hidden_act": "gelu",
+    "use_swiglu_ffn": False,
+    "qkv_bias": True,
+}
+
+
+class Block(nn.Module):
+    """A pre-norm block. Its LayerNorm weights and LayerScales are folded into its linear layers."""
+
+    def __init__(self, weights: Weights, num_heads: int, eps: float) -> None:
+        super().__init__()
+        self.num_heads = num_heads
+        self.norm = nn.LayerNorm(len(weights["norm1.bias"]), eps, elementwise_affine=False)
+        qkv = [f"attention.attention.{name}" for name in ("query", "key", "value")]
+        self.qkv = _fold_norm(weights, "norm1", qkv)
+        self.proj = _fold_layer_scale(weights, "attention.output.dense", "layer_scale1")
+        self.fc1 = _fold_norm(weights, "norm2", ["mlp.fc1"])
+        self.fc2 = _fold_layer_scale(weights, "mlp.fc2", "layer_scale2")
+
+    def forward(self, x: Tensor) -> Tensor:
+        qkv = self.qkv(self.norm(x))
+        q, k, v = qkv.unflatten(2, (3, self.num_heads, -1)).permute(2, 0, 3, 1, 4)
+        attention = F.scaled_dot_product_attention(q, k, v)
+        x = x + self.proj(attention.transpose(1, 2).flatten(2))
+        return x + self.fc2(F.gelu(self.fc1(self.norm(x))))
+
+
+class Dinov2(VisionTransformer):
+    cls_token: Tensor  # with its position embedding added
+    pos_embed: Tensor  # of the patches, (1, C, side, side)
+    int8 = False  # whether the blocks' linear layers are quantised
+
+    def __init__(
+        self, weights: Weights, config: Mapping[str, Any], preprocessing: Preprocessing
+    ) -> None:
+        patch_size, dim, eps = config["patch_size"], config["hidden_size"], config["layer_norm_eps"]
+        super().__init__(preprocessing, patch_size, config["num_hidden_layers"])
+        self.patch_embed = nn.Conv2d(3, dim, patch_size, patch_size)
+        self.patch_embed.load_state_dict(_under("embeddings.patch_embeddings.projection.", weights))
+        pos_embed = weights["embeddings.position_embeddings"]
+        side = round((pos_embed.shape[1] - 1) ** 0.5)
+        self.register_buffer("cls_token", weights["embeddings.cls_token"] + pos_embed[:, :1])
+        self.register_buffer("pos_embed", pos_embed[:, 1:].mT.unflatten(2, (side, side)))
+        self.blocks = nn.ModuleList(
+            Block(_under(f"encoder.layer.{k}.", weights), config["num_attention_heads"], eps)
+            for k in range(self.num_blocks)
+        )
+        self.norm = nn.LayerNorm(dim, eps)
+        self.norm.load_state_dict(_under("layernorm.", weights))
+
+    def forward(self, images: Tensor, layers: Sequence[Layer | None]) -> list[Tensor]:
+        patches = self.patch_embed(images)
+        grid = patches.shape[2:]
+        pos_embed = F.interpolate(self.pos_embed.float(), grid, mode="bicubic").to(patches.dtype)
+        x = (patches + pos_embed).flatten(2).transpose(1, 2)
+        x = torch.cat([self.cls_token.expand(x.shape[0], -1, -1), x], dim=1)
+
+        last = self.num_blocks - 1
+        indices = [layer.block(self.num_blocks) if layer else last for layer in layers]
+        unique = sorted(set(indices))
+        tokens = dict(zip(unique, map(self.norm, self._hidden_states(x, unique)), strict=True))
+        return [
+            tokens[k][:, 1:].transpose(1, 2).unflatten(2, grid) if layer else tokens[k][:, 0]
+            for k, layer in zip(indices, layers, strict=True)
+        ]
+
+    def _hidden_states(self, x: Tensor, indices: Sequence[int]) -> list[Tensor]:
+        """The outputs of these blocks, by ONNX Runtime where that is faster than torch."""
+        use_onnxruntime = self.int8 or (x.is_cpu and x.dtype == torch.float32)
+        if use_onnxruntime and not torch.compiler.is_compiling() and len(x):
+            return [state.to(x) for state in run_blocks(self.blocks, x.cpu(), indices, self.int8)]
+        states = [x := self.blocks[k](x) for k in range(1 + indices[-1])]
+        return [states[k] for k in indices]
 
 
 def load_dinov2(
     folder: Path, config: Mapping[str, Any], preprocessing: Preprocessing
-) -> "Dinov2 | None":
+) -> Dinov2 | None:
     """None for any other model, and for weights that are not laid out as the published ones."""
     path = folder / "model.safetensors"
-    if any(config.get(key) != value for key, value in _TAKEN.items()) or not path.is_file():
+    if not (_SUPPORTED_CONFIG.items() <= config.items() and path.is_file()):
         return None
     try:
         return Dinov2({k: v.float() for k, v in load_file(path).items()}, config, preprocessing)
-    except KeyError:
+    except (KeyError, RuntimeError):  # the second is `load_state_dict`'s
         return None
 
 
-class _Affine(nn.Module):
-    weight: Tensor
-    bias: Tensor
-
-    def __init__(self, weight: Tensor, bias: Tensor) -> None:
-        super().__init__()
-        self.register_buffer("weight", weight)
-        self.register_buffer("bias", bias)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight, self.bias)
+def _under(prefix: str, weights: Weights) -> dict[str, Tensor]:
+    return {k.removeprefix(prefix): v for k, v in weights.items() if k.startswith(prefix)}
 
 
-class _Block(nn.Module):
-    """Its norms' gains and its layer scales are folded into the matrices beside them."""
-
-    def __init__(self, weights: Mapping[str, Tensor], prefix: str, heads: int, eps: float) -> None:
-        super().__init__()
-        self.heads = heads
-        self.norm = nn.LayerNorm(len(weights[f"{prefix}norm1.bias"]), eps, elementwise_affine=False)
-
-        def joined(names: Sequence[str], kind: str) -> Tensor:
-            return torch.cat([weights[f"{prefix}{name}.{kind}"] for name in names])
-
-        def after(norm: str, *names: str) -> _Affine:
-            weight, bias = joined(names, "weight"), joined(names, "bias")
-            gain, shift = joined([norm], "weight"), joined([norm], "bias")
-            return _Affine(weight * gain, bias + weight @ shift)
-
-        def before(scale: str, name: str) -> _Affine:
-            gain = joined([scale], "lambda1")
-            return _Affine(gain[:, None] * joined([name], "weight"), gain * joined([name], "bias"))
-
-        self.ask = after("norm1", *(f"attention.attention.{k}" for k in ("query", "key", "value")))
-        self.answer = before("layer_scale1", "attention.output.dense")
-        self.widen, self.narrow = after("norm2", "mlp.fc1"), before("layer_scale2", "mlp.fc2")
-
-    def forward(self, x: Tensor) -> Tensor:
-        asked = self.ask(self.norm(x))
-        query, key, value = asked.unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        found = F.scaled_dot_product_attention(query, key, value)
-        x = x + self.answer(found.transpose(1, 2).flatten(2))
-        return x + self.narrow(F.gelu(self.widen(self.norm(x))))
+def _fold_norm(weights: Weights, norm: str, linears: Sequence[str]) -> nn.Linear:
+    """A LayerNorm's affine map and then these layers, side by side, as one layer."""
+    weight = torch.cat([weights[f"{name}.weight"] for name in linears])
+    bias = torch.cat([weights[f"{name}.bias"] for name in linears])
+    return _linear(weight * weights[f"{norm}.weight"], bias + weight @ weights[f"{norm}.bias"])
 
 
-class Dinov2(Tokens):
-    first: Tensor  # the class token, at its place
-    places: Tensor  # (1, channels, side, side)
-    int8 = False  # whether the blocks' matrix products are
+def _fold_layer_scale(weights: Weights, linear: str, layer_scale: str) -> nn.Linear:
+    """A layer and then a LayerScale, as one layer."""
+    gamma = weights[f"{layer_scale}.lambda1"]
+    return _linear(gamma[:, None] * weights[f"{linear}.weight"], gamma * weights[f"{linear}.bias"])
 
-    def __init__(
-        self,
-        weights: Mapping[str, Tensor],
-        config: Mapping[str, Any],
-        preprocessing: Preprocessing,
-    ) -> None:
-        heads, eps = config["num_attention_heads"], config["layer_norm_eps"]
-        prefixes = (f"encoder.layer.{k}." for k in range(config["num_hidden_layers"]))
-        blocks = nn.ModuleList(_Block(weights, prefix, heads, eps) for prefix in prefixes)
-        super().__init__(blocks, preprocessing, config["patch_size"])
-        self.eps = eps
-        self.embed = _Affine(weights[_PATCH_WEIGHT], weights[_PATCH_WEIGHT[:-6] + "bias"])
-        self.last_norm = _Affine(weights["layernorm.weight"], weights["layernorm.bias"])
-        places = weights["embeddings.position_embeddings"]
-        side = round((places.shape[1] - 1) ** 0.5)
-        self.register_buffer("first", weights["embeddings.cls_token"] + places[:, :1])
-        self.register_buffer("places", places[:, 1:].unflatten(1, (side, side)).permute(0, 3, 1, 2))
 
-    @property
-    def blocks(self) -> Sequence[nn.Module]:
-        return self.model
-
-    def norm(self, tokens: Tensor) -> Tensor:
-        gain, shift = self.last_norm.weight, self.last_norm.bias
-        return F.layer_norm(tokens, gain.shape, gain, shift, self.eps)
-
-    def forward(self, images: Tensor, layers: Sequence[Layer | None]) -> list[Tensor]:
-        patches = F.conv2d(images, self.embed.weight, self.embed.bias, self.patch)
-        grid = patches.shape[2:]
-        places = F.interpolate(self.places.float(), grid, mode="bicubic").to(patches.dtype)
-        x = (patches + places).flatten(2).transpose(1, 2)
-        x = torch.cat([self.first.expand(x.shape[0], -1, -1), x], dim=1)
-
-        count = len(self.blocks)
-        depths = [layer.block(count) if layer else count - 1 for layer in layers]
-        wanted = sorted(set(depths))
-        outputs = dict(zip(wanted, map(self.norm, self._after(x, wanted)), strict=True))
-        return [
-            outputs[k][:, 1:].transpose(1, 2).unflatten(2, grid) if layer else outputs[k][:, 0]
-            for k, layer in zip(depths, layers, strict=True)
-        ]
-
-    def _after(self, x: Tensor, depths: Sequence[int]) -> list[Tensor]:
-        is_for_engine = self.int8 or (x.is_cpu and x.dtype == torch.float32)
-        if is_for_engine and not torch.compiler.is_compiling() and len(x):
-            return [own.to(x) for own in run_blocks(self.blocks, x.cpu(), depths, self.int8)]
-        outputs = [x := self.blocks[k](x) for k in range(1 + depths[-1])]
-        return [outputs[k] for k in depths]
+def _linear(weight: Tensor, bias: Tensor) -> nn.Linear:
+    layer = nn.Linear(weight.shape[1], weight.shape[0], device="meta")  # draws no initial weights
+    layer.weight, layer.bias = nn.Parameter(weight), nn.Parameter(bias)
+    return layer

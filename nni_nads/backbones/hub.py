@@ -51,7 +51,7 @@ def notice(name: str, folder: Path) -> str:
     elif _is_path(name) or Path(name).is_dir():
         name = PureWindowsPath(name).name  # which knows both separators
     is_alias = name in ALIASES.values()
-    if revision and not is_alias and not (folder / _CARD).is_file():  # an older download
+    if revision and not is_alias and not (folder / _CARD).is_file():  # cached without its card
         with suppress(NadsError):
             _download(name, revision, [_CARD, *_LEGAL])
     legal = sorted(path for pattern in _LEGAL for path in folder.glob(pattern) if path.is_file())
@@ -70,7 +70,11 @@ def copy_model(source: Path, target: Path, name: str) -> None:
         config = read_json(source / "config.json")
         if (bare := without_paths(config)) != config:
             files["config.json"] = json.dumps(bare, indent=2).encode()
-    missing = {target / file: own for file, own in files.items() if not _holds(target / file, own)}
+    missing = {
+        target / file: content
+        for file, content in files.items()
+        if not _holds(target / file, content)
+    }
     for path in filter(os.path.lexists, missing):
         raise NadsError(f"{path} exists, and is not this backbone's. Remove it or save elsewhere.")
     for path, content in missing.items():

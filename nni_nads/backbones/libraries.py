@@ -17,28 +17,38 @@ from ..errors import NadsError
 from ..files import read_json
 from .dinov2 import load_dinov2
 from .hub import is_timm
-from .network import Layer, Network, Tokens
-from .preprocessing import Preprocessing, preprocessing_of
+from .network import Layer, Network, VisionTransformer
+from .preprocessing import Preprocessing, read_preprocessing
 
 __all__ = ["load_network"]
 
-TIMM_TOKEN_FAMILIES = ("vision_transformer", "deit", "eva")  # those that take any image size
+_TIMM_VIT_FAMILIES = ("vision_transformer", "deit", "eva")  # those that take any image size
 
 
-class HookedTokens(Tokens):
-    """A library's transformer, whose blocks are listened to as it runs."""
+class HookedViT(VisionTransformer):
+    """A library's vision transformer, whose blocks are read through forward hooks."""
 
-    def last_tokens(self, images: Tensor) -> Tensor:
+    def __init__(
+        self,
+        model: Any,
+        preprocessing: Preprocessing,
+        patch_size: int,
+        blocks: Any,
+        norm: nn.Module,
+    ) -> None:
+        super().__init__(preprocessing, patch_size, len(blocks))
+        self.model, self.blocks, self.norm = model, blocks, norm
+
+    def forward_features(self, images: Tensor) -> Tensor:
         raise NotImplementedError
 
     def forward(self, images: Tensor, layers: Sequence[Layer | None]) -> list[Tensor]:
-        h, w = images.shape[2] // self.patch, images.shape[3] // self.patch
-        blocks = self.blocks
-        wanted = {layer: blocks[layer.block(len(blocks))] for layer in layers if layer}
+        h, w = images.shape[2] // self.stride, images.shape[3] // self.stride
+        wanted = {layer: self.blocks[layer.block(self.num_blocks)] for layer in layers if layer}
         features: dict[Layer | None, Tensor] = {}
         stop = None not in layers and not torch.compiler.is_compiling()  # a tracer must not be cut
         with _outputs_of(set(wanted.values()), stop) as outputs:
-            tokens = self.last_tokens(images)
+            tokens = self.forward_features(images)
             # The class token, or the mean token where there is none.
             features[None] = tokens[:, 0] if tokens.shape[1] > h * w else tokens.mean(1)
         for layer, block in wanted.items():
@@ -49,7 +59,13 @@ class HookedTokens(Tokens):
         return [features[layer] for layer in layers]
 
 
-class Stages(Network):
+class FeaturePyramid(Network):
+    """A hierarchical model, such as a ResNet or a Swin: each stage has a larger stride."""
+
+    def __init__(self, model: Any, preprocessing: Preprocessing) -> None:
+        super().__init__(preprocessing)
+        self.model = model
+
     def stages(self, images: Tensor) -> Sequence[Tensor]:
         raise NotImplementedError
 
@@ -62,22 +78,21 @@ class Stages(Network):
             order = stages if wanted == 1 else stages[::-1]
             return min(order, key=lambda stage: abs(math.log(stage.shape[3] / wanted)))
 
-        return [nearest(own.stride) if own else stages[-1].float().mean((2, 3)) for own in layers]
+        return [
+            nearest(layer.stride) if layer else stages[-1].float().mean((2, 3)) for layer in layers
+        ]
 
 
-class TimmTokens(HookedTokens):
-    @property
-    def blocks(self) -> Sequence[nn.Module]:
-        return self.model.blocks
+class TimmViT(HookedViT):
+    def __init__(self, model: Any, preprocessing: Preprocessing) -> None:
+        patch_size = model.patch_embed.patch_size[0]
+        super().__init__(model, preprocessing, patch_size, model.blocks, model.norm)
 
-    def last_tokens(self, images: Tensor) -> Tensor:
+    def forward_features(self, images: Tensor) -> Tensor:
         return self.model.forward_features(images)
 
-    def norm(self, tokens: Tensor) -> Tensor:
-        return self.model.norm(tokens)
 
-
-class TimmStages(Stages):
+class TimmPyramid(FeaturePyramid):
     def input_size(self, height: int, width: int) -> tuple[int, int]:
         config = self.model.pretrained_cfg
         return tuple(config["input_size"][1:]) if config["fixed_input_size"] else (height, width)
@@ -89,61 +104,65 @@ class TimmStages(Stages):
         return stages
 
 
-class TransformersTokens(HookedTokens):
-    @property
-    def blocks(self) -> Any:
-        lists = (own for own in self.model.modules() if isinstance(own, nn.ModuleList))
-        for own in lists:
-            if len(own) == self.model.config.num_hidden_layers:
-                return own
-        raise NadsError(f"{type(self.model).__name__} is no plain stack of blocks")
+class TransformersViT(HookedViT):
+    def __init__(self, model: Any, preprocessing: Preprocessing) -> None:
+        lists = (module for module in model.modules() if isinstance(module, nn.ModuleList))
+        blocks = next(
+            (found for found in lists if len(found) == model.config.num_hidden_layers), None
+        )
+        if blocks is None:
+            raise NadsError(f"{type(model).__name__} is no plain stack of blocks")
+        norm = getattr(model, "layernorm", nn.Identity())
+        super().__init__(model, preprocessing, model.config.patch_size, blocks, norm)
 
-    def last_tokens(self, images: Tensor) -> Tensor:
-        asks = "interpolate_pos_encoding" in inspect.signature(self.model.forward).parameters
-        options = {"interpolate_pos_encoding": True} if asks else {}
+    def forward_features(self, images: Tensor) -> Tensor:
+        options = {}
+        if "interpolate_pos_encoding" in inspect.signature(self.model.forward).parameters:
+            options["interpolate_pos_encoding"] = True
         return self.model(images, **options).last_hidden_state
 
-    def norm(self, tokens: Tensor) -> Tensor:
-        return getattr(self.model, "layernorm", nn.Identity())(tokens)
 
-
-class TransformersStages(Stages):
+class TransformersPyramid(FeaturePyramid):
     def stages(self, images: Tensor) -> Sequence[Tensor]:
         output = self.model(images, output_hidden_states=True)
         stages = output.get("reshaped_hidden_states", output.hidden_states)
-        first, (height, width) = stages[0].shape, images.shape[2:]
+        shape, (height, width) = stages[0].shape, images.shape[2:]
         # A map has the image's proportions but for rounding, unless its channels come last.
-        if len(first) != 4 or abs(first[2] * width - first[3] * height) > 2 * (height + width):
+        if len(shape) != 4 or abs(shape[2] * width - shape[3] * height) > 2 * (height + width):
             raise NadsError(
                 f"{type(self.model).__name__} gives no feature maps. Try its timm form."
             )
         return stages
 
 
-class _Enough(Exception):
+class _StopForward(Exception):
     pass
 
 
 @contextmanager
 def _outputs_of(blocks: set[nn.Module], stop: bool) -> Iterator[dict[nn.Module, Tensor]]:
-    """Collect what the blocks give. With `stop`, the pass ends once they all have run."""
+    """Collect the blocks' outputs. With `stop`, the pass ends once they all have run."""
     outputs: dict[nn.Module, Tensor] = {}
     thread = threading.get_ident()
 
-    def keep(block: nn.Module, _: Any, output: Any) -> None:
+    def hook(block: nn.Module, _: Any, output: Any) -> None:
         if threading.get_ident() == thread:  # others may be scoring with the same model
             outputs[block] = output[0] if isinstance(output, tuple) else output
             if stop and len(outputs) == len(blocks):
-                raise _Enough
+                raise _StopForward
 
-    with ExitStack() as hooks, suppress(_Enough):
+    with ExitStack() as hooks, suppress(_StopForward):
         for block in blocks:
-            hooks.enter_context(block.register_forward_hook(keep))
+            hooks.enter_context(block.register_forward_hook(hook))
         yield outputs
 
 
-def load_network(folder: Path, by_library: bool = False) -> Network:
-    return _load_timm(folder) if is_timm(folder) else _load_transformers(folder, by_library)
+def load_network(folder: Path) -> Network:
+    """Our own DINOv2 where the weights fit it, else the model of the library that saved them."""
+    if is_timm(folder):
+        return _load_timm(folder)
+    config, preprocessing = read_json(folder / "config.json"), read_preprocessing(folder)
+    return load_dinov2(folder, config, preprocessing) or _load_transformers(folder, preprocessing)
 
 
 def _load_timm(folder: Path) -> Network:
@@ -151,30 +170,20 @@ def _load_timm(folder: Path) -> Network:
 
     architecture = read_json(folder / "config.json")["architecture"]
     create: Any = partial(timm.create_model, f"local-dir:{folder}", pretrained=True)
-    if timm.models.is_model_in_modules(architecture, TIMM_TOKEN_FAMILIES):
+    if timm.models.is_model_in_modules(architecture, _TIMM_VIT_FAMILIES):
         model = create(dynamic_img_size=True)
-        return TimmTokens(model, _timm_preprocessing(model), model.patch_embed.patch_size[0])
+        return TimmViT(model, _timm_preprocessing(model))
     # Load it whole first: with `features_only`, timm leaves missing weights random, in silence.
     preprocessing = _timm_preprocessing(create())
     with _quiet_timm():
-        return TimmStages(create(features_only=True), preprocessing)
+        return TimmPyramid(create(features_only=True), preprocessing)
 
 
 def _timm_preprocessing(model: Any) -> Preprocessing:
     return Preprocessing(tuple(model.pretrained_cfg["mean"]), tuple(model.pretrained_cfg["std"]))
 
 
-def _load_transformers(folder: Path, by_library: bool) -> Network:
-    preprocessor = folder / "preprocessor_config.json"
-    settings = read_json(preprocessor) if preprocessor.is_file() else {}
-    config = read_json(folder / "config.json")
-    if by_library:
-        preprocessing = preprocessing_of({k: settings.get(k) for k in ("image_mean", "image_std")})
-    else:
-        preprocessing = preprocessing_of(settings, config.get("model_type", ""))
-        if own := load_dinov2(folder, config, preprocessing):
-            return own
-
+def _load_transformers(folder: Path, preprocessing: Preprocessing) -> Network:
     import transformers
 
     with _quiet_transformers():
@@ -190,8 +199,8 @@ def _load_transformers(folder: Path, by_library: bool) -> Network:
     # Swin and MobileViT have patches too, but within stages.
     has = partial(hasattr, model.config)
     if has("patch_size") and has("num_hidden_layers") and not has("depths"):
-        return TransformersTokens(model, preprocessing, model.config.patch_size)
-    return TransformersStages(model, preprocessing)
+        return TransformersViT(model, preprocessing)
+    return TransformersPyramid(model, preprocessing)
 
 
 @contextmanager

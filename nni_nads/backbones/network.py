@@ -1,63 +1,58 @@
 """What every backbone's network is: pixels in, features out."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 
 from .preprocessing import Preprocessing
 
-_SEARCHED_TWELFTHS, _SEARCHED_STRIDES = (7, 8, 9, 11, 12), (8, 16)
+__all__ = ["Layer", "Network", "VisionTransformer"]
+
+_SEARCHED_DEPTHS = (7 / 12, 8 / 12, 9 / 12, 11 / 12, 1.0)
+_SEARCHED_STRIDES = (8, 16)
 
 
 class Layer(NamedTuple):
-    """Where a map is taken, in the terms of either kind of network."""
+    """Where a feature map is taken, in the terms of either kind of network."""
 
-    depth: float  # the share of a transformer's blocks that it has passed
-    stride: int  # of the stage, in a network of stages
+    depth: float  # in a vision transformer: the share of the blocks that it has passed
+    stride: int  # in a feature pyramid: that of the stage
 
-    def block(self, blocks: int) -> int:
-        """Counted from 0."""
-        return math.ceil(round(self.depth * blocks, 6)) - 1
+    def block(self, num_blocks: int) -> int:
+        """The index of its block, counted from 0."""
+        return math.ceil(round(self.depth * num_blocks, 6)) - 1
 
 
 class Network(nn.Module):
     """Maps normalised images `(n, 3, H, W)` to a map for each layer, or a vector for None."""
 
-    def __init__(self, model: Any, preprocessing: Preprocessing, patch: int = 1) -> None:
+    stride = min(_SEARCHED_STRIDES)  # of the finest searched layer, in pixels
+
+    def __init__(self, preprocessing: Preprocessing) -> None:
         super().__init__()
-        self.model, self.preprocessing, self.patch = model, preprocessing, patch
+        self.preprocessing = preprocessing
 
     def input_size(self, height: int, width: int) -> tuple[int, int]:
         """The nearest size of which the model sees every pixel."""
-        patch = self.patch
-        return max(1, round(height / patch)) * patch, max(1, round(width / patch)) * patch
-
-    @property
-    def stride(self) -> int:
-        """The side, in pixels, of one position of the finest inspected layer."""
-        return min(_SEARCHED_STRIDES)
+        return height, width
 
     def searched_layers(self) -> dict[str, Layer]:
         """By name, the layers among which the search for defects chooses, shallow ones first."""
         return {f"stride{stride}": Layer(1.0, stride) for stride in _SEARCHED_STRIDES}
 
 
-class Tokens(Network):
-    """A vision transformer. No block runs past the last that is asked for."""
+class VisionTransformer(Network):
+    """A plain stack of blocks. None runs past the last that is asked for."""
 
-    @property
-    def stride(self) -> int:
-        return self.patch
+    def __init__(self, preprocessing: Preprocessing, patch_size: int, num_blocks: int) -> None:
+        super().__init__(preprocessing)
+        self.stride, self.num_blocks = patch_size, num_blocks
+
+    def input_size(self, height: int, width: int) -> tuple[int, int]:
+        patch = self.stride
+        return max(1, round(height / patch)) * patch, max(1, round(width / patch)) * patch
 
     def searched_layers(self) -> dict[str, Layer]:
-        layers = [Layer(twelfths / 12, self.patch) for twelfths in _SEARCHED_TWELFTHS]
-        return {f"block{1 + layer.block(len(self.blocks))}": layer for layer in layers}
-
-    @property
-    def blocks(self) -> Sequence[nn.Module]:
-        raise NotImplementedError
-
-    def norm(self, tokens: Tensor) -> Tensor:
-        raise NotImplementedError
+        layers = [Layer(depth, self.stride) for depth in _SEARCHED_DEPTHS]
+        return {f"block{1 + layer.block(self.num_blocks)}": layer for layer in layers}

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from nni_nads.backbones.backbone import Backbone, BackboneSpec
 from nni_nads.backbones.network import Layer
-from nni_nads.backbones.preprocessing import preprocessing_of
+from nni_nads.backbones.preprocessing import preprocessing_of, read_preprocessing
 from nni_nads.errors import NadsError
 
 MEAN, STD = [0.1, 0.5, 0.7], [0.2, 0.3, 0.4]
@@ -62,7 +62,7 @@ def noise(*shape):
     return torch.randint(256, shape, dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
 
 
-def by_hand(kind, model, x):
+def reference_features(kind, model, x):
     """The vector and the map of 32x32 images, from the model that was saved."""
     if kind == "timm-cnn":
         stride_16 = model.layer3(
@@ -89,7 +89,7 @@ def test_features_are_the_models_own(kind, saved, capfd):
     images = noise(3, 3, 32, 32)
     x = (images / 255 - torch.tensor(MEAN).view(3, 1, 1)) / torch.tensor(STD).view(3, 1, 1)
     features = Backbone(str(folder)).train()(images, BOTH)
-    torch.testing.assert_close(features, by_hand(kind, model, x), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(features, reference_features(kind, model, x), atol=1e-4, rtol=1e-4)
     assert not any(feature.requires_grad for feature in features)
     assert capfd.readouterr() == ("", "")
 
@@ -112,6 +112,28 @@ def test_export_with_any_batch_size(kind, saved):
     batch = {0: torch.export.Dim("batch", max=1024)}
     program = torch.export.export(both, (images[:2],), dynamic_shapes=(batch,))
     torch.testing.assert_close(program.module()(images), backbone(images, BOTH))
+
+
+def test_dinov2_is_exported_with_free_image_sizes(saved):
+    network = Backbone(str(saved["dinov2"][0]), precision="int8").network
+    both = torch.nn.Module()
+    both.network, both.forward = network, lambda images: network(images, BOTH)
+    free = dict.fromkeys((0, 2, 3), torch.export.Dim.DYNAMIC)
+    program = torch.export.export(both, (torch.randn(2, 3, 48, 64),), dynamic_shapes=(free,))
+    network.int8, images = False, torch.randn(3, 3, 112, 80)
+    torch.testing.assert_close(program.module()(images), both(images), atol=1e-4, rtol=1e-4)
+
+
+def test_preprocessor_keys_leave_a_timm_model_its_own_preprocessing(saved):
+    spec = Backbone(str(saved["timm-cnn"][0])).spec
+    bare = BackboneSpec(name=spec.name, digest=spec.digest, preprocessor_keys=("image_mean",))
+    assert Backbone.as_recorded(bare).spec == spec
+
+
+def test_preprocessor_keys_leave_out_the_defaults_of_a_family(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "mobilevit"}))
+    assert read_preprocessing(tmp_path) == ((0, 0, 0), (1, 1, 1), True)
+    assert read_preprocessing(tmp_path, ["image_mean", "image_std"]) == preprocessing_of({})
 
 
 @pytest.mark.parametrize("kind", ["vit", "timm-vit"])
@@ -218,8 +240,6 @@ def test_a_size_that_the_model_cannot_take_is_named(tmp_path):
 
 
 def test_our_dinov2_gives_the_features_that_transformers_does(tmp_path, perturb):
-    import transformers
-
     sizes = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4}
     config = transformers.Dinov2Config(**sizes, image_size=70, patch_size=14)
     (theirs := perturb(transformers.Dinov2Model(config), 0.2).eval()).save_pretrained(tmp_path)
@@ -233,7 +253,6 @@ def test_our_dinov2_gives_the_features_that_transformers_does(tmp_path, perturb)
 
 
 def test_a_gated_model_says_how_to_get_access(monkeypatch):
-    import huggingface_hub
     from huggingface_hub.errors import GatedRepoError
 
     def refuse(*_, **__):
@@ -285,14 +304,19 @@ def test_mobilevit_gives_its_own_features(tmp_path):
     assert not torch.allclose(Backbone.as_recorded(stored)(images.flip(1), BOTH)[1], features[1])
 
 
-@pytest.mark.parametrize("kept", [{"name", "digest"}, {*BackboneSpec.model_fields} - {"bgr"}])
+@pytest.mark.parametrize("kept", [{"name", "digest"}, {"name", "digest", "mean", "std"}])
 def test_a_stored_detector_keeps_its_preprocessing(kept, saved, tmp_path):
     folder, images = shutil.copytree(saved["dinov2"][0], tmp_path / "copy"), noise(1, 3, 32, 32)
     before = Backbone(str(folder))
     settings = {"do_normalize": False, "do_flip_channel_order": True}
     settings |= {"image_mean": MEAN, "image_std": STD}
     (folder / "preprocessor_config.json").write_text(json.dumps(settings))
-    stored = Backbone.as_recorded(BackboneSpec(**before.spec.model_dump(include=kept)))
+    record = before.spec.model_dump(include=kept)
+    if "mean" not in kept:
+        assert Backbone.as_recorded(BackboneSpec(**record)).spec.bgr
+        record["preprocessor_keys"] = ["image_mean", "image_std"]
+    stored = Backbone.as_recorded(BackboneSpec(**record))
+    assert type(stored.network) is type(before.network)
     torch.testing.assert_close(stored(images, BOTH), before(images, BOTH), atol=1e-4, rtol=1e-4)
     assert Backbone(str(folder)).spec.std == (1, 1, 1)
 

@@ -2,9 +2,11 @@
 
 import multiprocessing
 import pickle
+import sys
 
 import pytest
 import torch
+import transformers
 
 from nni_nads import Detector, NadsError
 from nni_nads.backbones import engine
@@ -16,7 +18,7 @@ LOOSE = {"atol": 1e-4, "rtol": 1e-4}
 @pytest.fixture
 def blocks(toy_backbone):
     blocks = Backbone(toy_backbone).network.blocks
-    for weights in blocks.buffers():
+    for weights in blocks.parameters():
         weights.normal_(0, 0.3)
     return blocks
 
@@ -29,7 +31,7 @@ def test_float32_gives_what_torch_does_and_runs_no_further(blocks):
     x = torch.randn(3, 50, 16)
     first, _, third = plain(blocks, x)
     torch.testing.assert_close(engine.run_blocks(blocks, x, [0, 2], False), [first, third], **LOOSE)
-    blocks[1].ask = None
+    blocks[1].qkv = None
     torch.testing.assert_close(engine.run_blocks(blocks, x, [0], False), [first], **LOOSE)
 
 
@@ -40,17 +42,28 @@ def test_int8_is_close_and_the_same_in_any_batch(blocks):
     assert torch.equal(engine.run_blocks(blocks, x[2:], [1], True)[0], rough[2:])
 
 
-@pytest.mark.parametrize("home", ["damaged", "unwritable"])
-def test_the_kept_graph_is_only_a_shortcut(home, blocks, tmp_path, monkeypatch):
+def test_int8_weights_have_seven_bits(blocks):
+    _, weights = engine._graph(blocks, [2], True)
+    largest = [weight.abs().amax(0) for weight in weights.values() if weight.dtype == torch.int8]
+    assert len(largest) == 3 * 4 and torch.cat(largest).unique().tolist() == [63]
+
+
+@pytest.mark.parametrize("cache", ["whole", "truncated", "empty", "unwritable"])
+def test_the_cached_graph_only_saves_an_import(cache, blocks, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     x = torch.randn(1, 5, 16)
     expected = engine.run_blocks(blocks, x, [1], False)
-    (kept,) = tmp_path.glob("nni-nads/*")
-    kept.write_bytes(kept.read_bytes().replace(b"Add", b"Sub"))
-    if home == "unwritable":
-        monkeypatch.setenv("XDG_CACHE_HOME", str(kept))
+    (path,) = tmp_path.glob("nni-nads/*")
+    graph = path.read_bytes()
+    if cache == "whole":
+        monkeypatch.setitem(sys.modules, "onnx.parser", None)
+    elif cache == "unwritable":
+        monkeypatch.setenv("XDG_CACHE_HOME", str(path))
+    else:
+        path.write_bytes(graph[: len(graph) // 2] if cache == "truncated" else b"")
     copy = pickle.loads(pickle.dumps(blocks))
     torch.testing.assert_close(engine.run_blocks(copy, x, [1], False), expected, atol=0, rtol=0)
+    assert path.read_bytes() == graph
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
@@ -63,9 +76,11 @@ def test_a_forked_process_can_free_a_backbone(blocks):
     assert child.exitcode == 0
 
 
-def test_int8_is_refused_where_it_would_do_nothing(toy_backbone, tiny):
+def test_int8_is_refused_where_it_would_do_nothing(tmp_path, tiny):
+    config = transformers.ConvNextConfig(hidden_sizes=[4] * 4, depths=[1] * 4)
+    transformers.ConvNextModel(config).save_pretrained(tmp_path)
     with pytest.raises(NadsError, match="int8 is for DINOv2"):
-        Backbone(toy_backbone, precision="int8", by_library=True)
+        Backbone(str(tmp_path), precision="int8")
     with pytest.raises(NadsError, match="int8 is for a backbone"):
         Detector(precision="int8", **tiny).fit("digits:train@0-1")
 
