@@ -168,7 +168,9 @@ def _needs_extra(name: str) -> Iterator[None]:
 def _load(name: str, folder: Path) -> Network:
     try:
         with torch.random.fork_rng(devices=[]):  # building a model draws its initial weights
-            return load_network(folder)
+            network = load_network(folder)
+        network.searched_layers()  # a transformer whose blocks cannot be found fails here
+        return network
     except ImportError:
         raise
     except Exception as error:  # neither library has an error type for a model it cannot load

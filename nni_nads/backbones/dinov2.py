@@ -59,7 +59,7 @@ class Dinov2(VisionTransformer):
         self, weights: Weights, config: Mapping[str, Any], preprocessing: Preprocessing
     ) -> None:
         patch_size, dim, eps = config["patch_size"], config["hidden_size"], config["layer_norm_eps"]
-        super().__init__(preprocessing, patch_size, config["num_hidden_layers"])
+        super().__init__(preprocessing, patch_size)
         self.patch_embed = nn.Conv2d(3, dim, patch_size, patch_size)
         self.patch_embed.load_state_dict(_under("embeddings.patch_embeddings.projection.", weights))
         pos_embed = weights["embeddings.position_embeddings"]
@@ -68,7 +68,7 @@ class Dinov2(VisionTransformer):
         self.register_buffer("pos_embed", pos_embed[:, 1:].mT.unflatten(2, (side, side)))
         self.blocks = nn.ModuleList(
             Block(_under(f"encoder.layer.{k}.", weights), config["num_attention_heads"], eps)
-            for k in range(self.num_blocks)
+            for k in range(config["num_hidden_layers"])
         )
         self.norm = nn.LayerNorm(dim, eps)
         self.norm.load_state_dict(_under("layernorm.", weights))
@@ -80,8 +80,8 @@ class Dinov2(VisionTransformer):
         x = (patches + pos_embed).flatten(2).transpose(1, 2)
         x = torch.cat([self.cls_token.expand(x.shape[0], -1, -1), x], dim=1)
 
-        last = self.num_blocks - 1
-        indices = [layer.block(self.num_blocks) if layer else last for layer in layers]
+        last = len(self.blocks) - 1
+        indices = [layer.block(len(self.blocks)) if layer else last for layer in layers]
         unique = sorted(set(indices))
         tokens = dict(zip(unique, map(self.norm, self._hidden_states(x, unique)), strict=True))
         return [

@@ -28,23 +28,16 @@ _TIMM_VIT_FAMILIES = ("vision_transformer", "deit", "eva")  # those that take an
 class HookedViT(VisionTransformer):
     """A library's vision transformer, whose blocks are read through forward hooks."""
 
-    def __init__(
-        self,
-        model: Any,
-        preprocessing: Preprocessing,
-        patch_size: int,
-        blocks: Any,
-        norm: nn.Module,
-    ) -> None:
-        super().__init__(preprocessing, patch_size, len(blocks))
-        self.model, self.blocks, self.norm = model, blocks, norm
+    def __init__(self, model: Any, preprocessing: Preprocessing, patch_size: int) -> None:
+        super().__init__(preprocessing, patch_size)
+        self.model = model
 
     def forward_features(self, images: Tensor) -> Tensor:
         raise NotImplementedError
 
     def forward(self, images: Tensor, layers: Sequence[Layer | None]) -> list[Tensor]:
         h, w = images.shape[2] // self.stride, images.shape[3] // self.stride
-        wanted = {layer: self.blocks[layer.block(self.num_blocks)] for layer in layers if layer}
+        wanted = {layer: self.blocks[layer.block(len(self.blocks))] for layer in layers if layer}
         features: dict[Layer | None, Tensor] = {}
         stop = None not in layers and not torch.compiler.is_compiling()  # a tracer must not be cut
         with _outputs_of(set(wanted.values()), stop) as outputs:
@@ -84,9 +77,12 @@ class FeaturePyramid(Network):
 
 
 class TimmViT(HookedViT):
-    def __init__(self, model: Any, preprocessing: Preprocessing) -> None:
-        patch_size = model.patch_embed.patch_size[0]
-        super().__init__(model, preprocessing, patch_size, model.blocks, model.norm)
+    @property
+    def blocks(self) -> Sequence[nn.Module]:
+        return self.model.blocks
+
+    def norm(self, tokens: Tensor) -> Tensor:
+        return self.model.norm(tokens)
 
     def forward_features(self, images: Tensor) -> Tensor:
         return self.model.forward_features(images)
@@ -105,15 +101,16 @@ class TimmPyramid(FeaturePyramid):
 
 
 class TransformersViT(HookedViT):
-    def __init__(self, model: Any, preprocessing: Preprocessing) -> None:
-        lists = (module for module in model.modules() if isinstance(module, nn.ModuleList))
-        blocks = next(
-            (found for found in lists if len(found) == model.config.num_hidden_layers), None
-        )
-        if blocks is None:
-            raise NadsError(f"{type(model).__name__} is no plain stack of blocks")
-        norm = getattr(model, "layernorm", nn.Identity())
-        super().__init__(model, preprocessing, model.config.patch_size, blocks, norm)
+    @property
+    def blocks(self) -> Any:
+        depth = self.model.config.num_hidden_layers
+        for module in self.model.modules():
+            if isinstance(module, nn.ModuleList) and len(module) == depth:
+                return module
+        raise NadsError(f"{type(self.model).__name__} is no plain stack of blocks")
+
+    def norm(self, tokens: Tensor) -> Tensor:
+        return getattr(self.model, "layernorm", nn.Identity())(tokens)
 
     def forward_features(self, images: Tensor) -> Tensor:
         options = {}
@@ -172,7 +169,7 @@ def _load_timm(folder: Path) -> Network:
     create: Any = partial(timm.create_model, f"local-dir:{folder}", pretrained=True)
     if timm.models.is_model_in_modules(architecture, _TIMM_VIT_FAMILIES):
         model = create(dynamic_img_size=True)
-        return TimmViT(model, _timm_preprocessing(model))
+        return TimmViT(model, _timm_preprocessing(model), model.patch_embed.patch_size[0])
     # Load it whole first: with `features_only`, timm leaves missing weights random, in silence.
     preprocessing = _timm_preprocessing(create())
     with _quiet_timm():
@@ -199,7 +196,7 @@ def _load_transformers(folder: Path, preprocessing: Preprocessing) -> Network:
     # Swin and MobileViT have patches too, but within stages.
     has = partial(hasattr, model.config)
     if has("patch_size") and has("num_hidden_layers") and not has("depths"):
-        return TransformersViT(model, preprocessing)
+        return TransformersViT(model, preprocessing, model.config.patch_size)
     return TransformersPyramid(model, preprocessing)
 
 

@@ -1,7 +1,7 @@
 """What every backbone's network is: pixels in, features out."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -45,9 +45,12 @@ class Network(nn.Module):
 class VisionTransformer(Network):
     """A plain stack of blocks. None runs past the last that is asked for."""
 
-    def __init__(self, preprocessing: Preprocessing, patch_size: int, num_blocks: int) -> None:
+    blocks: Any
+    norm: Any  # the final LayerNorm, which every feature map passes
+
+    def __init__(self, preprocessing: Preprocessing, patch_size: int) -> None:
         super().__init__(preprocessing)
-        self.stride, self.num_blocks = patch_size, num_blocks
+        self.stride = patch_size
 
     def input_size(self, height: int, width: int) -> tuple[int, int]:
         patch = self.stride
@@ -55,4 +58,4 @@ class VisionTransformer(Network):
 
     def searched_layers(self) -> dict[str, Layer]:
         layers = [Layer(depth, self.stride) for depth in _SEARCHED_DEPTHS]
-        return {f"block{1 + layer.block(self.num_blocks)}": layer for layer in layers}
+        return {f"block{1 + layer.block(len(self.blocks))}": layer for layer in layers}

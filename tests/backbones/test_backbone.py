@@ -104,7 +104,7 @@ def test_grey_images_of_any_size_are_seen_whole(kind, saved):
     assert not torch.equal(backbone(grey, BOTH)[1][..., -1, -1], feature_map[..., -1, -1])
 
 
-@pytest.mark.parametrize("kind", ["dinov2", "timm-cnn"])
+@pytest.mark.parametrize("kind", ["dinov2", "timm-cnn", "timm-vit", "vit"])
 def test_export_with_any_batch_size(kind, saved):
     backbone, images = Backbone(str(saved[kind][0])), noise(5, 3, 45, 32)
     both = torch.nn.Module()
