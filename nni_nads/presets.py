@@ -17,9 +17,9 @@ _MAP = _FEATURES | {"space": "feature-map", "learning_rate": 2e-3}
 # The paper states neither a width nor the unit of WAIC.
 _PAPER = {
     "levels": 4, "depth": 32, "width": 64, "learning_rate": 1e-5, "decay": False,
-    "search_steps": 10_000, "search_batch_size": 4, "arc_learning_rate": 1e-5, "warmup": 0.0,
+    "search_steps": 10_000, "search_batch_size": 4, "arc_learning_rate": 1e-5,
     "estimator": "relaxed", "temperature": 1.5, "final_temperature": 1.5, "entropy_floor": 0.0,
-    "prune_below": 0.0, "search_lambda": 1.0, "search_unit": "bits_per_dim",
+    "search_lambda": 1.0, "search_unit": "bits_per_dim",
     "member_steps": 150_000, "batch_size": 4, "warm_start": False, "weighting": "probability",
     "optimizer": "adam",
 }  # fmt: skip

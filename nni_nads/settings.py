@@ -77,7 +77,6 @@ class Settings(BaseModel):
     levels: Count = about(2, "How often the flow halves the image's sides.")
     depth: Count = about(4, "Coupling steps in each level.")
     width: Count = about(32, "Channels in a cell; the CPU kernel needs a multiple of 16.")
-    shared_cells: bool = about(False, "One set of choices for all steps of a level.")
     extra_operations: tuple[str, ...] = about((), "Installed operations that an edge may choose.")
 
     # The search
@@ -92,15 +91,9 @@ class Settings(BaseModel):
     search_lambda: NonNegative = about(1.0, "The variance's weight in the search's WAIC.")
     search_unit: Unit = about("bits_per_dim", "Of the log-likelihood in the search's WAIC.")
     arc_learning_rate: NonNegative = about(0.03, "Of the architectures' logits.")
-    warmup: Annotated[float, Field(ge=0, le=1)] = about(
-        0.0, "The share of the search in which only the weights learn."
-    )
     entropy_floor: NonNegative = about(0.0, "Nats a choice, below which logits are pushed back.")
     estimator: Literal["relaxed", "hard"] = about(
         "hard", "Hard draws run only their own operations; relaxed ones are the paper's."
-    )
-    prune_below: Annotated[float, Field(ge=0, lt=1)] = about(
-        0.0, "Candidates less likely than this stop being run."
     )
 
     # The members

@@ -90,7 +90,7 @@ def fingerprint(source: Source) -> str:
 
 
 def space_sizes(settings: Settings) -> dict[str, Any]:
-    keys = {"levels", "depth", "width", "shared_cells"}
+    keys = {"levels", "depth", "width"}
     if settings.extra_operations:  # a user's own space need not take them
         keys.add("extra_operations")
     return settings.model_dump(include=keys)

@@ -26,10 +26,8 @@ def _nads(settings: Settings, rounds: int) -> Search:
         variance_weight=settings.search_lambda,
         unit=settings.search_unit,
         arc_learning_rate=settings.arc_learning_rate,
-        warmup=settings.warmup,
         entropy_floor=settings.entropy_floor,
         estimator=settings.estimator,
-        prune_below=settings.prune_below,
         gradient_clip_val=GRADIENT_CLIP,
     )
     return Search(strategy, lambda module: module.sampler.distribution())
@@ -38,7 +36,6 @@ def _nads(settings: Settings, rounds: int) -> Search:
 def _darts(settings: Settings, rounds: int, kind: type[DARTS] = DARTS, **own: Any) -> Search:
     strategy = kind(
         arc_learning_rate=settings.arc_learning_rate,
-        warmup_epochs=round(settings.warmup * rounds),
         gradient_clip_val=GRADIENT_CLIP,
         log_prob_every_n_step=10**9,  # there is no logger; `Rounds` reports them
         **own,
