@@ -27,8 +27,8 @@ BASE = {
     "features": "none", "levels": 2, "depth": 2, "width": 16, "max_items": 2500,
     "members": 3, "member_steps": 300, "batch_size": 16, "learning_rate": 1e-2, "warm_start": True,
     "search_steps": 400, "search_batch_size": 8, "samples": 4, "estimator": "hard",
-    "arc_learning_rate": 0.1, "warmup": 0.0, "temperature": 1.5, "final_temperature": 1.5,
-    "search_lambda": 1.0, "search_unit": "bits_per_dim", "entropy_floor": 0.0, "prune_below": 0.0,
+    "arc_learning_rate": 0.1, "temperature": 1.5, "final_temperature": 1.5,
+    "search_lambda": 1.0, "search_unit": "bits_per_dim", "entropy_floor": 0.0,
 }  # fmt: skip
 # These take about as long as the hard steps above.
 RELAXED = {"estimator": "relaxed", "search_steps": 200}
@@ -39,7 +39,6 @@ SEARCHES: dict[str, dict[str, Any]] = {
     "nads": {},
     "nads rate 0.03": {"arc_learning_rate": 0.03},
     "nads rate 0.3": {"arc_learning_rate": 0.3},
-    "nads warm-up": {"warmup": 0.5},
     "nads floor": {"entropy_floor": 1.0},
     "nads nats": {"search_unit": "nats", "search_lambda": 0.02},
     "nads adam": {"optimizer": "adam", "search_steps": 520},
@@ -48,7 +47,6 @@ SEARCHES: dict[str, dict[str, Any]] = {
     "nads relaxed held-out": RELAXED,
     "darts": BILEVEL,
     **{f"darts rate {r}": BILEVEL | {"arc_learning_rate": r} for r in (3e-4, 3e-3, 0.01, 0.1, 0.3)},
-    "darts warm-up": BILEVEL | {"warmup": 0.5, "arc_learning_rate": 0.1},
     "darts adam": BILEVEL | {"optimizer": "adam", "search_steps": 140},
     "darts gumbel": BILEVEL | {"strategy": "gumbel-darts", "arc_learning_rate": 0.1},
     "darts gumbel annealed": BILEVEL

@@ -111,9 +111,10 @@ def matmul_gflops() -> float:
 
 def memory() -> dict[str, float]:
     def activations(depth: int, recompute: bool) -> float:
-        flow = GlowSpace((3, 32, 32), levels=2, depth=depth, width=64, shared_cells=True)
+        flow = GlowSpace((3, 32, 32), levels=2, depth=depth, width=64)
         names = ["sep_conv_3x3", "skip", "dil_conv_3x3", "avg_pool_3x3", "sep_conv_5x5"]
-        flow = flow.freeze(dict(zip(flow.simplify(), 2 * names, strict=True))).to(hardware.device())
+        architecture = dict(zip(flow.simplify(), 2 * depth * names, strict=True))
+        flow = flow.freeze(architecture).to(hardware.device())
         flow.accelerate(recompute=recompute)
         x = torch.rand(32, *flow.shape, device=hardware.device())
         flow(x).mean().backward()  # the weights' gradients are no activations: let them exist

@@ -107,7 +107,6 @@ class FeatureMapFlow(Flow):
         levels: int = 1,
         depth: int = 4,
         width: int = 32,
-        shared_cells: bool = False,
         extra_operations: Sequence[str] = (),
         choose: Choose,
     ) -> None:
@@ -125,7 +124,7 @@ class FeatureMapFlow(Flow):
                 width,
                 size=1,
                 operations=extended(self.operations, extra_operations),
-                label="level0" if shared_cells else f"level0_step{k}",
+                label=f"level0_step{k}",
                 choose=choose,
             )
             # Each pair of steps changes every channel once.

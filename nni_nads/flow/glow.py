@@ -84,7 +84,7 @@ class Glow(Flow):
     """A density over images of `shape` (channels, height, width), with values in [0, 1].
 
     It has `levels` levels of `depth` steps, whose cells are `width` channels wide. `choose` builds
-    each edge; with `shared_cells`, the steps of a level ask it under the same labels.
+    each edge.
     """
 
     takes = ("image",)
@@ -96,7 +96,6 @@ class Glow(Flow):
         levels: int = 2,
         depth: int = 4,
         width: int = 32,
-        shared_cells: bool = False,
         extra_operations: Sequence[str] = (),
         choose: Choose,
     ) -> None:
@@ -111,8 +110,7 @@ class Glow(Flow):
             )
 
         def network(level: int, step: int, channels: int) -> nn.Module:
-            label = f"level{level}" if shared_cells else f"level{level}_step{step}"
-            return self.coupling_network(channels, width, label, choose)
+            return self.coupling_network(channels, width, f"level{level}_step{step}", choose)
 
         self.logit = Logit()
         self.levels = nn.ModuleList(

@@ -39,22 +39,14 @@ class ArchitectureSampler(nn.Module):
         logits = {label: row[: len(options)] for (label, options), row in rows}
         return ArchitectureDistribution(self.values, logits)
 
-    @torch.no_grad()
-    def prune(self, below: float) -> None:
-        """Rule out, for good, the candidates whose probability has fallen `below` this."""
-        p = self.log_probabilities().exp()
-        self.possible &= p >= p.amax(-1, keepdim=True).clamp_max(below)
-
     def relaxed(self, count: int, temperature: float) -> dict[str, Draws]:
         """Equation 3: `count` independent Gumbel-softmax draws of every choice."""
         log_p = self.log_probabilities()[:, None].expand(-1, count, -1)
         weights = F.gumbel_softmax(log_p, tau=temperature)
-        rows = zip(self.values, weights, self.possible.tolist(), strict=True)
-        draws = {}
-        for label, row, possible in rows:
-            used = [k for k, is_possible in enumerate(possible) if is_possible]
-            draws[label] = Draws(used, row if all(possible) else row[:, used])
-        return draws
+        return {
+            label: Draws(range(len(options)), row[:, : len(options)])
+            for (label, options), row in zip(self.values.items(), weights, strict=True)
+        }
 
     def discrete(
         self, count: int, only: Container[str] | None = None

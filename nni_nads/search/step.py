@@ -1,6 +1,5 @@
 """One step of the search: draw M architectures, and raise WAIC in weights and logits together."""
 
-import logging
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, Literal
@@ -19,11 +18,9 @@ from .host import BaseOneShotLightningModule, LightningModule
 from .likelihood import finite, log_likelihood_of
 from .mixed import MAX_BLENDED, Dial, Draws, MixedChoice, MixedInput, UnblendableError
 from .sampler import ArchitectureSampler, lent, single
-from .schedule import check_schedule, progress_of
+from .schedule import progress_of
 
 Estimator = Literal["relaxed", "hard"]
-
-_logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -39,9 +36,7 @@ class SearchOptions:
     final_temperature: float = Field(gt=0)
     variance_weight: float = Field(ge=0)
     arc_learning_rate: float = Field(ge=0)
-    warmup: float = Field(ge=0, le=1)
     entropy_floor: float = Field(ge=0)
-    prune_below: float = Field(ge=0, lt=1)
     log_prob_every_n_step: int = Field(10, ge=1)
 
 
@@ -54,17 +49,11 @@ class NadsModule(BaseOneShotLightningModule):
         self.sampler = sampler
         self.options = options
         self._batched = options.batched  # None until the first batch decides
-        self._warming_up = False
-
-    def on_train_start(self) -> None:
-        check_schedule(self.trainer, self.options.warmup)
-        super().on_train_start()
 
     def training_step(self, batch: Any, batch_idx: int) -> dict[str, Tensor]:
         options, progress = self.options, progress_of(self.trainer)
         cooling = options.final_temperature / options.temperature
         temperature = options.temperature * cooling**progress
-        self._warming_up = progress < options.warmup
 
         self.sampler.zero_grad()
         draws, log_probs, log_likelihoods = self._draw_and_run(batch, temperature)
@@ -76,8 +65,6 @@ class NadsModule(BaseOneShotLightningModule):
             loss = loss - score_function(log_likelihoods, log_probs, options.variance_weight)
         with lent(draws, self._layers):  # a model that recomputes needs them on the way back too
             self._descend(loss, batch_idx)
-        if options.prune_below:
-            self.sampler.prune(options.prune_below)
 
         if self.loggers and batch_idx % options.log_prob_every_n_step == 0:
             self.log_probs(self._logged_probabilities())
@@ -158,22 +145,15 @@ class NadsModule(BaseOneShotLightningModule):
         with torch.autocast(self.device.type, enabled=False):
             # NNI clips before the scaler of 16-mixed has divided by its scale.
             self.advance_optimization(loss, batch_idx, clip and clip * scale)
-            if self._warming_up:
-                # Lightning counts the step, and the scaler refuses one without any gradient.
-                logits.grad = torch.zeros_like(logits)
-            elif scaler and logits.grad is not None:
+            if scaler and logits.grad is not None:
                 logits.grad *= scaler.get_scale() / scale  # the weights' step may have changed it
             logit_optimizer.step()
-        if self._warming_up:
-            logit_optimizer.optimizer.state.clear()
         self.advance_lr_schedulers(batch_idx)
 
     def configure_architecture_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.Adam(self.sampler.parameters(), self.options.arc_learning_rate)
 
     def on_train_end(self) -> None:
-        if self._warming_up and self.options.warmup < 1:
-            _logger.warning("The search stopped within its warm-up, so p(a) is still uniform.")
         self._settle()
         super().on_train_end()
 

@@ -40,20 +40,17 @@ class NADS(Mutation):
         samples: M, the architectures drawn in each step.
         temperature: Of the Gumbel-softmax, at the start.
         final_temperature: Where geometric annealing ends. None keeps `temperature`.
-        variance_weight: The lambda of WAIC; by default 1.
-        unit: Of the log-likelihood in WAIC: "nats", or by default "bits_per_dim". The dimensions
-            are the evaluator's `dimensions(batch)`, or one if it has no such method.
+        variance_weight: The lambda of WAIC.
+        unit: Of the log-likelihood in WAIC: "bits_per_dim" or "nats". The dimensions are the
+            evaluator's `dimensions(batch)`, or one if it has no such method.
         arc_learning_rate: Adam's rate for the logits.
-        warmup: The share of the search in which only the weights learn.
         entropy_floor: A choice's mean entropy, in nats, below which the logits are pushed back.
         estimator: "relaxed" is the paper's. "hard" runs only the drawn candidates, and moves the
             logits by a score-function gradient. Sizes and depths are always drawn that way.
-        prune_below: Candidates whose probability falls below this stop being run.
         batched: Whether the draws share one pass. By default they do where the space allows it.
         gradient_clip_val: The largest norm of the weights' gradient, in the members too.
         log_prob_every_n_step: How often the trainer's logger is given the probabilities.
-        search_lambda, search_unit: The names that a run's settings have for `variance_weight` and
-            `unit`.
+        mutation_hooks: As for NNI's one-shot strategies: they are tried before NADS's own.
     """
 
     def __init__(
@@ -62,34 +59,26 @@ class NADS(Mutation):
         *,
         temperature: float = 1.5,
         final_temperature: float | None = None,
-        variance_weight: float | None = None,
-        unit: Unit | None = None,
+        variance_weight: float = 1.0,
+        unit: Unit = "bits_per_dim",
         arc_learning_rate: float = 0.03,
-        warmup: float = 0.0,
         entropy_floor: float = 0.0,
         estimator: Estimator = "relaxed",
-        prune_below: float = 0.0,
         batched: bool | None = None,
         gradient_clip_val: float | None = None,
         log_prob_every_n_step: int = 10,
-        search_lambda: float | None = None,
-        search_unit: Unit | None = None,
-        **kwargs: Any,
+        mutation_hooks: list[Any] | None = None,
     ) -> None:
-        super().__init__(**kwargs)
+        super().__init__(mutation_hooks)
         self.options = SearchOptions(
             samples=samples,
             temperature=temperature,
             final_temperature=temperature if final_temperature is None else final_temperature,
-            variance_weight=_either(
-                1.0, variance_weight=variance_weight, search_lambda=search_lambda
-            ),
-            unit=_either("bits_per_dim", unit=unit, search_unit=search_unit),
+            variance_weight=variance_weight,
+            unit=unit,
             arc_learning_rate=arc_learning_rate,
-            warmup=warmup,
             entropy_floor=entropy_floor,
             estimator=estimator,
-            prune_below=prune_below,
             batched=batched,
             gradient_clip_val=gradient_clip_val,
             log_prob_every_n_step=log_prob_every_n_step,
@@ -190,10 +179,3 @@ class NADS(Mutation):
 
 def _are_equal(a: torch.nn.Module, b: torch.nn.Module) -> bool:
     return repr(a) == repr(b) and all(map(torch.equal, a.parameters(), b.parameters()))
-
-
-def _either(default: Any, **spellings: Any) -> Any:
-    given = [value for value in spellings.values() if value is not None]
-    if len(given) > 1:
-        raise NadsError(f"{' and '.join(spellings)} are the same argument. Give one of them.")
-    return given[0] if given else default

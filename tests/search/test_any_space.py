@@ -210,13 +210,13 @@ def test_it_finds_the_kernel_and_the_depth_that_the_labels_need(search):
 
     x = torch.randn(256, 1, 7)
     evaluator = classification(x, (x[:, 0, 6] > x[:, 0, 0]).long(), 80, 0.1, batch_size=64)
-    strategy = NADS(arc_learning_rate=0.1, warmup=0.25)
+    strategy = NADS(arc_learning_rate=0.1)
     assert search(Stack(layers), evaluator, strategy) == {"size": 7, "depth": 0}
     assert strategy.distribution.log_prob({"size": 7, "depth": 0}).exp() > 0.7
 
 
 def test_it_finds_the_tied_width_and_still_blends_the_rest(search):
-    x, strategy = torch.randn(512, 8), NADS(arc_learning_rate=0.1, warmup=0.3)
+    x, strategy = torch.randn(512, 8), NADS(arc_learning_rate=0.1)
     evaluator = classification(x, (x[:, 0] * x[:, 1] > 0).long(), 80, 0.05, batch_size=128)
     assert search(Stack(tied), evaluator, strategy)["hidden"] == 1  # one unit cannot learn XOR
     assert strategy.oneshot_module._whole == {"hidden"}

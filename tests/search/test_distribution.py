@@ -51,15 +51,6 @@ def test_both_kinds_of_draws_follow_it_too(sampler):
     assert_frequencies(sampler.discrete(8000)[0]["b"].hard, P["b"])
 
 
-def test_pruning_keeps_the_rest_in_proportion(sampler):
-    sampler.prune(0.15)
-    assert sampler.relaxed(2, 1.0)["a"].candidates == [0, 1]
-    expected = {"x": 7 / 9, "y": 2 / 9, "z": 0}
-    assert sampler.distribution().probabilities["a"] == pytest.approx(expected)
-    sampler.prune(0.99)
-    assert sampler.distribution().entropy() == 0
-
-
 def test_waic_is_the_weighted_mean_less_the_weighted_variance():
     values, weights = torch.tensor([[1.0], [3.0]]), torch.tensor([0.25, 0.75])
     assert waic(values, 2).item() == 2 - 2 * 1

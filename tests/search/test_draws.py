@@ -36,16 +36,11 @@ def run(search, x, draw, plain=False):
         return values, *torch.autograd.grad(loss, list(search.parameters()), materialize_grads=True)
 
 
-def pruned(sampler):
-    sampler.prune(0.111)
-    return sampler.relaxed(3, 1.0)
-
-
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     "draw",
-    [lambda s: s.relaxed(3, 1.5), lambda s: s.discrete(3)[0], pruned],
-    ids=["relaxed", "hard", "pruned"],
+    [lambda s: s.relaxed(3, 1.5), lambda s: s.discrete(3)[0]],
+    ids=["relaxed", "hard"],
 )
 @pytest.mark.parametrize(("kernel", "recompute"), [(0, 0), (1, 0), (0, 1), (1, 1)])
 def test_batched_draws_equal_separate_plain_passes(search, draw, kernel, recompute, device):

@@ -169,7 +169,8 @@ def test_a_draw_without_weights_is_a_member_too(search):
 def test_members_that_cannot_disagree_are_warned_of(search, caplog):
     loader = DataLoader(2 + torch.randn(32, 1), batch_size=32)
     evaluator = Lightning(DensityEstimation(), Trainer(max_epochs=1, **QUIET), loader, loader)
-    search(Gaussian(), evaluator, strategy := NADS(2, prune_below=0.9))
+    search(Gaussian(), evaluator, strategy := NADS(2))
+    strategy._sampler.logits.data[0, 0] = 100  # every draw is then the same
     strategy.ensemble(2, warm_start=False)
     assert "never disagree" not in caplog.text
     assert not strategy.ensemble(2).predict(loader).uncertainty.any()

@@ -1,3 +1,4 @@
+import pytest
 import torch
 from nni.nas.nn.pytorch import LayerChoice
 from nni.nas.space import model_context
@@ -15,8 +16,9 @@ def test_every_edge_is_a_choice_of_nine():
     assert {len(choice) for choice in choices} == {9}
 
 
-def test_shared_cells_have_one_set_of_choices_a_level():
-    assert len(GlowSpace(SHAPE, **SIZES, shared_cells=True).simplify()) == 2 * 5
+def test_an_unknown_size_is_refused():
+    with pytest.raises(TypeError, match="shared_cells"):
+        GlowSpace(SHAPE, **SIZES, shared_cells=True)
 
 
 def test_freeze_model_context_and_plain_torch_build_the_same_flow(perturb):

@@ -64,16 +64,13 @@ def test_the_variance_term_favours_agreement(search):
     assert entropy(0) > 0.6 > 0.3 > entropy(1)
 
 
-def test_warm_up_and_entropy_floor_hold_the_logits_back(search):
-    x = 1 + torch.randn(160, 4)
-    frozen, floored = (
-        NADS(warmup=1, arc_learning_rate=0.1),
-        NADS(entropy_floor=1.2, temperature=0.3),
-    )
-    search(Shifts(), density(x, 2), frozen)
-    search(Shifts(), density(x, 10), floored)
-    assert frozen.distribution.entropy() > 1.37
-    assert floored.distribution.entropy() > 1.0
+def test_the_entropy_floor_holds_the_logits_back(search):
+    def entropy(floor):
+        strategy = NADS(entropy_floor=floor, temperature=0.3, arc_learning_rate=0.1)
+        search(Shifts(), density(1 + torch.randn(160, 4), 6), strategy)
+        return strategy.distribution.entropy()
+
+    assert entropy(1.2) > 1.0 > 0.7 > entropy(0)
 
 
 @pytest.mark.parametrize("strategy", [NADS, DARTS])

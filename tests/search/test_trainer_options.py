@@ -2,7 +2,6 @@
 
 import inspect
 import itertools
-import math
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -17,8 +16,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch import nn
 from torch.utils.data import IterableDataset
 
-from nni_nads import NADS, DensityEstimation, NadsError
-from nni_nads.settings import Settings
+from nni_nads import NADS, DensityEstimation
 from search_spaces.glow import GlowSpace
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -68,7 +66,7 @@ def test_mixed_precision_takes_the_steps_of_float32(search, optimizer):
             )
         )
         module = DensityEstimation(0.05, optimizer=optimizer)
-        strategy = NADS(warmup=0.3, gradient_clip_val=0.1)
+        strategy = NADS(gradient_clip_val=0.1)
         search(
             Residuals(),
             density(curve(), module, max_epochs=3, callbacks=[watch], **options),
@@ -92,20 +90,29 @@ def test_a_flow_and_its_members_learn_in_bfloat16(search, optimizer):
     assert strategy.ensemble(1).predict(x).log_likelihood.mean() > space(x).mean() > before
 
 
-def test_max_time_ends_the_warm_up_and_cools(search, monkeypatch):
-    seconds, history = [0], []
-    monkeypatch.setattr(timer, "time", SimpleNamespace(monotonic=lambda: seconds[0]))
+def temperatures(search, data, after_step=lambda: None, **limits):
+    seen = []
 
-    def tick(trainer, module, outputs, *_):
-        seconds[0] += 1
-        history.append((outputs["temperature"].item(), bool(module.sampler.logits.any())))
+    def note(trainer, module, outputs, *_):
+        seen.append(outputs["temperature"].item())
+        after_step()
 
-    clock = LambdaCallback(on_train_batch_end=tick)
-    strategy = NADS(warmup=0.5, temperature=1.0, final_temperature=0.1)
-    search(Residuals(), density(curve(), max_time={"seconds": 10}, callbacks=[clock]), strategy)
-    temperatures, moved = zip(*history, strict=True)
-    assert temperatures == pytest.approx([0.1 ** (t / 10) for t in range(10)])
-    assert moved == (False,) * 5 + (True,) * 5
+    evaluator = density(data, callbacks=[LambdaCallback(on_train_batch_end=note)], **limits)
+    search(Residuals(), evaluator, NADS(temperature=1.0, final_temperature=0.1))
+    return seen
+
+
+def test_the_temperature_falls_with_max_time(search, monkeypatch):
+    steps = []
+    monkeypatch.setattr(timer, "time", SimpleNamespace(monotonic=lambda: len(steps)))
+    seen = temperatures(search, curve(), lambda: steps.append(1), max_time={"seconds": 10})
+    assert seen == pytest.approx([0.1 ** (t / 10) for t in range(10)])
+
+
+def test_the_temperature_falls_with_the_nearer_of_steps_and_epochs(search):
+    expected = pytest.approx([0.1 ** (t / 3) for t in range(4)])
+    assert temperatures(search, curve(), max_steps=8, max_epochs=9) == expected
+    assert temperatures(search, curve(), max_steps=80, max_epochs=1) == expected
 
 
 class Stream(IterableDataset):
@@ -113,17 +120,8 @@ class Stream(IterableDataset):
         return iter(curve())
 
 
-def test_a_warm_up_ends_by_epochs_or_is_refused_or_warned_of(search, caplog):
-    search(Residuals(), density(Stream(), max_epochs=2), strategy := NADS(warmup=0.5))
-    assert strategy.distribution.entropy() < math.log(6) - 1e-4
-    for data, epochs in [(Stream(), 1), (curve(), -1)]:
-        with pytest.raises(NadsError, match="max_steps"):
-            search(Residuals(), density(data, max_epochs=epochs), NADS(warmup=0.5))
-    stop = LambdaCallback(
-        on_train_epoch_end=lambda trainer, _: setattr(trainer, "should_stop", True)
-    )
-    search(Residuals(), density(curve(), max_epochs=9, callbacks=[stop]), NADS(warmup=0.5))
-    assert "within its warm-up" in caplog.text
+def test_the_temperature_falls_by_epochs_if_the_loader_has_no_length(search):
+    assert temperatures(search, Stream(), max_epochs=2) == pytest.approx([1] * 4 + [0.1**0.5] * 4)
 
 
 def test_tensorboard_gets_the_probabilities_under_the_names_that_darts_uses(search, tmp_path):
@@ -140,13 +138,12 @@ def test_tensorboard_gets_the_probabilities_under_the_names_that_darts_uses(sear
         )
 
 
-def test_arguments_go_by_the_settings_names_and_are_all_documented():
-    given = NADS(search_lambda=0, search_unit="nats").options
-    assert given == NADS(variance_weight=0, unit="nats").options != NADS().options
-    with pytest.raises(NadsError, match="variance_weight and search_lambda"):
-        NADS(variance_weight=1, search_lambda=2)
-    arguments = inspect.signature(NADS).parameters.keys() - {"kwargs"}
-    names = list(Settings.model_fields)
-    assert set(names[names.index("samples") : names.index("members")]) <= arguments
+@pytest.mark.parametrize("name", ["search_lambda", "search_unit", "warmup", "prune_below"])
+def test_an_unknown_argument_is_refused(name):
+    with pytest.raises(TypeError, match=f"NADS.*unexpected keyword argument '{name}'"):
+        NADS(**{name: 0})
+
+
+def test_every_argument_is_documented():
     manual = (Path(__file__).parents[2] / "docs/own-space.md").read_text()
-    assert [name for name in arguments if f"`{name}`" not in manual] == []
+    assert [name for name in inspect.signature(NADS).parameters if f"`{name}`" not in manual] == []
