@@ -8,7 +8,7 @@ from timing import Work, fastest, peak_megabytes, race, seconds
 
 from nni_nads import NADS, DensityEstimation, hardware
 from nni_nads.search.host import DARTS, GumbelDARTS
-from nni_nads.search.sampler import lent
+from nni_nads.search.sampler import using_draws
 from nni_nads.settings import Settings
 from nni_nads.waic import waic
 from search_spaces.glow import GlowSpace
@@ -37,7 +37,7 @@ def our_step(x: torch.Tensor, sizes: dict[str, int], hard: bool = False, **paths
 
     def step() -> None:
         draws = sampler.discrete(QUICK.samples)[0] if hard else sampler.relaxed(QUICK.samples, 1.5)
-        with lent(draws, module._layers):
+        with using_draws(draws, module._layers):
             descend(optimizer, waic(module.log_likelihoods(x, draws) / x[0].numel()))
 
     return step

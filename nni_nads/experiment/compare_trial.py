@@ -1,7 +1,5 @@
 """`python -m nni_nads.experiment.compare_trial`: run the task that `CompareTuner` names."""
 
-import logging
-import sys
 from pathlib import Path
 
 import nni
@@ -9,16 +7,19 @@ import nni
 from ..comparison.grid import Comparison
 from ..imports import lasting_imports
 from .compare_tuner import TABLE, failure_file
-from .reporting import leaving_cause, link_tensorboard, own_parameters, report_progress, share_cores
+from .reporting import (
+    link_tensorboard,
+    recording_failure,
+    report_progress,
+    share_cores,
+    start_trial,
+)
 
 
 def main() -> None:
-    parameters = own_parameters()
-    if not parameters:
-        sys.exit("This is the trial command of CompareTuner. Without nnictl, use `nads compare`.")
-    logging.basicConfig(format="%(message)s")
+    parameters = start_trial("CompareTuner", "nads compare")
     folder, task = Path(parameters["folder"]), parameters["task"]
-    with leaving_cause(failure_file(folder, task)):
+    with recording_failure(failure_file(folder, task)):
         comparison = Comparison.open(folder)
         link_tensorboard(folder)  # every run, so that their curves overlay
         if task == TABLE:

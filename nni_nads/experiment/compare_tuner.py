@@ -21,7 +21,7 @@ class CompareTuner(StagingTuner):
 
     def start(self, base: Path) -> None:
         self.comparison = Comparison.parse({"out": "runs/compare"} | self.arguments, base)
-        self.held.enter_context(self.comparison.claimed())
+        self.locks.enter_context(self.comparison.claimed())
         self.open = [e for e in self.comparison.entries if not self.comparison.is_done(e)]
 
     def ready(self, succeeded: set[str]) -> list[str]:
@@ -35,5 +35,5 @@ class CompareTuner(StagingTuner):
     def failure(self, task: str) -> Path:
         return failure_file(self.comparison.folder, task)
 
-    def farewell(self) -> str:
+    def final_message(self) -> str:
         return f"The table is in {self.comparison.folder / 'results.md'}."

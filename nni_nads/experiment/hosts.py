@@ -1,7 +1,7 @@
 """Noticing for NNI's remote service that a host is gone.
 
 NNI itself notices only when TCP gives up, after a quarter of an hour. Until then it hands that host
-trials, and waits for an answer for ever.
+trials, and waits for a reply for ever.
 """
 
 import logging
@@ -13,7 +13,7 @@ from .manager import Manager
 
 log = logging.getLogger("nni.nads")
 
-_PAUSE, _GRACE = 15, 20  # seconds between checks, and for which a host may be silent
+_INTERVAL, _GRACE = 15, 20  # seconds between checks, and for which a host may be unreachable
 _RECONNECTING = 35  # NNI allows a dropped connection 30 s
 
 
@@ -24,18 +24,18 @@ class Hosts:
         # By the numbers that NNI gives their workers.
         self.alive = {k: (own["host"], own.get("port", 22)) for k, own in enumerate(machines, 1)}
 
-    def watch(self) -> None:
-        if time.monotonic() - self.checked > _PAUSE:
-            self.settle()
+    def check_if_due(self) -> None:
+        if time.monotonic() - self.checked > _INTERVAL:
+            self.check_now()
 
-    def settle(self) -> None:
-        """Return once every host answers, or has been given up by NNI too."""
+    def check_now(self) -> None:
+        """Return once every host is reachable, or has been given up by NNI too."""
         start = time.monotonic()
-        while silent := [k for k, address in self.alive.items() if not _answers(address)]:
+        while unreachable := [k for k, address in self.alive.items() if not _is_reachable(address)]:
             if time.monotonic() - start < _GRACE:
                 time.sleep(1)
                 continue
-            for worker in silent:
+            for worker in unreachable:
                 log.warning(f"The host {self.alive.pop(worker)[0]} is lost.")
                 self.lost += 1
                 self.manager.drop_connection(worker)
@@ -46,7 +46,7 @@ class Hosts:
         self.checked = time.monotonic()
 
 
-def _answers(address: tuple[str, int]) -> bool:
+def _is_reachable(address: tuple[str, int]) -> bool:
     try:
         socket.create_connection(address, timeout=5).close()
     except OSError:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,14 +19,17 @@ from ..web_ui import local_output, show_in_tensorboard
 from .manager import Manager, unescaped
 
 
-def own_parameters() -> dict[str, Any]:
-    """The parameters that this trial is filed under. Empty outside an experiment.
+def start_trial(tuner: str, command: str) -> dict[str, Any]:
+    """The parameters that this trial is filed under. Outside an experiment it exits.
 
     NNI hands parameters out in the order in which trials ask, so two that start together may get
     each other's, and the tuner would then take the end of one task for the end of the other.
     """
-    handed = unescaped(nni.get_next_parameter() or {})
-    return Manager(handed["manager"]).parameters_of(nni.get_trial_id()) if handed else {}
+    if not (handed := unescaped(nni.get_next_parameter() or {})):
+        sys.exit(f"This is the trial command of {tuner}. Without nnictl, use `{command}`.")
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("nni_nads").setLevel(logging.INFO)
+    return Manager(handed["manager"]).parameters_of(nni.get_trial_id())
 
 
 def share_cores(peers: int) -> None:
@@ -48,9 +52,8 @@ def link_tensorboard(events: Path) -> None:
 
 
 @contextmanager
-def leaving_cause(path: Path) -> Iterator[None]:
+def recording_failure(path: Path) -> Iterator[None]:
     """NNI tells the tuner only that a trial failed, so the cause travels through `path`."""
-    logging.getLogger("nni_nads").setLevel(logging.INFO)
     path.unlink(missing_ok=True)
     try:
         yield

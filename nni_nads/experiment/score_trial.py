@@ -1,9 +1,7 @@
 """`python -m nni_nads.experiment.score_trial`: run the task that `ScoreTuner` names."""
 
 import json
-import logging
 import shutil
-import sys
 
 import nni
 
@@ -13,7 +11,7 @@ from ..files import read_json, write_json
 from ..serving.outputs import check_file
 from ..serving.scoring import Request, score
 from ..serving.shards import Shard, join_csv
-from .reporting import leaving_cause, own_parameters, share_cores
+from .reporting import recording_failure, share_cores, start_trial
 from .score_tuner import JOIN, Scoring
 
 
@@ -41,12 +39,9 @@ def join(scoring: Scoring) -> dict[str, int]:
 
 
 def main() -> None:
-    parameters = own_parameters()
-    if not parameters:
-        sys.exit("This is the trial command of ScoreTuner. Without nnictl, use `nads score`.")
-    logging.basicConfig(format="%(message)s")
+    parameters = start_trial("ScoreTuner", "nads score")
     scoring, task = Scoring(**json.loads(parameters["scoring"])), parameters["task"]
-    with leaving_cause(scoring.file(task, ".error")):
+    with recording_failure(scoring.file(task, ".error")):
         share_cores(parameters["peers"])
         nni.report_final_result(join(scoring) if task == JOIN else score_shard(scoring, task))
 

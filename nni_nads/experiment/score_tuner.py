@@ -62,7 +62,7 @@ class ScoreTuner(StagingTuner):
     def start(self, base: Path) -> None:
         self.scoring = Scoring.parse(self.arguments, base)
         check_file(self.scoring.out, self.scoring.run)
-        self.held.enter_context(locked(self.scoring.folder, "run"))
+        self.locks.enter_context(locked(self.scoring.folder, "run"))
 
     def ready(self, succeeded: set[str]) -> list[str]:
         # After a restart every shard runs again: its journal says which rows still hold.
@@ -76,5 +76,5 @@ class ScoreTuner(StagingTuner):
     def failure(self, task: str) -> Path:
         return self.scoring.file(task, ".error")
 
-    def farewell(self) -> str:
+    def final_message(self) -> str:
         return f"The scores are in {self.scoring.out}."

@@ -1,22 +1,22 @@
 """`python -m nni_nads.experiment.trial`: run the stage that `NadsTuner` names."""
 
-import logging
-import sys
-
 import nni
 
 from ..imports import lasting_imports
 from ..pipeline.run import Run
-from .reporting import leaving_cause, link_tensorboard, own_parameters, report_progress, share_cores
+from .reporting import (
+    link_tensorboard,
+    recording_failure,
+    report_progress,
+    share_cores,
+    start_trial,
+)
 
 
 def main() -> None:
-    parameters = own_parameters()
-    if not parameters:
-        sys.exit("This is the trial command of NadsTuner. Without nnictl, use `nads fit`.")
-    logging.basicConfig(format="%(message)s")
+    parameters = start_trial("NadsTuner", "nads fit")
     run, stage = Run.open(parameters["run"]), parameters["task"]
-    with leaving_cause(run.failure(stage)):
+    with recording_failure(run.failure(stage)):
         with lasting_imports():
             from ..pipeline.stages import run_stage
 

@@ -35,7 +35,7 @@ class StagingTuner(MsgDispatcherBase):
         # NNI would show an error raised here only as "did not connect", so checking waits.
         super().__init__()
         self.arguments = arguments
-        self.held = ExitStack()  # until the experiment ends
+        self.locks = ExitStack()  # until the experiment ends
         self._lock = threading.Lock()  # the ends of trials arrive on a second thread
         self._ids = itertools.count()
         self._running: dict[int, str] = {}
@@ -58,11 +58,11 @@ class StagingTuner(MsgDispatcherBase):
         """Where the task's trial leaves the cause of its failure."""
         raise NotImplementedError
 
-    def farewell(self) -> str:
+    def final_message(self) -> str:
         raise NotImplementedError
 
     def run(self) -> None:
-        with self.held:  # after a stop too: locks cannot be released once Python shuts down
+        with self.locks:  # after a stop too: locks cannot be released once Python shuts down
             super().run()
 
     def process_command(self, command: CommandType, data: Any) -> None:
@@ -72,7 +72,7 @@ class StagingTuner(MsgDispatcherBase):
                     super().process_command(command, data)
             except Exception as error:  # left to NNI, it would hang the experiment
                 self._ended = True
-                self.held.close()
+                self.locks.close()
                 log.error(error, exc_info=not isinstance(error, NadsError))
                 self.report_error(str(error))  # nnictl prints it
 
@@ -113,7 +113,7 @@ class StagingTuner(MsgDispatcherBase):
     def handle_ping(self, data: Any) -> None:
         """The manager sends one every few seconds."""
         if self._running:
-            self._hosts.watch()
+            self._hosts.check_if_due()
 
     def handle_report_metric_data(self, data: Any) -> None:
         """Results travel through files; the metrics are for the web UI."""
@@ -132,7 +132,7 @@ class StagingTuner(MsgDispatcherBase):
         if self._hosts.alive:
             waiting = waiting[: max(0, self.manager.concurrency() - len(self._running))]
         if waiting:
-            self._hosts.settle()
+            self._hosts.check_now()
         for task in waiting:
             self._running[number := next(self._ids)] = task
             common = {"task": task, "manager": self.manager.url_for_trials}
@@ -145,10 +145,10 @@ class StagingTuner(MsgDispatcherBase):
             self.send(CommandType.NewTrialJob, nni.dump(trial))
         if not ready and not self._running:
             self._ended = True
-            log.info(self.farewell())
+            log.info(self.final_message())
             with suppress(OSError):  # the terminal that started nnictl may be gone
-                print(self.farewell(), flush=True)
-            self.held.close()
+                print(self.final_message(), flush=True)
+            self.locks.close()
             self.manager.limit_trials(self.manager.trial_count())
 
     def _cause(self, task: str, event: str) -> str:
@@ -168,7 +168,7 @@ class NadsTuner(StagingTuner):
         if settings.data is None:
             raise NadsError("Name the normal images with the setting `data`.")
         self.nads = Run(settings)
-        self.held.enter_context(self.nads.claimed())
+        self.locks.enter_context(self.nads.claimed())
         log.info(f"The run folder is {self.nads.folder}.")
 
     def ready(self, succeeded: set[str]) -> list[str]:
@@ -185,5 +185,5 @@ class NadsTuner(StagingTuner):
     def failure(self, task: str) -> Path:
         return self.nads.failure(task)
 
-    def farewell(self) -> str:
+    def final_message(self) -> str:
         return f"The detector is in {self.nads.detector}, its metrics in {self.nads.metrics_file}."

@@ -1,8 +1,11 @@
 """ProBO: Bayesian optimisation with any probabilistic model (Neiswanger et al., 2019)."""
 
+# The imports below are for type checkers; `load` makes the real ones.
+# ruff: noqa: F401
+
 from typing import TYPE_CHECKING, Any
 
-from .catalog import load
+from .catalog import MODULES, load
 
 if TYPE_CHECKING:
     from .models.basin import Basin
@@ -21,27 +24,7 @@ if TYPE_CHECKING:
     from .strategy import ProBOStrategy
     from .tuner import ProBOTuner
 
-__all__ = [
-    "Basin",
-    "Data",
-    "Denoising",
-    "Ensemble",
-    "GaussianProcess",
-    "Model",
-    "NumPyroModel",
-    "Optimizer",
-    "Parametric",
-    "Points",
-    "Posterior",
-    "ProBOStrategy",
-    "ProBOTuner",
-    "PyroModel",
-    "Result",
-    "ScalarModel",
-    "Switching",
-    "Warp",
-    "minimize",
-]
+__all__ = list(MODULES)
 
 
 def __getattr__(name: str) -> Any:

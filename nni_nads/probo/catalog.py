@@ -17,7 +17,7 @@ MODELS = {
     "ensemble": "Ensemble",
 }
 
-_HOMES = {
+MODULES = {
     "Basin": ".models.basin",
     "Data": ".protocol",
     "Denoising": ".models.denoising",
@@ -50,7 +50,7 @@ _INSTALLED_BY = {
 def load(name: str) -> Any:
     """The public object called `name`, or an error that says what to install for it."""
     try:
-        return getattr(import_module(_HOMES[name], __package__), name)
+        return getattr(import_module(MODULES[name], __package__), name)
     except ModuleNotFoundError as error:
         missing = (error.name or "").partition(".")[0]
         if missing not in _INSTALLED_BY:

@@ -17,23 +17,23 @@ from threadpoolctl import ThreadpoolController
 
 from ..errors import NadsError
 from .acquisitions import ACQUISITIONS
-from .answer import best_row
+from .best_point import best_row
 from .catalog import build_model
 from .evolution import rank_candidates
+from .monte_carlo import MCAcquisition, draw
 from .observations import Observation, observe
-from .protocol import Data, Model, Posterior, expects_no_garbage, moments, split_seed
-from .query import Query, draw
+from .protocol import Data, Model, Posterior, has_normal_noise, moments, split_seed
 from .space import Parameters, Points, Space
 
 _logger = logging.getLogger(__name__)
 
 _SIGNS = {"minimize": 1.0, "maximize": -1.0}
-_BELIEF_DRAWS = 256
+_MOMENT_DRAWS = 256
 _STARTS = 4  # observed points to search around
 _RANDOM_TRIES = 2**14  # a space in which this many find nothing new counts as exhausted
 
-Pin = Callable[[np.ndarray], Points]
-"""Moves positions into the context of a query."""
+FixContext = Callable[[np.ndarray], Points]
+"""Sets the parameters of a context in each row of positions."""
 
 
 @dataclass(frozen=True)
@@ -87,13 +87,13 @@ class Optimizer:
         self._acquisition = _look_up("acquisition", acquisition, ACQUISITIONS)
         self._sign = _look_up("optimize_mode", optimize_mode, _SIGNS)
         default_initial = min(2 * len(self._space.axes) + 2, 10)
-        self._initial = _whole("initial", default_initial if initial is None else initial, least=1)
+        self._initial = _count("initial", default_initial if initial is None else initial, least=1)
         counts = fidelities if isinstance(fidelities, Sequence) else [fidelities]
-        self._fidelities = [_whole("fidelities", count, least=1) for count in counts]
+        self._fidelities = [_count("fidelities", count, least=1) for count in counts]
         if not counts or any(low >= high for low, high in pairwise(self._fidelities)):
             raise NadsError(f"fidelities must rise, like [32, 1024], not {fidelities!r}.")
         entropy = np.random.SeedSequence().entropy if seed is None else seed
-        self._seed = _whole("seed", entropy, least=0)
+        self._seed = _count("seed", entropy, least=0)
         self._feasible = feasible or (lambda parameters: True)
         self._model = build_model(model)
         for name in getattr(self._model, "reads", ()):  # a misspelt name should cost no trials
@@ -102,11 +102,11 @@ class Optimizer:
         # The matrices are small, and NumPy's idle threads would fight torch's for the cores.
         self._one_blas_thread = partial(ThreadpoolController().limit, limits=1, user_api="blas")
 
-        self._board = None
+        self._plots = None
         if log_dir is not None:
-            from .board import Board  # TensorBoard and matplotlib take seconds to import
+            from .plots import TensorBoardPlots  # TensorBoard and matplotlib take seconds to import
 
-            self._board = Board(Path(log_dir), self._space, self._sign)
+            self._plots = TensorBoardPlots(Path(log_dir), self._space, self._sign)
 
         self.observations: list[Observation] = []
         self.pending: list[Parameters] = []
@@ -120,17 +120,17 @@ class Optimizer:
             context: Parameters that are given rather than chosen, such as the task.
         """
         data, pending = self._data(), self._space.encode(self.pending)
-        pin = self._pinner(context)
+        fix_context = self._context_fixer(context)
         ranked: Any = ()
         if len(data.y) >= self._initial and not np.isnan(data.y).all():
             try:
                 with self._one_blas_thread():
-                    ranked = self._rank(data, pending, pin)
+                    ranked = self._rank(data, pending, fix_context)
             except Exception:  # a model may fail in any way, and trials cost more than it does
                 _logger.warning("The model failed, so this point is a random one.", exc_info=True)
 
         seen = _keys(data.x, pending)
-        for source in (ranked, self._sobol(pin)):
+        for source in (ranked, self._sobol(fix_context)):
             for u in source:
                 if _key(u) not in seen and self._feasible(parameters := self._space.decode(u)):
                     self.pending.append(deepcopy(parameters))
@@ -149,30 +149,30 @@ class Optimizer:
         self.observations.append(observe(deepcopy(parameters), metric))
         if parameters in self.pending:
             self.pending.remove(parameters)
-        if self._board:
-            self._board.add_results(self.observations)
+        if self._plots:
+            self._plots.add_results(self.observations)
 
     def result(self, context: Parameters | None = None) -> Result:
         """The best of the points evaluated, in `context` if one is given."""
         data = self._data()
-        in_context = self._pinner(context)(data.x.positions).positions
+        in_context = self._context_fixer(context)(data.x.positions).positions
         eligible = np.isclose(in_context, data.x.positions).all(axis=1) & ~np.isnan(data.y)
         if not eligible.any():
             raise NadsError("There is no result yet: no evaluation has given a value.")
         try:
             seed = self._step_seed()
             with self._one_blas_thread():
-                mean, variance = _belief(self._model.inf(data, seed), data.x, seed)
+                mean, variance = _posterior_moments(self._model.inf(data, seed), data.x, seed)
         except Exception:
             _logger.warning("The model failed, so the result is the best seen.", exc_info=True)
             mean, variance = data.y, np.zeros_like(data.y)
 
-        best = best_row(data.y, mean, variance, eligible, expects_no_garbage(self._model))
+        best = best_row(data.y, mean, variance, eligible, has_normal_noise(self._model))
         chosen = self.observations[best]
         estimate = float(self._sign * mean[best])
         return Result(deepcopy(chosen.parameters), chosen.value, estimate, list(self.observations))
 
-    def _replay(self, observations: list[Observation], pending: list[Parameters]) -> list[str]:
+    def _set_history(self, observations: list[Observation], pending: list[Parameters]) -> list[str]:
         """Replace the history, for a host that keeps its own. Returns why trials were left out."""
         reasons = []
 
@@ -187,50 +187,50 @@ class Optimizer:
         known = len(self.observations)
         self.observations = [seen for seen in observations if is_inside(seen.parameters)]
         self.pending = list(filter(is_inside, pending))
-        if self._board and len(self.observations) > known:
-            self._board.add_results(self.observations)
+        if self._plots and len(self.observations) > known:
+            self._plots.add_results(self.observations)
         return reasons
 
-    def _rank(self, data: Data, pending: Points, pin: Pin) -> np.ndarray:
-        inf_seed, belief_seed, query_seed, search_seed = split_seed(self._step_seed(), 4)
+    def _rank(self, data: Data, pending: Points, fix_context: FixContext) -> np.ndarray:
+        inf_seed, moment_seed, draw_seed, search_seed = split_seed(self._step_seed(), 4)
         posterior = self._model.inf(data, inf_seed)
 
-        # The incumbent is the model's, since the best value seen may be noise or garbage.
-        known = pin(data.x.positions[~np.isnan(data.y)])
-        mean, _ = _belief(posterior, known, belief_seed)
+        # The incumbent is the model's, since the best value seen may be noise or an outlier.
+        known = fix_context(data.x.positions[~np.isnan(data.y)])
+        mean, _ = _posterior_moments(posterior, known, moment_seed)
         starts = known.positions[np.argsort(mean)[:_STARTS]]
 
-        query = Query(
+        acquisition = MCAcquisition(
             posterior,
             self._acquisition,
             self._fidelities,
             incumbent=np.nanmin(mean),
             failure=np.nanmax(mean),
             pending=pending,
-            seed=query_seed,
+            seed=draw_seed,
         )
         tried = _keys(data.x, pending)
 
         def admit(u: np.ndarray) -> Points:
-            x = pin(u)
+            x = fix_context(u)
             fresh = {key: i for i, row in enumerate(x.positions) if (key := _key(row)) not in tried}
             tried.update(fresh)
             return x.take(np.fromiter(fresh.values(), int))
 
         rng = np.random.default_rng(search_seed)
-        ranked = rank_candidates(query, self._space, admit, starts, rng)
-        self.gen_calls += query.gen_calls
-        if self._board and len(ranked):
-            self._board.add_query(len(data.y) + len(pending), data, query, ranked[0])
+        ranked = rank_candidates(acquisition, self._space, admit, starts, rng)
+        self.gen_calls += acquisition.gen_calls
+        if self._plots and len(ranked):
+            self._plots.add_suggestion(len(data.y) + len(pending), data, acquisition, ranked[0])
         return ranked
 
-    def _sobol(self, pin: Pin) -> Iterator[np.ndarray]:
+    def _sobol(self, fix_context: FixContext) -> Iterator[np.ndarray]:
         """One fixed sequence: `ask` skips the points that it has used."""
         sobol = qmc.Sobol(len(self._space.axes), seed=np.random.default_rng(self._seed))
         for _ in range(_RANDOM_TRIES // 64):
-            yield from pin(sobol.random(64)).positions
+            yield from fix_context(sobol.random(64)).positions
 
-    def _pinner(self, context: Parameters | None) -> Pin:
+    def _context_fixer(self, context: Parameters | None) -> FixContext:
         fixed = np.full(len(self._space.axes), np.nan)
         for name, value in (context or {}).items():
             fixed[self._space.index(name)] = self._space.position(name, value)
@@ -268,7 +268,7 @@ def minimize(
         catch: Exceptions of `f` that mean a failed run. Others propagate.
         options: Those of `Optimizer`, such as `model` and `seed`.
     """
-    _whole("evaluations", evaluations, least=1)
+    _count("evaluations", evaluations, least=1)
     optimizer = Optimizer(space, **options)
     for _ in range(evaluations):
         parameters = optimizer.ask()
@@ -282,10 +282,10 @@ def minimize(
     return optimizer.result()
 
 
-def _belief(posterior: Posterior, x: Points, seed: int) -> tuple[np.ndarray, np.ndarray]:
+def _posterior_moments(posterior: Posterior, x: Points, seed: int) -> tuple[np.ndarray, np.ndarray]:
     post_seed, gen_seed = split_seed(seed, 2)
-    z = posterior.post(_BELIEF_DRAWS, post_seed)
-    mean, variance = moments(draw(posterior, x, z, _BELIEF_DRAWS, gen_seed))
+    z = posterior.post(_MOMENT_DRAWS, post_seed)
+    mean, variance = moments(draw(posterior, x, z, _MOMENT_DRAWS, gen_seed))
     if np.isnan(mean).all():
         raise NadsError("The model draws nothing but NaN.")
     return mean, variance
@@ -306,7 +306,7 @@ def _look_up(name: str, given: str, known: Mapping[str, Any]) -> Any:
     return known[given]
 
 
-def _whole(name: str, given: Any, least: int) -> int:
+def _count(name: str, given: Any, least: int) -> int:
     if not isinstance(given, Integral) or int(given) < least:
         raise NadsError(f"{name} takes whole numbers from {least} up, not {given!r}.")
     return int(given)

@@ -54,9 +54,9 @@ class Model(Protocol):
         ...
 
 
-def expects_no_garbage(*models: Model) -> bool:
-    """Whether all have normal noise, and so no right to dismiss a good result as garbage."""
-    return all(getattr(model, "expects_no_garbage", False) for model in models)
+def has_normal_noise(*models: Model) -> bool:
+    """Whether all have normal noise, so that none may dismiss a good result as an outlier."""
+    return all(getattr(model, "has_normal_noise", False) for model in models)
 
 
 def map_latents(function: Callable[[np.ndarray], np.ndarray], z: Latents) -> Latents:

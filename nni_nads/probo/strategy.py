@@ -72,31 +72,31 @@ class ProBOStrategy(Strategy):
         return model_space
 
     def _run(self) -> None:
-        after_silence = None
+        next_model = None
         while self.wait_for_resource():
             ended = self._results.copy()  # results arrive on another thread
             observations = self._earlier + list(ended.values())
             pending = [trial for i, trial in enumerate(self._submitted) if i not in ended]
             points = [point for point, _ in pending]
             # A metric may trail the end of its trial, but not by the whole of a later trial.
-            silent = [model for _, model in pending if model.status == ModelStatus.Trained]
-            unheard = all(math.isnan(seen.value) for seen in observations)
-            if unheard and any(model is after_silence for model in silent):
+            without_metric = [model for _, model in pending if model.status == ModelStatus.Trained]
+            has_no_value = all(math.isnan(seen.value) for seen in observations)
+            if has_no_value and any(model is next_model for model in without_metric):
                 raise NadsError(
                     "Models finish without a metric, so ProBO has nothing to learn from. The "
                     "evaluator must call nni.report_final_result."
                 )
 
             self._tried = [self._sample(p) for p in points + [o.parameters for o in observations]]
-            self._optimizer._replay(observations, points)
+            self._optimizer._set_history(observations, points)
             point = self._optimizer.ask()
             if point is None:
                 _logger.info("Every architecture has been tried.")
                 return
             model = self.model_space.freeze(self._sample(point))
-            model.evaluator = _unused(model.evaluator)
-            if silent and after_silence is None:
-                after_silence = model
+            model.evaluator = _with_new_trainer(model.evaluator)
+            if without_metric and next_model is None:
+                next_model = model
             self._submitted.append((point, model))
             self.engine.submit_models(model)
 
@@ -155,15 +155,15 @@ def _metric(seen: Observation) -> Any:
     return value if is_implied else {"default": value, "state": seen.state}
 
 
-def _unused(evaluator: Any) -> Any:
+def _with_new_trainer(evaluator: Any) -> Any:
     """NNI's sequential engine would hand every model one trainer, whose epochs are soon spent."""
     if not isinstance(evaluator, Lightning):
         return evaluator
-    recipe = evaluator.trainer.trace_copy()
-    if "callbacks" in recipe.trace_kwargs:  # early stopping, say, remembers the last model
-        recipe.trace_kwargs["callbacks"] = deepcopy(recipe.trace_kwargs["callbacks"])
+    trainer = evaluator.trainer.trace_copy()
+    if "callbacks" in trainer.trace_kwargs:  # early stopping, say, remembers the last model
+        trainer.trace_kwargs["callbacks"] = deepcopy(trainer.trace_kwargs["callbacks"])
     fresh = copy(evaluator)
-    fresh.trainer = recipe.get()
+    fresh.trainer = trainer.get()
     return fresh
 
 

@@ -11,7 +11,7 @@ from nni.tuner import Tuner
 from ..errors import NadsError
 from ..web_ui import local_output, show_in_tensorboard
 from .catalog import build_model
-from .ledger import Ledger
+from .history import TrialHistory
 from .observations import Observation, observe
 
 if TYPE_CHECKING:
@@ -43,10 +43,10 @@ class ProBOTuner(Tuner):
         super().__init__()
         checkpoints = self.get_checkpoint_path()  # <experiment>/checkpoint under NNI, else None
         self._experiment = Path(checkpoints).parent if checkpoints else None
-        self._ledger = Ledger(Path(checkpoints, "probo.json") if checkpoints else None)
+        self._history = TrialHistory(Path(checkpoints, "probo.json") if checkpoints else None)
         self._model, self._model_args, self._context = model, model_args or {}, context
-        pictures = self._experiment and self._experiment / "tensorboard"
-        self._options = {"optimize_mode": optimize_mode, "log_dir": pictures, **options}
+        events = self._experiment and self._experiment / "tensorboard"
+        self._options = {"optimize_mode": optimize_mode, "log_dir": events, **options}
         self._optimizer: Optimizer | None = None
         self._problem: Exception = NadsError("The tuner has no search space yet.")
         self._warned: set[str] = set()
@@ -80,36 +80,36 @@ class ProBOTuner(Tuner):
         parameters = optimizer.ask(self._context)
         if parameters is None:
             raise NoMoreTrialError
-        self._ledger.start(parameter_id, parameters)
+        self._history.start(parameter_id, parameters)
         return parameters
 
     def receive_trial_result(
         self, parameter_id: int, parameters: dict[str, Any], value: Any, **kwargs: Any
     ) -> None:
         job = kwargs.get("trial_job_id")
-        self._ledger.report(parameter_id, _read(parameters, value), job)
+        self._history.report(parameter_id, _read(parameters, value), job)
         if self._optimizer:
-            self._updated_optimizer()  # for the pictures: no request follows the last result
+            self._updated_optimizer()  # for TensorBoard: no request follows the last result
         if job:
-            self._show_pictures_under(job)
+            self._link_tensorboard(job)
 
     def trial_end(self, parameter_id: int, success: bool, **kwargs: Any) -> None:
-        self._ledger.end(parameter_id, success)
+        self._history.end(parameter_id, success)
 
     def import_data(self, data: list[Any]) -> None:
         for record in data:
             observation = _read(record.get("parameter"), record.get("value"))
-            self._ledger.add(observation, record.get("trialJobId"))
+            self._history.add(observation, record.get("trialJobId"))
 
     def _updated_optimizer(self) -> "Optimizer":
         if self._optimizer is None:
             raise self._problem
-        for reason in set(self._optimizer._replay(*self._ledger.snapshot())) - self._warned:
+        for reason in set(self._optimizer._set_history(*self._history.snapshot())) - self._warned:
             self._warned.add(reason)
             _logger.warning("A trial is left out. %s", reason)
         return self._optimizer
 
-    def _show_pictures_under(self, trial: str) -> None:
+    def _link_tensorboard(self, trial: str) -> None:
         """The web UI's TensorBoard button reads only the folders of trials."""
         if self._experiment and self._options["log_dir"]:
             output = local_output(self._experiment, trial)

@@ -20,12 +20,12 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from ..errors import NadsError
 from .freezing import frozen_within
 from .host import MixedOperationSamplingPolicy, ParametrizedModule
-from .mixed import MAX_CANDIDATES, Dials, Mixed, candidate_values
+from .mixed import MAX_CANDIDATES, Mixed, MixedValues, candidate_values
 
 
 class _Variant(NamedTuple):
     owner: int  # whose weights it runs on
-    shell: nn.Module | None  # the layer without weights; None for the owner itself
+    meta: nn.Module | None  # the layer on the meta device; None for the owner itself
 
 
 class _Variants(dict[str, _Variant]):
@@ -40,20 +40,20 @@ class MixedModule(Mixed):
         super().__init__()
         for mutable in layer.mutables:
             self.add_mutable(mutable)
-        self.dials = Dials(self.simplify())
+        self.value_choices = MixedValues(self.simplify())
         self.owners = nn.ModuleList()
         self.variants = _Variants()
 
         settings = _settings(layer, self.simplify())
-        shells = {text: _shell(layer, samples[0]) for text, samples in settings.items()}
+        metas = {text: _on_meta_device(layer, samples[0]) for text, samples in settings.items()}
         owner_shapes: list[dict[str, torch.Size] | None] = []
-        for text in sorted(shells, key=lambda text: -_size(shells[text])):
-            shell = shells[text]
-            shapes = None if shell is None else {k: v.shape for k, v in _tensors(shell).items()}
+        for text in sorted(metas, key=lambda text: -_size(metas[text])):
+            meta = metas[text]
+            shapes = None if meta is None else {k: v.shape for k, v in _tensors(meta).items()}
             fitting = [k for k, larger in enumerate(owner_shapes) if _fits(shapes, larger)]
-            variant = _Variant(fitting[0], shell) if fitting else _Variant(len(self.owners), None)
+            variant = _Variant(fitting[0], meta) if fitting else _Variant(len(self.owners), None)
             if not fitting:
-                self.owners.append(_started_like(layer, _build(layer, settings[text][0])))
+                self.owners.append(_initialized_like(layer, _build(layer, settings[text][0])))
                 owner_shapes.append(shapes)
             self.variants.update({repr(list(s.values())): variant for s in settings[text]})
 
@@ -62,28 +62,28 @@ class MixedModule(Mixed):
         return cls(module) if isinstance(module, ParametrizedModule) and module.mutables else None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        owner, shell = self._variant(self.dials.read())
-        if shell is None:
+        owner, meta = self._variant(self.value_choices.current())
+        if meta is None:
             return owner(*args, **kwargs)
-        return functional_call(shell.train(self.training), _parts(owner, shell), args, kwargs)
+        return functional_call(meta.train(self.training), _parts(owner, meta), args, kwargs)
 
     def freeze(self, sample: Mapping[str, Any]) -> nn.Module:
         self.validate(sample)
-        owner, shell = self._variant({label: sample[label] for label in self.dials.labels})
-        if shell is None:
+        owner, meta = self._variant({label: sample[label] for label in self.value_choices.labels})
+        if meta is None:
             return frozen_within(owner, sample)
-        layer = copy.deepcopy(shell).train(self.training)
+        layer = copy.deepcopy(meta).train(self.training)
         parts = {
             name: part.detach().clone(memory_format=torch.contiguous_format)
-            for name, part in _parts(owner, shell).items()
+            for name, part in _parts(owner, meta).items()
         }
         layer.load_state_dict(parts, assign=True)
         return layer
 
     def layers(self) -> list[nn.Module]:
         """All that may run in its place."""
-        shells = {variant.shell for variant in self.variants.values() if variant.shell is not None}
-        return [*self.owners, *shells]
+        metas = {variant.meta for variant in self.variants.values() if variant.meta is not None}
+        return [*self.owners, *metas]
 
     def __getattr__(self, name: str) -> Any:
         """A space's `forward` may read `self.conv.out_channels` or `self.conv.weight`."""
@@ -94,28 +94,28 @@ class MixedModule(Mixed):
                 raise
             if not hasattr(self.owners[0], name):
                 raise
-        owner, shell = self._variant(self.dials.read())
-        if shell is None:
+        owner, meta = self._variant(self.value_choices.current())
+        if meta is None:
             return getattr(owner, name)
-        return _parts(owner, shell).get(name, getattr(shell, name))
+        return _parts(owner, meta).get(name, getattr(meta, name))
 
     def _variant(self, values: Mapping[str, Any]) -> tuple[nn.Module, nn.Module | None]:
-        owner, shell = self.variants[repr(list(values.values()))]
-        return self.owners[owner], shell
+        owner, meta = self.variants[repr(list(values.values()))]
+        return self.owners[owner], meta
 
 
 class DrawnArguments(MixedOperationSamplingPolicy):
     """For a space that brings a `MixedOperation` of its own, as the hub's AutoFormer does."""
 
     def __init__(self, operation: Any, memo: Any, mutate_kwargs: Any) -> None:
-        operation.dials = Dials(operation.simplify())
+        operation.value_choices = MixedValues(operation.simplify())
 
     def resample(self, operation: Any, memo: Any) -> dict[str, Any]:
         return {}
 
     def forward_argument(self, operation: Any, name: str) -> Any:
         if name in operation.mutable_arguments:
-            return operation.mutable_arguments[name].freeze(operation.dials.read())
+            return operation.mutable_arguments[name].freeze(operation.value_choices.current())
         return operation.init_arguments[name]
 
 
@@ -150,7 +150,7 @@ def _build(layer: ParametrizedModule, sample: dict[str, Any]) -> nn.Module:
     return built
 
 
-def _shell(layer: ParametrizedModule, sample: dict[str, Any]) -> nn.Module | None:
+def _on_meta_device(layer: ParametrizedModule, sample: dict[str, Any]) -> nn.Module | None:
     """None unless the layer is torch's own, whose shapes are known and whose state is all named."""
     if not (layer._bound_type or type(layer)).__module__.startswith("torch."):
         return None
@@ -160,8 +160,8 @@ def _shell(layer: ParametrizedModule, sample: dict[str, Any]) -> nn.Module | Non
         return _build(layer, sample)
 
 
-def _started_like(layer: nn.Module, built: nn.Module) -> nn.Module:
-    """Carry over what holds at any size: the type of the weights, and a constant start."""
+def _initialized_like(layer: nn.Module, built: nn.Module) -> nn.Module:
+    """Carry over what holds at any size: the type of the weights, and a constant initial value."""
     if isinstance(layer, LazyModuleMixin):
         return built
     before = dict(layer.named_parameters())
@@ -177,8 +177,8 @@ def _tensors(layer: nn.Module) -> dict[str, Tensor]:
     return dict(chain(layer.named_parameters(), layer.named_buffers()))
 
 
-def _size(shell: nn.Module | None) -> int:
-    return 0 if shell is None else sum(tensor.numel() for tensor in _tensors(shell).values())
+def _size(meta: nn.Module | None) -> int:
+    return 0 if meta is None else sum(tensor.numel() for tensor in _tensors(meta).values())
 
 
 def _fits(shapes: Mapping[str, torch.Size] | None, larger: Mapping[str, torch.Size] | None) -> bool:
@@ -191,15 +191,15 @@ def fits(shape: torch.Size, larger: torch.Size) -> bool:
     return len(shape) == len(larger) and all(a <= b for a, b in zip(shape, larger, strict=True))
 
 
-def _parts(owner: nn.Module, shell: nn.Module) -> dict[str, Tensor]:
+def _parts(owner: nn.Module, meta: nn.Module) -> dict[str, Tensor]:
     """Views of the owner's tensors, so that gradients and running statistics reach it."""
     whole, parts = _tensors(owner), {}
-    for name, wanted in _tensors(shell).items():
+    for name, wanted in _tensors(meta).items():
         if "in_proj" in name:  # attention stacks its query, key and value
             thirds = whole[name].unflatten(0, (3, -1))
             parts[name] = corner(thirds, wanted.unflatten(0, (3, -1)).shape).flatten(0, 1)
         else:
-            parts[name] = corner(whole[name], wanted.shape, centred=isinstance(shell, _ConvNd))
+            parts[name] = corner(whole[name], wanted.shape, centred=isinstance(meta, _ConvNd))
     return parts
 
 

@@ -17,12 +17,12 @@ def copies(batch: Any, count: int) -> Any:
 
 
 def recomputes(model: nn.Module) -> bool:
-    """Such a model runs again on the way back, when a separate pass's draw is no longer lent."""
+    """Such a model runs again on the way back, when a separate pass's draw is no longer set."""
     return any(getattr(module, "recompute", False) is True for module in model.modules())
 
 
 def can_share_a_pass(evaluator: nn.Module, batch: Any) -> bool:
-    """Call it with one draw lent. It leaves the random numbers as they were."""
+    """Call it within `using_draws` of one draw. It leaves the random numbers as they were."""
     # Batch statistics would let one draw's activations leak into another's.
     if any(isinstance(module, _BatchNorm) for module in evaluator.modules()):
         return False

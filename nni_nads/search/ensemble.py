@@ -20,7 +20,7 @@ from ..files import locked, read_versioned, write_bytes, write_json
 from .distribution import Architecture
 from .host import Lightning, LightningModule, ModelSpace
 from .predictions import ClassPrediction, DensityPrediction
-from .recipe import unattached
+from .retraining import without_model
 from .supernet import Mutation, Supernet
 
 FORMAT, RECORD_FILE = 1, "ensemble.json"
@@ -61,8 +61,8 @@ class Ensemble(nn.Module):
         self.kind: Kind = kind or ("classifier" if is_classifier else "density")
         # NNI's modules and ours only call the model. A user's may do more.
         self._method = "forward" if self.kind == "classifier" else "log_likelihood"
-        home = getattr(getattr(modules[0], self._method, None), "__module__", "nni")
-        self._is_plain = home.split(".")[0] in ("nni", "nni_nads", "pytorch_lightning")
+        package = getattr(getattr(modules[0], self._method, None), "__module__", "nni")
+        self._is_plain = package.split(".")[0] in ("nni", "nni_nads", "pytorch_lightning")
         self.predictors = nn.ModuleList(m.model if self._is_plain else m for m in modules)
         self.members: list[nn.Module] = [module.model for module in modules]
         self.architectures, self._values = list(architectures), values
@@ -162,7 +162,7 @@ class Ensemble(nn.Module):
         with torch.random.fork_rng([]):
             supernet = Supernet(copy.deepcopy(space), Mutation().mutate_model)
             architectures = [_architecture(m, supernet.values, folder) for m in record.members]
-            modules = [unattached(template) for _ in architectures]
+            modules = [without_model(template) for _ in architectures]
             for module, architecture in zip(modules, architectures, strict=True):
                 module.set_model(supernet.inheriting(architecture))
         ensemble = cls(modules, architectures, supernet.values, record.kind)

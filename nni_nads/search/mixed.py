@@ -1,7 +1,7 @@
 """The layers that stand in for NNI's choices during a search: equation 2, for M draws at once.
 
 The examples of draw m are rows m * B to (m + 1) * B of the batch. A choice whose candidates have no
-weighted sum, such as a width, is drawn *whole*: each draw takes one candidate, in its own pass.
+weighted sum, such as a width, gets *hard* draws: each takes one candidate, in its own pass.
 """
 
 import math
@@ -18,11 +18,11 @@ from ..mixture import Mixture, mixture_of
 from .host import BaseSuperNetModule, ChosenInputs, InputChoice, LayerChoice
 
 MAX_CANDIDATES = 2**16
-MAX_BLENDED = 1024  # a choice of more candidates is drawn whole
+MAX_RELAXED = 1024  # a choice of more candidates gets hard draws
 
 
-class UnblendableError(NadsError):
-    """A choice turned out to need whole draws."""
+class CannotMixError(NadsError):
+    """A choice turned out to need hard draws, each in its own pass."""
 
     def __init__(self, label: str, reason: str) -> None:
         super().__init__(label, reason)
@@ -57,7 +57,7 @@ class Mixed(BaseSuperNetModule):
 
 
 class MixedChoice(Mixed):
-    """Runs the `draws` that the strategy lends it for a step, or else its likeliest value."""
+    """Runs the `draws` that the strategy sets for a step, or else its likeliest value."""
 
     label: str
     draws: Draws | None = None
@@ -79,7 +79,7 @@ class MixedChoice(Mixed):
         weights, versions = self.draws.weights, _versions(inputs)
         outputs = [run(k, *inputs) for k in self.draws.candidates]
         if _versions(inputs) != versions:
-            raise UnblendableError(self.label, "changes its input in place")
+            raise CannotMixError(self.label, "changes its input in place")
         # Choosing no input at all gives None, which adds nothing.
         columns = [k for k, output in enumerate(outputs) if output is not None]
         outputs = self._alike([outputs[k] for k in columns])
@@ -92,7 +92,7 @@ class MixedChoice(Mixed):
             return sum(terms, next(terms)).reshape_as(tensors[0])
 
         if not all(leaf.is_floating_point() for leaf in tree_leaves(outputs)):
-            raise UnblendableError(self.label, "gives other than real numbers")
+            raise CannotMixError(self.label, "gives other than real numbers")
         return tree_map(weighted_sum, *outputs) if outputs else None
 
     def _alike(self, outputs: list[Any]) -> list[Any]:
@@ -100,10 +100,10 @@ class MixedChoice(Mixed):
         layouts = []
         for leaves, structure in map(tree_flatten, outputs):
             if not all(map(torch.is_tensor, leaves)):
-                raise UnblendableError(self.label, "gives other than tensors")
+                raise CannotMixError(self.label, "gives other than tensors")
             layouts.append((structure, [leaf.shape for leaf in leaves]))
         if any(layout != layouts[0] for layout in layouts[1:]):
-            raise UnblendableError(self.label, "has candidates of different shapes")
+            raise CannotMixError(self.label, "has candidates of different shapes")
         return outputs
 
     def _by_draw(self, tensor: Tensor) -> Tensor:
@@ -112,7 +112,7 @@ class MixedChoice(Mixed):
         if count == 1:
             return tensor[None]
         if not tensor.ndim or len(tensor) % count:
-            raise UnblendableError(self.label, "does not keep the batch as its first dimension")
+            raise CannotMixError(self.label, "does not keep the batch as its first dimension")
         return tensor.unflatten(0, (count, -1))
 
 
@@ -171,8 +171,8 @@ class MixedInput(InputChoice, MixedChoice):
         return ChosenInputs._tensor_reduction(self.reduction, [inputs[i] for i in self.subsets[k]])
 
 
-class Dial(MixedChoice):
-    """A choice that its owner reads as a value, and that is therefore drawn whole."""
+class MixedValue(MixedChoice):
+    """A choice of a value, such as a width or a depth. Its draws are always hard."""
 
     def __init__(self, label: str, choice: Mutable) -> None:
         super().__init__()
@@ -183,15 +183,15 @@ class Dial(MixedChoice):
         if len(self.values) == 1:
             return self.values[0]
         if self.sole is None:
-            raise UnblendableError(self.label, "sets a size")
+            raise CannotMixError(self.label, "sets a size")
         return self.values[self.sole]
 
 
-class Dials(nn.ModuleList):
+class MixedValues(nn.ModuleList):
     def __init__(self, choices: Mapping[str, Mutable]) -> None:
-        super().__init__([Dial(label, choice) for label, choice in choices.items()])
+        super().__init__([MixedValue(label, choice) for label, choice in choices.items()])
         self.labels = list(choices)
 
-    def read(self) -> dict[str, Any]:
-        dials: list[Any] = list(self)
-        return {dial.label: dial.value for dial in dials}
+    def current(self) -> dict[str, Any]:
+        choices: list[Any] = list(self)
+        return {choice.label: choice.value for choice in choices}

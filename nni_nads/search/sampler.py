@@ -76,8 +76,8 @@ def single(draws: Mapping[str, Draws], m: int) -> dict[str, Draws]:
 
 
 @contextmanager
-def lent(draws: Mapping[str, Draws], layers: Iterable[MixedChoice]) -> Iterator[None]:
-    """Lend the layers their draws. Left there, the autograd graph would break `deepcopy`."""
+def using_draws(draws: Mapping[str, Draws], layers: Iterable[MixedChoice]) -> Iterator[None]:
+    """Set the layers' draws for a while. Left there, their graph would break `deepcopy`."""
     before = [(layer, layer.draws) for layer in layers]
     for layer, _ in before:
         layer.draws = draws[layer.label]

@@ -16,8 +16,8 @@ from .batching import can_share_a_pass, copies, recomputes
 from .distribution import Architecture
 from .host import BaseOneShotLightningModule, LightningModule
 from .likelihood import finite, log_likelihood_of
-from .mixed import MAX_BLENDED, Dial, Draws, MixedChoice, MixedInput, UnblendableError
-from .sampler import ArchitectureSampler, lent, single
+from .mixed import MAX_RELAXED, CannotMixError, Draws, MixedChoice, MixedInput, MixedValue
+from .sampler import ArchitectureSampler, single, using_draws
 from .schedule import progress_of
 
 Estimator = Literal["relaxed", "hard"]
@@ -63,7 +63,8 @@ class NadsModule(BaseOneShotLightningModule):
         loss = -finite(objective) + (options.entropy_floor - entropy).relu()
         if log_probs is not None:
             loss = loss - score_function(log_likelihoods, log_probs, options.variance_weight)
-        with lent(draws, self._layers):  # a model that recomputes needs them on the way back too
+        # A model that recomputes needs the draws on the way back too.
+        with using_draws(draws, self._layers):
             self._descend(loss, batch_idx)
 
         if self.loggers and batch_idx % options.log_prob_every_n_step == 0:
@@ -84,17 +85,17 @@ class NadsModule(BaseOneShotLightningModule):
     ) -> tuple[dict[str, Draws], Tensor | None, Tensor]:
         """The draws, the log-probabilities of their discrete part, and the log-likelihoods.
 
-        Only running a choice shows whether its candidates can be blended. If they cannot, it is
-        drawn whole from then on.
+        Only running a choice shows whether its candidates can be summed. If they cannot, its
+        draws are hard from then on.
         """
         while True:
             draws, log_probs = self._draw(temperature)
             try:
                 return draws, log_probs, self.log_likelihoods(batch, draws)
-            except UnblendableError as error:
-                if self.options.batched or error.label in self._whole:
+            except CannotMixError as error:
+                if self.options.batched or error.label in self._hard_labels:
                     raise
-                self._whole.add(error.label)
+                self._hard_labels.add(error.label)
                 self._batched = False
 
     def _draw(self, temperature: float) -> tuple[dict[str, Draws], Tensor | None]:
@@ -102,17 +103,19 @@ class NadsModule(BaseOneShotLightningModule):
         if self.options.estimator == "hard":
             return self.sampler.discrete(count)
         draws = self.sampler.relaxed(count, temperature)
-        if not self._whole:
+        if not self._hard_labels:
             return draws, None
-        whole, log_probs = self.sampler.discrete(count, only=self._whole)
-        return draws | whole, log_probs
+        hard, log_probs = self.sampler.discrete(count, only=self._hard_labels)
+        return draws | hard, log_probs
 
     def log_likelihoods(self, batch: Any, draws: Mapping[str, Draws]) -> Tensor:
         """log p(x | a_m) for every draw and example, of shape (M, batch)."""
         count = len(next(iter(draws.values())).weights)
         if self._batched is None:
-            with lent(single(draws, 0), self._layers):
-                self._batched = not self._whole and can_share_a_pass(self.training_module, batch)
+            with using_draws(single(draws, 0), self._layers):
+                self._batched = not self._hard_labels and can_share_a_pass(
+                    self.training_module, batch
+                )
         if self._batched:
             return self._run(copies(batch, count), draws).view(count, -1)
         if recomputes(self):
@@ -121,7 +124,7 @@ class NadsModule(BaseOneShotLightningModule):
 
     def _run(self, batch: Any, draws: Mapping[str, Draws]) -> Tensor:
         try:
-            with lent(draws, self._layers):
+            with using_draws(draws, self._layers):
                 values = log_likelihood_of(self.training_module)(batch)
         except RuntimeError as error:
             drawn = {
@@ -154,17 +157,17 @@ class NadsModule(BaseOneShotLightningModule):
         return torch.optim.Adam(self.sampler.parameters(), self.options.arc_learning_rate)
 
     def on_train_end(self) -> None:
-        self._settle()
+        self._select_likeliest()
         super().on_train_end()
 
     def export(self) -> Architecture:
-        self._settle()
+        self._select_likeliest()
         return self.sampler.distribution().mode
 
     def export_probs(self) -> dict[str, Any]:
         return self.sampler.distribution().probabilities
 
-    def _settle(self) -> None:
+    def _select_likeliest(self) -> None:
         """Outside a step, the supernet runs the likeliest architecture."""
         best = self.sampler.log_probabilities().argmax(-1).tolist()
         likeliest = dict(zip(self.sampler.values, best, strict=True))
@@ -176,13 +179,13 @@ class NadsModule(BaseOneShotLightningModule):
         return [module for module in self.modules() if isinstance(module, MixedChoice)]
 
     @cached_property
-    def _whole(self) -> set[str]:
-        """The labels whose candidates are never blended."""
+    def _hard_labels(self) -> set[str]:
+        """The labels whose candidates have no weighted sum."""
         values = self.sampler.values
         return {
             layer.label
             for layer in self._layers
-            if len(values[layer.label]) > (1 if isinstance(layer, Dial) else MAX_BLENDED)
+            if len(values[layer.label]) > (1 if isinstance(layer, MixedValue) else MAX_RELAXED)
         }
 
     def _logged_probabilities(self) -> dict[str, dict[Any, float]]:

@@ -14,7 +14,7 @@ from ..settings import Unit
 from .distribution import ArchitectureDistribution
 from .ensemble import Ensemble
 from .host import Lightning, LightningModule
-from .recipe import Recipe
+from .retraining import Retrainer
 from .sampler import ArchitectureSampler
 from .step import Estimator, NadsModule, SearchOptions
 from .supernet import Mutation, Supernet, used_labels
@@ -86,7 +86,7 @@ class NADS(Mutation):
         self._sampler: ArchitectureSampler | None = None
         self._supernet: Supernet | None = None
         self._module: NadsModule | None = None
-        self._recipe: Recipe | None = None
+        self._retrainer: Retrainer | None = None
         self._trainer: Any = None
 
     @property
@@ -118,10 +118,10 @@ class NADS(Mutation):
             )
         if self._module is None or self._supernet is None or not self._has_run():
             raise NadsError("NADS has no ensemble before it is run on a model space.")
-        recipe = self._recipe
-        if evaluator is not None and not (recipe and recipe.is_of(evaluator)):
-            recipe = Recipe(evaluator)
-        if recipe is None:
+        retrainer = self._retrainer
+        if evaluator is not None and not (retrainer and retrainer.is_of(evaluator)):
+            retrainer = Retrainer(evaluator)
+        if retrainer is None:
             raise NadsError(
                 "This search ran outside a NasExperiment. Pass ensemble(evaluator=...)."
             )
@@ -135,7 +135,7 @@ class NADS(Mutation):
                 start = self._supernet.inheriting if warm_start else self._supernet.fresh
                 searched = self._module.training_module if warm_start else None
                 clip = self.options.gradient_clip_val
-                trained.append(recipe.train(start(architectures[-1]), clip, searched))
+                trained.append(retrainer.train(start(architectures[-1]), clip, searched))
         if members > 1 and all(_are_equal(trained[0], other) for other in trained[1:]):
             _logger.warning(
                 "All members came out the same, so they will never disagree. Shuffle the training "
@@ -165,7 +165,7 @@ class NADS(Mutation):
 
     def _initialize(self, model_space: Any, engine: Any) -> Any:
         if isinstance(model_space.evaluator, Lightning):  # or else NNI refuses it
-            self._recipe = Recipe(model_space.evaluator)
+            self._retrainer = Retrainer(model_space.evaluator)
         return super()._initialize(model_space, engine)
 
     def configure_oneshot_module(self, training_module: LightningModule) -> NadsModule:

@@ -21,13 +21,13 @@ from .host import (
     create_cell_op_candidates,
     preprocess_cell_inputs,
 )
-from .mixed import Dials, Mixed
+from .mixed import Mixed, MixedValues
 
 
 class MixedRepeat(Repeat, Mixed):
     def __init__(self, repeat: Repeat) -> None:
         super().__init__(list(repeat.blocks), repeat.depth_choice)
-        self.dials = Dials(self.depth_choice.simplify())
+        self.value_choices = MixedValues(self.depth_choice.simplify())
         # A stage of the hub's NDS spaces also passes on the output of its last cell but one. At a
         # depth of one that is the stage's input, and the stage offers a layer to reshape it.
         reshaping = getattr(repeat, "first_cell_transformation_factory", None)
@@ -39,7 +39,7 @@ class MixedRepeat(Repeat, Mixed):
         return cls(module) if is_searched else None
 
     def forward(self, x: Any) -> Any:
-        depth = self.depth_choice.freeze(self.dials.read())
+        depth = self.depth_choice.freeze(self.value_choices.current())
         for block in list(self.blocks)[:depth]:
             x = block(x)
         return [self.reshape(x[0]), x[1]] if depth == 1 and self.reshape is not None else x
@@ -53,7 +53,9 @@ class MixedCell(Cell, Mixed):
 
     def __init__(self, cell: Cell) -> None:
         self.__dict__.update(vars(cell))  # building it again would draw new weights
-        self.dials = Dials({pick.label: pick.choice for node in self.inputs for pick in node})
+        self.value_choices = MixedValues(
+            {pick.label: pick.choice for node in self.inputs for pick in node}
+        )
         if self.op_candidates_factory is not None:
             with self.label_scope:
                 for i, node in enumerate(self.ops, self.num_predecessors):
@@ -71,7 +73,7 @@ class MixedCell(Cell, Mixed):
         return None
 
     def forward(self, *inputs: Any) -> Any:
-        sample = self.dials.read()
+        sample = self.value_choices.current()
         predecessors = preprocess_cell_inputs(self.num_predecessors, *inputs)
         states = self.preprocessor(predecessors)
         for edges in self._edges(sample):
@@ -83,7 +85,7 @@ class MixedCell(Cell, Mixed):
         """NNI's would build the operations anew, and lose their weights."""
         cell = Cell.__new__(Cell)
         vars(cell).update(vars(self), _modules=copy.copy(self._modules))
-        del cell.dials
+        del cell.value_choices
         cell.ops = nn.ModuleList(
             nn.ModuleList(operation for _, operation in edges) for edges in self._edges(sample)
         )
@@ -101,7 +103,7 @@ class MixedCell(Cell, Mixed):
         return nodes
 
     def _outputs(self, sample: Mapping[str, Any]) -> list[int]:
-        used = {sample[label][0] for label in self.dials.labels}
+        used = {sample[label][0] for label in self.value_choices.labels}
         return [i for i in self.output_node_indices if self.merge_op == "all" or i not in used]
 
 

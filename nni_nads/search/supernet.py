@@ -91,12 +91,12 @@ def used_labels(space: ModelSpace, architecture: Architecture) -> set[str]:
     """NNI checks only the choices that have an effect in an architecture, so see what it reads."""
     used = set()
 
-    class Watched(dict[str, Any]):
+    class Recording(dict[str, Any]):
         def __getitem__(self, label: str) -> Any:
             used.add(label)
             return architecture[label]
 
-    space.validate(Watched(architecture))
+    space.validate(Recording(architecture))
     return used
 
 
@@ -149,9 +149,9 @@ def _shapes(tensors: Mapping[str, Tensor]) -> list[torch.Size]:
 
 
 @torch.no_grad()
-def _fill(model: nn.Module, donor: nn.Module) -> None:
+def _fill(model: nn.Module, source_model: nn.Module) -> None:
     """Copy what tensors the two have in common. After a cell of loose ends, their widths differ."""
-    targets, sources = _state(model), _state(donor)
+    targets, sources = _state(model), _state(source_model)
     if targets.keys() != sources.keys() and _shapes(targets) == _shapes(sources):
         # The hub's MobileNetV3 leaves out a chosen identity, and the layers after it move up.
         sources = dict(zip(targets, sources.values(), strict=True))

@@ -8,7 +8,7 @@ from torch.nn.utils import parameters_to_vector
 from nni_nads.probo import GaussianProcess
 from nni_nads.probo.acquisitions import ACQUISITIONS
 from nni_nads.probo.models.prior import FastPrior, Prior
-from nni_nads.probo.query import Query
+from nni_nads.probo.monte_carlo import MCAcquisition
 
 X = np.array([0.05, 0.2, 0.45, 0.5, 0.9])
 Y = 3 * np.sin(9 * X) + 10
@@ -48,7 +48,7 @@ def exact(posterior):
 @pytest.fixture
 def query(posterior, on_line):
     def make(name, fidelities, pending=(), seed=0):
-        return Query(
+        return MCAcquisition(
             posterior,
             ACQUISITIONS[name],
             fidelities,

@@ -57,7 +57,7 @@ def test_compression_keeps_the_good_values_and_the_order_of_the_rest():
 def test_the_censored_score_is_the_likelihood_of_censored_data():
     y, mean, deviation = np.array([0.0, 1e9]), np.array([0.0, 1.0]), np.array([2.0, 3.0])
     truth = stats.norm.pdf(0, scale=2) * 0.5
-    assert censored_log_score(y, mean, deviation, bar=1.0) == pytest.approx(np.log(truth))
+    assert censored_log_score(y, mean, deviation, threshold=1.0) == pytest.approx(np.log(truth))
 
 
 def test_leave_one_out_agrees_with_leaving_each_out(on_line):

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from nni_nads import NADS, NadsError
-from nni_nads.search.sampler import lent
+from nni_nads.search.sampler import using_draws
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
@@ -194,7 +194,7 @@ def test_a_cell_of_loose_ends_is_as_wide_as_the_frozen_one():
     for _ in range(30):
         draws, _ = strategy._sampler.discrete(1)
         architecture = {k: strategy.distribution.values[k][d.hard[0]] for k, d in draws.items()}
-        with lent(draws, [m for m in space.modules() if hasattr(m, "draws")]):
+        with using_draws(draws, [m for m in space.modules() if hasattr(m, "draws")]):
             seen.add(width := space(x).shape[1])
         assert width == Stack(layers).freeze(architecture)(x).shape[1]
     assert seen == {4, 8, 12}
@@ -215,11 +215,11 @@ def test_it_finds_the_kernel_and_the_depth_that_the_labels_need(search):
     assert strategy.distribution.log_prob({"size": 7, "depth": 0}).exp() > 0.7
 
 
-def test_it_finds_the_tied_width_and_still_blends_the_rest(search):
+def test_it_finds_the_tied_width_and_still_relaxes_the_rest(search):
     x, strategy = torch.randn(512, 8), NADS(arc_learning_rate=0.1)
     evaluator = classification(x, (x[:, 0] * x[:, 1] > 0).long(), 80, 0.05, batch_size=128)
     assert search(Stack(tied), evaluator, strategy)["hidden"] == 1  # one unit cannot learn XOR
-    assert strategy.oneshot_module._whole == {"hidden"}
+    assert strategy.oneshot_module._hard_labels == {"hidden"}
 
 
 TWO = ["skip_connect", "sep_conv_3x3"]

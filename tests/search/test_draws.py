@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from nni_nads import NADS, DensityEstimation
 from nni_nads.search.mixed import Draws, MixedLayer
-from nni_nads.search.sampler import lent
+from nni_nads.search.sampler import using_draws
 from search_spaces.glow import GlowSpace
 
 SHAPE = (2, 8, 6)
@@ -30,7 +30,7 @@ def run(search, x, draw, plain=False):
     search._batched = not plain
     for layer in search._layers:
         layer.merge = not plain
-    with lent(draws, search._layers):
+    with using_draws(draws, search._layers):
         values = search.log_likelihoods(x, draws)
         loss = (values * torch.linspace(-1, 2, values.numel()).view_as(values).to(values)).sum()
         return values, *torch.autograd.grad(loss, list(search.parameters()), materialize_grads=True)

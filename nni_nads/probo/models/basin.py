@@ -17,7 +17,7 @@ from ..space import Points
 from . import smc
 from .pyro_model import PyroModel, as_tensor
 from .sampled import Sampled
-from .units import Units
+from .scaler import Scaler
 
 _ROUNDING = 0.02  # of the tip of the V, as a share of the range: a kink would stall NUTS
 _TAILS = 4.0  # degrees of freedom of the noise
@@ -48,11 +48,11 @@ class Basin:
 
     def inf(self, data: Data, seed: int) -> Posterior:
         axes = [data.x.names.index(name) for name in self.reads or data.x.names]
-        units = Units.of(data.y_or_worst)
-        y = units.standardize(data.y_or_worst)
+        scaler = Scaler.of(data.y_or_worst)
+        y = scaler.transform(data.y_or_worst)
 
         def predict(x: Points, z: Latents) -> np.ndarray:
-            return units.restore(_mean_and_noise(np, z["z"], x.positions[:, axes])[0])
+            return scaler.inverse(_mean_and_noise(np, z["z"], x.positions[:, axes])[0])
 
         u = data.x.positions[:, axes]
         if self.inference == "smc":
@@ -72,8 +72,8 @@ def program(u: Tensor, y: Tensor) -> None:
 def fast_log_likelihood(u: np.ndarray, y: np.ndarray, z: np.ndarray) -> np.ndarray:
     """That of `program` up to a constant, for a batch of z."""
     mean, noise = _mean_and_noise(np, z, u)
-    surprise = (_TAILS + 1) / 2 * np.log1p(((y - mean) / noise) ** 2 / _TAILS)
-    return -(surprise + np.log(noise)).sum(axis=-1)
+    nll = (_TAILS + 1) / 2 * np.log1p(((y - mean) / noise) ** 2 / _TAILS)
+    return -(nll + np.log(noise)).sum(axis=-1)
 
 
 def _mean_and_noise(xp: ModuleType, z: Any, u: Any) -> tuple[Any, Any]:

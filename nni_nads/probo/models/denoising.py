@@ -1,4 +1,4 @@
-"""A model for results of which some are garbage, with nothing to say which."""
+"""A model for results of which some are outliers, with nothing to say which."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ from ..protocol import Data, Latents, Posterior, split_seed
 from ..space import Points
 from .prior import FastPrior
 from .regression import Regression
-from .units import Units
+from .scaler import Scaler
 
 _ROUNDS = 2  # of stochastic EM
 _SWEEPS = 24  # of Gibbs sampling in a round
@@ -24,11 +24,11 @@ _IGNORED = 1e4  # a noise variance under which a value tells nothing
 class Denoising:
     """y ~ (1 - w) Normal(f(x), noise) + w Cauchy, where f is a Gaussian process.
 
-    Gibbs sampling labels each result as sound or garbage, in turn with fits of the process to the
-    sound ones. `gen` draws f, so garbage is never what is optimised.
+    Gibbs sampling labels each result as inlier or outlier, in turn with fits of the process to the
+    inliers. `gen` draws f, so an outlier is never what is optimised.
 
     Args:
-        contamination: The share of garbage expected. It is a weak prior, and the share is learned.
+        contamination: The share of outliers expected. It is a weak prior, and the share is learned.
     """
 
     contamination: float = 0.2
@@ -40,12 +40,12 @@ class Denoising:
     def inf(self, data: Data, seed: int) -> Posterior:
         rng = np.random.default_rng(seed)
         observed = data.y_or_worst
-        units = _robust_units(observed)
-        x, y = torch.from_numpy(data.x.features), units.standardize(observed)
-        garbage_density = stats.cauchy.logpdf(y)
+        scaler = _robust_scaler(observed)
+        x, y = torch.from_numpy(data.x.features), scaler.transform(observed)
+        outlier_density = stats.cauchy.logpdf(y)
 
         prior = FastPrior(x.shape[1])
-        sound = np.abs(y) < 5
+        inlier = np.abs(y) < 5
         for stage in range(_ROUNDS + 1):
             with torch.no_grad():
                 covariance, residual = prior.covariance(x, x).numpy(), y - prior.mean(x).numpy()
@@ -54,17 +54,17 @@ class Denoising:
             cooling = np.geomspace(max(noise, 0.1 ** (stage + 1)), noise, _SWEEPS // 2)
             chain = []
             for level in (*cooling, *[noise] * (_SWEEPS // 2)):
-                sound = gibbs_sweep(
-                    covariance, level, residual, garbage_density, sound, self.contamination, rng
+                inlier = gibbs_sweep(
+                    covariance, level, residual, outlier_density, inlier, self.contamination, rng
                 )
-                chain.append(sound)
+                chain.append(inlier)
             if stage < _ROUNDS:
                 likely = _at_least_one(np.mean(chain[_SWEEPS // 2 :], axis=0))
                 prior.fit(x[likely], torch.from_numpy(y[likely]))
 
         labellings, counts = np.unique(chain[::-2][:_KEPT], axis=0, return_counts=True)
         parts = [
-            Regression(prior, x[rows], torch.from_numpy(y[rows]), units, seed)
+            Regression(prior, x[rows], torch.from_numpy(y[rows]), scaler, seed)
             for rows in map(_at_least_one, labellings)
         ]
         return _Mixture(parts, counts / counts.sum())
@@ -74,42 +74,42 @@ def gibbs_sweep(
     covariance: np.ndarray,
     noise: float,
     y: np.ndarray,
-    garbage_density: np.ndarray,
-    sound: np.ndarray,
+    outlier_density: np.ndarray,
+    inlier: np.ndarray,
     contamination: float,
     rng: np.random.Generator,
 ) -> np.ndarray:
-    """Redraw each label given the others, with f and the share of garbage integrated out.
+    """Redraw each label given the others, with f and the share of outliers integrated out.
 
     The share has the prior Beta(4 contamination, 4 (1 - contamination)).
     """
-    sound, n = sound.copy(), len(y)
+    inlier, n = inlier.copy(), len(y)
     thresholds, start = rng.logistic(size=n), 0
     while start < n:  # the odds change only when a label does, so jump from flip to flip
-        precision = np.linalg.inv(covariance + np.diag(noise + _IGNORED * ~sound))
-        # Each value against its prediction from the other sound ones.
-        miss = precision @ (y * sound) / precision.diagonal() + y * ~sound
-        variance = np.maximum(1 / precision.diagonal() - _IGNORED * ~sound, noise)
-        sound_density = -(miss**2 / variance + np.log(2 * np.pi * variance)) / 2
-        others = sound.sum() - sound
+        precision = np.linalg.inv(covariance + np.diag(noise + _IGNORED * ~inlier))
+        # Each value against its prediction from the other inliers.
+        error = precision @ (y * inlier) / precision.diagonal() + y * ~inlier
+        variance = np.maximum(1 / precision.diagonal() - _IGNORED * ~inlier, noise)
+        inlier_density = -(error**2 / variance + np.log(2 * np.pi * variance)) / 2
+        others = inlier.sum() - inlier
         odds = (others + 4 * (1 - contamination)) / (n - 1 - others + 4 * contamination)
-        drawn = np.log(odds) + sound_density - garbage_density > thresholds
-        flips = start + np.flatnonzero(drawn[start:] != sound[start:])
+        drawn = np.log(odds) + inlier_density - outlier_density > thresholds
+        flips = start + np.flatnonzero(drawn[start:] != inlier[start:])
         if not len(flips):
             break
-        sound[flips[0]] ^= True
+        inlier[flips[0]] ^= True
         start = flips[0] + 1
-    return sound
+    return inlier
 
 
-def _at_least_one(belief: np.ndarray) -> np.ndarray:
-    return belief >= min(0.5, belief.max())
+def _at_least_one(probability: np.ndarray) -> np.ndarray:
+    return probability >= min(0.5, probability.max())
 
 
-def _robust_units(y: np.ndarray) -> Units:
-    """Units that a few enormous values do not set."""
+def _robust_scaler(y: np.ndarray) -> Scaler:
+    """A shift and scale that a few enormous values do not set."""
     low, centre, high = np.quantile(y, [0.15, 0.5, 0.85])
-    return Units(centre, (high - low) / 2 or Units.of(y).spread)
+    return Scaler(centre, (high - low) / 2 or Scaler.of(y).spread)
 
 
 class _Mixture:

@@ -6,7 +6,7 @@ import numpy as np
 
 from ...errors import NadsError
 from ..catalog import build_model
-from ..protocol import Data, Latents, Model, Posterior, expects_no_garbage, moments, split_seed
+from ..protocol import Data, Latents, Model, Posterior, has_normal_noise, moments, split_seed
 from ..space import Points
 
 _REFERENCE_DRAWS = 128  # from which an expert's variance at x is estimated
@@ -26,7 +26,7 @@ class Ensemble:
             raise NadsError(f"An ensemble takes a list of two models or more, not {experts!r}.")
         self.experts = [build_model(expert) for expert in experts]
         self.reads = [name for expert in self.experts for name in getattr(expert, "reads", ())]
-        self.expects_no_garbage = expects_no_garbage(*self.experts)
+        self.has_normal_noise = has_normal_noise(*self.experts)
 
     def __repr__(self) -> str:
         return f"Ensemble({self.experts!r})"

@@ -20,7 +20,7 @@ class GaussianProcess:
     in the objective's units where it is good, and understate how bad it is elsewhere.
     """
 
-    expects_no_garbage: ClassVar[bool] = True
+    has_normal_noise: ClassVar[bool] = True
 
     def inf(self, data: Data, seed: int) -> Posterior:
         def fit(values: np.ndarray) -> Regression:
@@ -31,9 +31,9 @@ class GaussianProcess:
         if not len(candidates) or resolves(y, plain.leave_one_out()[0], candidates[0]):
             return plain
 
-        def merit(one: Regression) -> float:
+        def score(one: Regression) -> float:
             mean, deviation = one.leave_one_out()
             return censored_log_score(y, mean, deviation, candidates[0])
 
         fits = [plain, *(fit(compress(y, knee)) for knee in candidates)]
-        return max(fits, key=merit)
+        return max(fits, key=score)

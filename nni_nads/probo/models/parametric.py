@@ -12,7 +12,7 @@ from torch import Tensor
 from ...errors import NadsError
 from ..protocol import Data, Posterior
 from .pyro_model import PyroModel
-from .units import Units
+from .scaler import Scaler
 
 
 class Parametric:
@@ -30,7 +30,7 @@ class Parametric:
         options: `inference`, `samples` and `steps`, as for `PyroModel`.
     """
 
-    expects_no_garbage = True
+    has_normal_noise = True
 
     def __init__(
         self, shape: Callable[..., Tensor], priors: Mapping[str, Any], **options: Any
@@ -45,7 +45,7 @@ class Parametric:
         return f"Parametric({self.shape!r}, priors={self.priors!r})"
 
     def inf(self, data: Data, seed: int) -> Posterior:
-        program = partial(self._program, spread=Units.of(data.y_or_worst).spread)
+        program = partial(self._program, spread=Scaler.of(data.y_or_worst).spread)
         return replace(self._pyro, program=program).inf(data, seed)
 
     def _program(self, x: dict[str, Tensor], y: Tensor, spread: float) -> None:

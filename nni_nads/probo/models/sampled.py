@@ -25,13 +25,6 @@ class Sampled:
         return self.predict(x, z)
 
 
-def check_inference(inference: str, samples: int, steps: int) -> None:
-    if inference not in ("nuts", "svi"):
-        raise NadsError(f'inference must be "nuts" or "svi", not {inference!r}.')
-    if not all(isinstance(count, int) and count > 0 for count in (samples, steps)):
-        raise NadsError(f"samples and steps must be positive, not {samples!r} and {steps!r}.")
-
-
 def find_site(trace: Mapping[str, Any], name: str) -> Any:
     if name not in trace:
         raise NadsError(f"The model has no site {name!r}, only {list(trace)}: name one with site=.")
@@ -50,4 +43,9 @@ class Program:
     site: str = "y"
 
     def __post_init__(self) -> None:
-        check_inference(self.inference, self.samples, self.steps)
+        if self.inference not in ("nuts", "svi"):
+            raise NadsError(f'inference must be "nuts" or "svi", not {self.inference!r}.')
+        if not all(isinstance(count, int) and count > 0 for count in (self.samples, self.steps)):
+            raise NadsError(
+                f"samples and steps must be positive, not {self.samples!r} and {self.steps!r}."
+            )

@@ -5,7 +5,7 @@ import torch
 from gpytorch.likelihoods import DirichletClassificationLikelihood
 
 from ..catalog import build_model
-from ..protocol import Data, Latents, Model, Posterior, expects_no_garbage, split_seed
+from ..protocol import Data, Latents, Model, Posterior, has_normal_noise, split_seed
 from ..space import Points
 from .prior import FastPrior
 from .regression import Regression, regress
@@ -29,7 +29,7 @@ class Switching:
         self.states = {name: build_model(other) for name, other in (states or {}).items()}
         parts = (self.model, *self.states.values())
         self.reads = [name for part in parts for name in getattr(part, "reads", ())]
-        self.expects_no_garbage = expects_no_garbage(*parts)
+        self.has_normal_noise = has_normal_noise(*parts)
 
     def __repr__(self) -> str:
         return f"Switching({self.model!r}, states={self.states!r})"

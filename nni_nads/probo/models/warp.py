@@ -26,7 +26,7 @@ class Warp:
         context: The parameter, or the parameters, that name the task or hold the context.
     """
 
-    expects_no_garbage = True
+    has_normal_noise = True
 
     def __init__(self, context: str | Sequence[str]) -> None:
         self.reads = [context] if isinstance(context, str) else list(context)

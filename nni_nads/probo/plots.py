@@ -1,4 +1,4 @@
-"""Pictures of an optimisation, for TensorBoard."""
+"""Plots of an optimisation, for TensorBoard."""
 
 import weakref
 from pathlib import Path
@@ -7,15 +7,15 @@ import numpy as np
 from matplotlib.figure import Figure
 from torch.utils.tensorboard import SummaryWriter
 
+from .monte_carlo import MCAcquisition
 from .observations import Observation
 from .protocol import Data
-from .query import Query
 from .space import Space
 
 _SLICE_POINTS = 100
 
 
-class Board:
+class TensorBoardPlots:
     """Steps count evaluations. Values are shown as reported, whichever way they are optimised."""
 
     def __init__(self, folder: Path, space: Space, sign: float) -> None:
@@ -31,24 +31,26 @@ class Board:
             self._writer.add_scalar("probo/best value", best, len(values))
         self._writer.flush()
 
-    def add_query(self, step: int, data: Data, query: Query, chosen: np.ndarray) -> None:
-        self._writer.add_scalar("probo/incumbent", self._sign * query.incumbent, step)
-        self._writer.add_scalar("probo/acquisition", query.best, step)
-        self._writer.add_scalar("probo/calls of gen", query.gen_calls, step)
-        per_candidate = query.gen_calls / query.candidates
+    def add_suggestion(
+        self, step: int, data: Data, acqf: MCAcquisition, chosen: np.ndarray
+    ) -> None:
+        self._writer.add_scalar("probo/incumbent", self._sign * acqf.incumbent, step)
+        self._writer.add_scalar("probo/acquisition", acqf.best, step)
+        self._writer.add_scalar("probo/calls of gen", acqf.gen_calls, step)
+        per_candidate = acqf.gen_calls / acqf.candidates
         self._writer.add_scalar("probo/calls of gen per candidate", per_candidate, step)
         axis = step % len(chosen)  # the parameters take turns, so a step costs one picture
-        figure = self._slice(data, query, chosen, axis)
+        figure = self._slice(data, acqf, chosen, axis)
         self._writer.add_figure(f"posterior/{self._space.names[axis]}", figure, step, close=False)
         self._writer.flush()
 
-    def _slice(self, data: Data, query: Query, chosen: np.ndarray, axis: int) -> Figure:
+    def _slice(self, data: Data, acqf: MCAcquisition, chosen: np.ndarray, axis: int) -> Figure:
         """The posterior and the acquisition along one axis, through the chosen point."""
         along = np.linspace(0, 1, _SLICE_POINTS)
         u = np.tile(chosen, (_SLICE_POINTS, 1))
         u[:, axis] = along
         x = self._space.points(u)
-        y = self._sign * query.outcomes(x, query.fidelities[-1])
+        y = self._sign * acqf.outcomes(x, acqf.fidelities[-1])
         low, median, high = np.quantile(y, [0.05, 0.5, 0.95], axis=0)
 
         figure = Figure(figsize=(6, 4.5))
@@ -56,11 +58,11 @@ class Board:
         top.fill_between(along, low, high, alpha=0.25, label="90% of draws")
         top.plot(along, median, label="median")
         # A diverged run would flatten the picture.
-        shown = data.take(data.y - query.failure <= 10 * (query.failure - query.incumbent))
+        shown = data.take(data.y - acqf.failure <= 10 * (acqf.failure - acqf.incumbent))
         top.plot(shown.x.positions[:, axis], self._sign * shown.y, "k.", label="results")
         top.set_ylabel("value")
         top.legend(fontsize="small")
-        bottom.plot(along, query.at_full_fidelity(x), color="tab:orange")
+        bottom.plot(along, acqf.at_full_fidelity(x), color="tab:orange")
         bottom.axvline(chosen[axis], color="gray", linestyle=":")
         bottom.set(xlabel=self._space.names[axis], ylabel="acquisition")
 

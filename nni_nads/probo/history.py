@@ -14,7 +14,7 @@ from .observations import Observation, observe
 from .space import Parameters
 
 
-class Ledger:
+class TrialHistory:
     """Knows each trial's outcome, and keeps it in `path` for `nnictl resume`."""
 
     def __init__(self, path: Path | None) -> None:
@@ -61,10 +61,10 @@ class Ledger:
             return self._imported + observations, pending
 
     def _own(self) -> tuple[list[Observation], list[Parameters]]:
-        # As many trials failed as NNI says: those that ended in silence, first the ones it names.
-        silent = [trial for trial in self._unreported if trial in self._succeeded]
+        # As many trials failed as NNI says: of those without a metric, first the ones it names.
+        without_metric = [trial for trial in self._unreported if trial in self._succeeded]
         crashes = list(self._succeeded.values()).count(False)
-        failed = sorted(silent, key=self._succeeded.__getitem__)[:crashes]
+        failed = sorted(without_metric, key=self._succeeded.__getitem__)[:crashes]
         failures = [observe(self._unreported[trial], None) for trial in failed]
         running = [p for trial, p in self._unreported.items() if trial not in failed]
         return self._results + failures, self._restarted + running

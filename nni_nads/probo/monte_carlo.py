@@ -1,4 +1,4 @@
-"""The acquisition of one query: a fixed function of x, evaluated at several fidelities."""
+"""One suggestion's Monte Carlo acquisition: a fixed function of x, at several fidelities."""
 
 from collections.abc import Sequence
 
@@ -20,7 +20,7 @@ def draw(posterior: Posterior, x: Points, z: Latents, draws: int, seed: int) -> 
     return np.where(np.isfinite(y), y, np.nan)
 
 
-class Query:
+class MCAcquisition:
     """Scores candidates with the same draws of z and the same seed, whatever the candidate.
 
     Args:
@@ -75,30 +75,30 @@ class Query:
         """
         self.candidates += len(x)
         scores = np.empty(len(x))
-        alive = np.arange(len(x))
+        remaining = np.arange(len(x))
         for draws in self.fidelities[:-1]:
-            if not len(alive):
+            if not len(remaining):
                 break
-            y = self._batch_best(x.take(alive), draws)
-            rough = scores[alive] = self.statistic(y, self.incumbent)
+            y = self._batch_best(x.take(remaining), draws)
+            rough = scores[remaining] = self.statistic(y, self.incumbent)
             leader = rough.argmin()
-            sets_the_bar = rough[leader] < self.best
-            if sets_the_bar:
-                self._settle(x, alive[[leader]], scores)
-            hopeful = rough <= self.best
-            hopeful[~hopeful] = self._lower_bound(y[:, ~hopeful]) <= self.best
-            hopeful[leader] &= not sets_the_bar
-            alive = alive[hopeful]
-        if len(alive):
-            self._settle(x, alive, scores)
+            is_new_best = rough[leader] < self.best
+            if is_new_best:
+                self._score_fully(x, remaining[[leader]], scores)
+            promising = rough <= self.best
+            promising[~promising] = self._lower_bound(y[:, ~promising]) <= self.best
+            promising[leader] &= not is_new_best
+            remaining = remaining[promising]
+        if len(remaining):
+            self._score_fully(x, remaining, scores)
         return scores
 
-    def _settle(self, x: Points, rows: np.ndarray, scores: np.ndarray) -> None:
+    def _score_fully(self, x: Points, rows: np.ndarray, scores: np.ndarray) -> None:
         scores[rows] = self.at_full_fidelity(x.take(rows))
         self.best = min(self.best, scores[rows].min())
 
     def _lower_bound(self, y: np.ndarray) -> np.ndarray:
-        """A smoothed bootstrap: the plain one sees no tail, and would drop every long shot."""
+        """A smoothed bootstrap: the plain one sees no tail, and would drop every risky point."""
         resamples = self._bootstrap.integers(len(y), size=(len(y), _RESAMPLES))
         jitter = self._bootstrap.standard_normal((*resamples.shape, 1))
         bandwidth = len(y) ** -0.2 * y.std(axis=0)  # Scott's rule

@@ -19,7 +19,7 @@ from .host import Lightning, LightningModule, Trainer
 from .likelihood import finite, log_likelihood_of
 
 
-class Recipe:
+class Retrainer:
     """A trainer, its callbacks and a Lightning module serve one fit, so each member gets copies."""
 
     def __init__(self, evaluator: Lightning) -> None:
@@ -30,7 +30,7 @@ class Recipe:
         self._datamodule = copy.copy(evaluator.datamodule)  # NNI replaces its loaders in place
         self._failure: Exception | None = None
         try:
-            self._module = unattached(evaluator.module)
+            self._module = without_model(evaluator.module)
             self._options = copy.deepcopy(evaluator.trainer.trace_kwargs)
         except Exception as error:  # a search that makes no ensemble must not suffer from it
             self._failure = error
@@ -69,14 +69,14 @@ class Recipe:
             datamodule=copy.copy(self._datamodule),
             fit_kwargs={k: v for k, v in source.fit_kwargs.items() if k != "ckpt_path"},
         )
-        with _unreported():
+        with _without_nni_reports():
             evaluator.evaluate(model.train())
         module.trainer = None
         module.zero_grad()
         return module
 
 
-def unattached(module: LightningModule) -> LightningModule:
+def without_model(module: LightningModule) -> LightningModule:
     """A copy without the model and the logging that a search may have given it."""
     bare = copy.copy(module)
     vars(bare)["_modules"] = {k: v for k, v in module._modules.items() if k != "_model"}
@@ -88,16 +88,16 @@ def _maximum_likelihood(module: LightningModule, batch: Any, batch_idx: int) -> 
     return finite(-log_likelihood_of(module)(batch).mean())
 
 
-class _Nowhere(TrialCommandChannel):
+class _NullChannel(TrialCommandChannel):
     def send_metric(self, *args: Any, **kwargs: Any) -> None:
         pass
 
 
 @contextmanager
-def _unreported() -> Iterator[None]:
+def _without_nni_reports() -> Iterator[None]:
     """An evaluator reports to NNI, but a member's result is not that of the trial around it."""
     channel = get_default_trial_command_channel()
-    set_default_trial_command_channel(_Nowhere())
+    set_default_trial_command_channel(_NullChannel())
     try:
         yield
     finally:

@@ -6,21 +6,21 @@ import numpy as np
 
 
 @dataclass(frozen=True)
-class Units:
+class Scaler:
     """The shift and scale in which priors are stated."""
 
     centre: float
     spread: float
 
     @classmethod
-    def of(cls, y: np.ndarray) -> "Units":
+    def of(cls, y: np.ndarray) -> "Scaler":
         if not np.ptp(y):
             return cls(float(y[0]), 1.0)
         size = np.abs(y).max()  # the square of a diverged loss may overflow
         return cls(float(size * (y / size).mean()), float(size * (y / size).std()))
 
-    def standardize(self, y: np.ndarray) -> np.ndarray:
+    def transform(self, y: np.ndarray) -> np.ndarray:
         return (y - self.centre) / self.spread
 
-    def restore(self, y: np.ndarray) -> np.ndarray:
+    def inverse(self, y: np.ndarray) -> np.ndarray:
         return self.centre + self.spread * y
