@@ -6,6 +6,7 @@ import threading
 from collections import Counter
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from queue import Empty, Queue
 from typing import Any
 
 import nni
@@ -64,6 +65,12 @@ class StagingTuner(MsgDispatcherBase):
     def run(self) -> None:
         with self.locks:  # after a stop too: locks cannot be released once Python shuts down
             super().run()
+
+    def command_queue_worker(self, command_queue: Queue) -> None:
+        """NNI's own takes up to three seconds to notice a stop."""
+        while not self.stopping:
+            with suppress(Empty):
+                self.process_command(*command_queue.get(timeout=0.1))
 
     def process_command(self, command: CommandType, data: Any) -> None:
         with self._lock:

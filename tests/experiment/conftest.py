@@ -3,10 +3,13 @@ import fcntl
 import json
 import os
 import re
+import shlex
+import signal
 import socket
 import struct
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -53,11 +56,30 @@ def network():
             assert libc.setns(way_back.fileno(), CLONE_NEWNET) == 0
 
 
+@pytest.fixture(scope="session")
+def forked_python():
+    """A faster stand-in for `python -m` in a trial's command."""
+    if sys.platform != "linux":
+        yield "python -m"
+        return
+    script = str(Path(__file__).with_name("forkserver.py"))
+    # Not tmp_path: a socket's path must be short.
+    with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(path := f"{folder}/socket")
+        listener.listen()
+        command = [sys.executable, script, str(listener.fileno())]
+        server = subprocess.Popen(command, pass_fds=[listener.fileno()], start_new_session=True)
+        listener.close()  # so that trials fail, and do not hang, if the server has died
+        yield shlex.join([sys.executable, "-S", script, path])
+        os.killpg(server.pid, signal.SIGKILL)
+        server.wait()
+
+
 class Nnictl:
     """The real nnictl, with a home folder and a port of its own."""
 
-    def __init__(self, home, network):
-        self.home, self.network, self.id = home, network, None
+    def __init__(self, home, network, run_module):
+        self.home, self.network, self.run_module, self.id = home, network, run_module, None
         path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
         cache = os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache"))
         self.env = os.environ | {"HOME": str(home), "PATH": path, "XDG_CACHE_HOME": cache}
@@ -71,10 +93,12 @@ class Nnictl:
 
     def config(self, shipped, keys=None, /, **class_args):
         """A copy of a shipped experiment, with these `keys` and `classArgs` changed."""
-        config = yaml.safe_load((EXPERIMENTS / shipped).read_text()) | (keys or {})
+        config = yaml.safe_load((EXPERIMENTS / shipped).read_text())
+        config["maxTrialNumber"] = 2  # too low on purpose: a staging tuner sets the limit
+        config |= keys or {}
         config["tuner"]["classArgs"] |= class_args
+        config["trialCommand"] = config["trialCommand"].replace("python -m", self.run_module)
         config["trialCodeDirectory"] = "."
-        config["maxTrialNumber"] = 2  # too low on purpose: the tuner sets the limit
         (path := self.home / "experiments" / shipped).parent.mkdir(exist_ok=True)
         path.write_text(yaml.safe_dump(config))
         return path
@@ -90,6 +114,11 @@ class Nnictl:
     def stop(self):
         self._run("nnictl", "stop", self.id)
 
+    def kill(self):
+        for process in self.processes():
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
     def processes(self):
         """The manager and all that it has started."""
         with suppress(FileNotFoundError, KeyError, psutil.NoSuchProcess):
@@ -104,7 +133,9 @@ class Nnictl:
 
     def api(self, path, method="GET", **arguments):
         url = f"http://127.0.0.1:{self.port}/api/v1/nni/{path}"
-        return requests.request(method, url, timeout=60, **arguments).json()
+        response = requests.request(method, url, timeout=60, **arguments)
+        response.raise_for_status()
+        return response.json() if response.text else None
 
     def until(self, condition):
         for _ in range(3000):
@@ -133,8 +164,6 @@ class Nnictl:
 
 
 @pytest.fixture
-def nnictl(tmp_path, network):
-    yield (control := Nnictl(tmp_path, network))
-    for process in control.processes():  # `nnictl stop` would take seconds
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
+def nnictl(tmp_path, network, forked_python):
+    yield (control := Nnictl(tmp_path, network, forked_python))
+    control.kill()  # `nnictl stop` would take seconds

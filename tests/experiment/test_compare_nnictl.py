@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 
 
 def test_a_comparison_runs_as_trials(nnictl, tiny, tmp_path):
@@ -16,8 +14,3 @@ def test_a_comparison_runs_as_trials(nnictl, tiny, tmp_path):
     key = ("glow", "auroc", "default")
     (row,) = (r for r in results if (r["method"], r["measure"], r["score"]) == key)
     assert json.loads(json.loads(ensemble["finalMetricData"][0]["data"])) == row["mean"]
-
-
-def test_the_tuner_imports_no_torch():
-    code = "import sys; from nni_nads import CompareTuner; sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -1,5 +1,6 @@
 """The real manager and its scheduler, on a machine whose NVML shows idle GPUs."""
 
+import os
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -23,7 +24,8 @@ nvmlDeviceGetComputeRunningProcesses_v3 = nvmlDeviceGetGraphicsRunningProcesses_
 @pytest.fixture
 def one_gpu(nnictl, tmp_path):
     (tmp_path / "pynvml.py").write_text(ONE_GPU)
-    nnictl.env["PYTHONPATH"] = str(tmp_path)
+    paths = [str(tmp_path), nnictl.env.get("PYTHONPATH")]
+    nnictl.env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 
 
 @pytest.fixture

@@ -19,6 +19,7 @@ EXPERIMENTS = Path(__file__).parents[2] / "experiments"
 
 
 def test_the_main_job(nnictl, tiny, tmp_path):
+    nnictl.run_module = "python -m"  # as shipped
     np.save(
         tmp_path / "normal.npy", open_data("digits:train@0-4").read(range(200), (1, 8, 8)).values
     )
@@ -121,10 +122,9 @@ def test_bad_settings_end_the_experiment_at_once(nnictl, class_args, message):
     assert message in cause
 
 
-def test_the_tuner_imports_no_torch():
-    code = (
-        "import sys; from nni_nads import NadsTuner, ScoreTuner; sys.exit('torch' in sys.modules)"
-    )
+def test_the_tuners_import_no_torch():
+    tuners = "NadsTuner, ScoreTuner, CompareTuner"
+    code = f"import sys; from nni_nads import {tuners}; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

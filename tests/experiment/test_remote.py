@@ -33,6 +33,7 @@ def servers():
 @pytest.fixture
 def remote(nnictl, servers, tmp_path):
     """The keys of a config that runs on the hosts. They share this machine's files."""
+    nnictl.run_module = "python -m"  # a trial must end with its host
     for key in ("host", "user"):
         subprocess.run(["ssh-keygen", "-qt", "ed25519", "-N", "", "-f", tmp_path / key], check=True)
     Path("/run/sshd").mkdir(exist_ok=True)
