@@ -2,26 +2,22 @@
 
 from pathlib import Path
 
-import nni
-
-from ..comparison.grid import Comparison
 from ..imports import lasting_imports
-from .compare_tuner import TABLE, failure_file
-from .reporting import (
-    link_tensorboard,
-    recording_failure,
-    report_progress,
-    share_cores,
-    start_trial,
-)
+
+with lasting_imports():
+    import nni
+
+    from ..comparison.grid import Comparison
+    from . import reporting
+    from .compare_tuner import TABLE, failure_file
 
 
 def main() -> None:
-    parameters = start_trial("CompareTuner", "nads compare")
+    parameters = reporting.start_trial("CompareTuner", "nads compare")
     folder, task = Path(parameters["folder"]), parameters["task"]
-    with recording_failure(failure_file(folder, task)):
+    with reporting.recording_failure(failure_file(folder, task)):
         comparison = Comparison.open(folder)
-        link_tensorboard(folder)  # every run, so that their curves overlay
+        reporting.link_tensorboard(folder)  # every run, so that their curves overlay
         if task == TABLE:
             from ..comparison.table import tabulate
 
@@ -31,9 +27,9 @@ def main() -> None:
             from ..comparison.entries import run_entry
             from ..pipeline.measure import mean_aurocs
 
-        share_cores(parameters["peers"])
+        reporting.share_cores(parameters["peers"])
         entry = next(entry for entry in comparison.entries if str(entry) == task)
-        metrics = run_entry(comparison, entry, report_progress)
+        metrics = run_entry(comparison, entry, reporting.report_progress)
         nni.report_final_result(mean_aurocs(metrics)["default"])
 
 

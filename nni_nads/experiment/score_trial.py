@@ -3,16 +3,19 @@
 import json
 import shutil
 
-import nni
+from ..imports import lasting_imports
 
-from ..data.reader import open_data
-from ..errors import NadsError
-from ..files import read_json, write_json
-from ..serving.outputs import check_file
-from ..serving.scoring import Request, score
-from ..serving.shards import Shard, join_csv
-from .reporting import recording_failure, share_cores, start_trial
-from .score_tuner import JOIN, Scoring
+with lasting_imports():
+    import nni
+
+    from ..data.reader import open_data
+    from ..errors import NadsError
+    from ..files import read_json, write_json
+    from ..serving.outputs import check_file
+    from ..serving.scoring import Request, score
+    from ..serving.shards import Shard, join_csv
+    from .reporting import recording_failure, share_cores, start_trial
+    from .score_tuner import JOIN, Scoring
 
 
 def score_shard(scoring: Scoring, task: str) -> dict[str, int]:
