@@ -21,6 +21,13 @@ import yaml
 
 EXPERIMENTS = Path(__file__).parents[2] / "experiments"
 CLONE_NEWNET, SIOCSIFFLAGS, IFF_UP = 0x40000000, 0x8914, 1
+ONE_GPU = """
+from types import SimpleNamespace
+nvmlInit = nvmlShutdown = nvmlDeviceGetHandleByIndex = lambda *_: 0
+nvmlDeviceGetCount = lambda: 1
+nvmlDeviceGetUtilizationRates = lambda _: SimpleNamespace(gpu=0, memory=0)
+nvmlDeviceGetComputeRunningProcesses_v3 = nvmlDeviceGetGraphicsRunningProcesses_v3 = lambda _: []
+"""
 
 
 class Network:
@@ -68,11 +75,13 @@ def forked_python():
         listener.bind(path := f"{folder}/socket")
         listener.listen()
         command = [sys.executable, script, str(listener.fileno())]
-        server = subprocess.Popen(command, pass_fds=[listener.fileno()], start_new_session=True)
+        server = subprocess.Popen(
+            command, stdin=subprocess.PIPE, pass_fds=[listener.fileno()], start_new_session=True
+        )
         listener.close()  # so that trials fail, and do not hang, if the server has died
         yield shlex.join([sys.executable, "-S", script, path])
         os.killpg(server.pid, signal.SIGKILL)
-        server.wait()
+        server.communicate()
 
 
 class Nnictl:
@@ -167,3 +176,11 @@ class Nnictl:
 def nnictl(tmp_path, network, forked_python):
     yield (control := Nnictl(tmp_path, network, forked_python))
     control.kill()  # `nnictl stop` would take seconds
+
+
+@pytest.fixture
+def one_gpu(nnictl, tmp_path):
+    """NVML shows the experiment one idle GPU."""
+    (tmp_path / "pynvml.py").write_text(ONE_GPU)
+    paths = [str(tmp_path), nnictl.env.get("PYTHONPATH")]
+    nnictl.env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))

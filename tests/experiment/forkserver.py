@@ -58,7 +58,7 @@ def serve(descriptor):
     gc.freeze()
     gc.enable()
     forking, listener = multiprocessing.get_context("fork"), socket.socket(fileno=descriptor)
-    while True:
+    while sys.stdin not in wait([listener, sys.stdin]):  # until pytest ends, even by a kill
         with listener.accept()[0] as connection:
             forking.Process(target=supervise, args=(connection,)).start()
 

@@ -1,6 +1,5 @@
 """The real manager and its scheduler, on a machine whose NVML shows idle GPUs."""
 
-import os
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,20 +11,6 @@ from nni_nads import NadsError
 from nni_nads.experiment.gpus import check_local_gpus
 
 EXPERIMENTS = Path(__file__).parents[2] / "experiments"
-ONE_GPU = """
-from types import SimpleNamespace
-nvmlInit = nvmlShutdown = nvmlDeviceGetHandleByIndex = lambda *_: 0
-nvmlDeviceGetCount = lambda: 1
-nvmlDeviceGetUtilizationRates = lambda _: SimpleNamespace(gpu=0, memory=0)
-nvmlDeviceGetComputeRunningProcesses_v3 = nvmlDeviceGetGraphicsRunningProcesses_v3 = lambda _: []
-"""
-
-
-@pytest.fixture
-def one_gpu(nnictl, tmp_path):
-    (tmp_path / "pynvml.py").write_text(ONE_GPU)
-    paths = [str(tmp_path), nnictl.env.get("PYTHONPATH")]
-    nnictl.env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 
 
 @pytest.fixture
@@ -36,13 +21,6 @@ def machine(monkeypatch):
         monkeypatch.setattr(collect_gpu_info, "collect", lambda detail: found)
 
     return have
-
-
-def test_the_papers_gpu_settings_run_on_one_gpu(nnictl, one_gpu, digits_run):
-    paper = yaml.safe_load((EXPERIMENTS / "nads-paper.yml").read_text())
-    keys = {key: paper[key] for key in ("trialConcurrency", "trialGpuNumber", "trainingService")}
-    assert nnictl.foreground("score.yml", keys, run=str(digits_run), shards=3) == (0, "")
-    assert "The scores are in" in nnictl.printed
 
 
 def test_a_config_that_would_freeze_ends_with_its_remedy(nnictl, one_gpu):

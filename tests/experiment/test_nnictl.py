@@ -80,6 +80,7 @@ def test_darts_is_stopped_and_resumed(nnictl, tiny, tmp_path):
     assert not (run / "detector").exists()
     searched = (run / "search/pixels.json").stat().st_mtime_ns
     assert nnictl.start("resume", nnictl.id, "--foreground") == (0, "")
+    assert "The detector is in" in nnictl.printed
     assert (run / "search/pixels.json").stat().st_mtime_ns == searched
     assert Detector.load(run).get_params()["strategy"] == "darts"
     nnictl.start("view", nnictl.id)

@@ -1,14 +1,22 @@
+from pathlib import Path
+
 import pytest
+import yaml
 
 from nni_nads import NadsError
 from nni_nads.experiment import score_trial
 from nni_nads.experiment.score_tuner import Scoring
 
 
-def test_shards_as_trials_join_to_the_whole(nnictl, nads, digits_run, tmp_path):
-    nnictl.create("score.yml", run=str(digits_run), out="../runs/#1 ü.csv")
+def test_shards_join_to_the_whole_under_the_papers_gpu_settings(
+    nnictl, one_gpu, nads, digits_run, tmp_path
+):
+    paper = yaml.safe_load((Path(__file__).parents[2] / "experiments/nads-paper.yml").read_text())
+    keys = {key: paper[key] for key in ("trialConcurrency", "trialGpuNumber", "trainingService")}
+    nnictl.create("score.yml", keys, run=str(digits_run), out="../runs/#1 ü.csv", shards=3)
     assert nnictl.wait() == "DONE"
-    assert sorted(trial["task"] for trial in nnictl.trials()) == ["1-of-2", "2-of-2", "join"]
+    assert sorted(t["task"] for t in nnictl.trials()) == ["1-of-3", "2-of-3", "3-of-3", "join"]
+    assert "The scores are in" in nnictl.log("dispatcher")
     (out,) = (tmp_path / "runs").iterdir()
     assert out.read_bytes() == nads("score", digits_run, "digits")[1].encode()
 
