@@ -23,7 +23,7 @@ class ExactGP(gpytorch.models.ExactGP):
         noise = fitted.prior.noise(fitted.x).detach()
         with gpytorch.settings.min_fixed_noise(double_value=0.0):
             likelihood = gpytorch.likelihoods.FixedNoiseGaussianLikelihood(noise)
-        super().__init__(fitted.x, torch.tensor(fitted.units.standardize(Y)), likelihood)
+        super().__init__(fitted.x, torch.tensor(fitted.scaler.transform(Y)), likelihood)
         self.fitted = fitted.prior
 
     def forward(self, x):
@@ -40,9 +40,9 @@ def posterior(observed):
 def exact(posterior):
     with torch.no_grad():
         prediction = ExactGP(posterior).eval()(torch.tensor(GRID)[:, None])
-    units = posterior.units
-    covariance = units.spread**2 * prediction.covariance_matrix.detach().numpy()
-    return units.restore(prediction.mean.numpy()), covariance
+    scaler = posterior.scaler
+    covariance = scaler.spread**2 * prediction.covariance_matrix.detach().numpy()
+    return scaler.inverse(prediction.mean.numpy()), covariance
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ from nni.nas.execution import SequentialExecutionEngine
 from nni.nas.experiment import NasExperiment, NasExperimentConfig
 from nni.nas.nn.pytorch import InputChoice, LayerChoice, ModelSpace, MutableDropout, MutableLinear
 from nni.nas.space import RawFormatModelSpace, model_context
+from nni.tools.nnictl.config_utils import Experiments
 from torch import nn
 from torch.distributions import Normal
 
@@ -158,7 +159,9 @@ def test_densities_are_each_trained_and_ranked_by_their_likelihood(validates):
 
 @pytest.fixture
 def experiment_of(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path))  # NNI lists its experiments there
+    # NNI lists each experiment in the home folder that it saw on import.
+    monkeypatch.setattr(Experiments.__init__, "__defaults__", (str(tmp_path),))
+    monkeypatch.setenv("HOME", str(tmp_path))
 
     def make(space, score, trials):
         config = NasExperimentConfig("sequential", "raw", "local", max_trial_number=trials)

@@ -66,11 +66,11 @@ def test_the_variance_term_favours_agreement(search):
 
 def test_the_entropy_floor_holds_the_logits_back(search):
     def entropy(floor):
-        strategy = NADS(entropy_floor=floor, temperature=0.3, arc_learning_rate=0.1)
-        search(Shifts(), density(1 + torch.randn(160, 4), 6), strategy)
+        strategy = NADS(entropy_floor=floor, estimator="hard", arc_learning_rate=0.1)
+        search(Shifts((0.5, 1.0)), density(1 + torch.randn(160, 4), 5), strategy)
         return strategy.distribution.entropy()
 
-    assert entropy(1.2) > 1.0 > 0.7 > entropy(0)
+    assert entropy(0.6) > 0.5 > 0.3 > entropy(0)
 
 
 @pytest.mark.parametrize("strategy", [NADS, DARTS])
