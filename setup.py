@@ -5,7 +5,7 @@ from setuptools.command.build_py import build_py
 
 FEATURES = ["timm>=1.0.20", "transformers>=4.48"]
 PROBO = ["gpytorch>=1.13", "pyro-ppl>=1.9"]
-ONNX = ["onnxscript>=0.5"]
+ONNX = ["onnxscript>=0.7"]
 BASELINES = ["pytorch-ood>=0.4"]
 CHECKS = [
     "pytest",
@@ -34,7 +34,7 @@ class BuildWithHook(build_py):
 
 setup(
     name="nni-nads",
-    version="0.3.0",
+    version="0.4.0",
     description="Neural architecture distribution search and ProBO for NNI",
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",

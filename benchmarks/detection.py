@@ -102,7 +102,7 @@ def cifar(options: argparse.Namespace) -> Iterator[Row]:
             "gaussian": LedoitWolf().fit(normal).mahalanobis(test),
         }
         row = {name: roc_auc_score(labels != label, values) for name, values in scores.items()}
-        shown = set(map(str, range(count))) & set(detector.ensemble_.spec.suspects)
+        shown = set(map(str, range(count))) & set(detector.ensemble_.gallery.suspects)
         yield {"class": label, **row, "hidden": count, "shown": len(shown), "cpu_seconds": seconds}
 
 

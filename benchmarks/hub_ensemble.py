@@ -33,7 +33,7 @@ from torchmetrics.functional.classification import multiclass_calibration_error
 from nni_nads import NADS, Ensemble
 from nni_nads.evaluation.metrics import separation
 from nni_nads.files import read_json, write_json
-from nni_nads.search.recipe import Recipe
+from nni_nads.search.retraining import Retrainer
 
 CLASSES, TRAINING_ITEMS, TEST_ITEMS = 5, 10_000, 2000
 MEMBERS, BATCH_SIZE, LEARNING_RATE = 5, 64, 0.01
@@ -120,7 +120,7 @@ def trained(
     architectures: list[dict[str, Any]], start: Callable[..., nn.Module], by: Classification
 ) -> Ensemble:
     """The other methods' members go through the code that trains those of NADS."""
-    modules = [Recipe(by).train(start(architecture)) for architecture in architectures]
+    modules = [Retrainer(by).train(start(architecture)) for architecture in architectures]
     return Ensemble(modules, architectures, {})
 
 

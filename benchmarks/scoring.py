@@ -80,8 +80,7 @@ def main() -> None:
         scores = {}
         for precision in ("float32", "bfloat16"):
             detector = FittedDetector.load(options.run)
-            for ensemble in detector.scorer.ensembles.values():
-                ensemble.rounded = precision == "bfloat16"
+            detector.scorer.use_bfloat16(precision == "bfloat16")
             scores[precision] = [detector.score(source).scores for source in sets]
         results["bfloat16"] = {
             name: {

@@ -11,13 +11,14 @@ import numpy as np
 import scipy.stats
 import torch
 
-from nni_nads.detection.storage import read_tensors
 from nni_nads.files import read_json
-from nni_nads.pipeline.plan import Plan, build_space
+from nni_nads.pipeline.plan import build_space
+from nni_nads.pipeline.prepare import open_cache
 from nni_nads.pipeline.run import SEARCH, Run
-from nni_nads.pipeline.search import examples_of, learned_distribution
+from nni_nads.pipeline.search import learned_distribution
 from nni_nads.pipeline.stages import run_stage
 from nni_nads.settings import Settings
+from nni_nads.tensors import read_tensors
 from nni_nads.training.callbacks import held_out_loss
 
 RANKED = ("frozen logits", "nads", "nads relaxed")
@@ -42,11 +43,14 @@ def describe(run: Run) -> str:
 
 def rank_correlation(run: Run, members: list[dict]) -> float:
     """Between the members' loss under the shared weights of `run`, and their loss as retrained."""
-    plan = Plan.read(run.plan_file)
-    space = build_space(plan.views["pixels"], plan.input.shape)
+    cache = open_cache(run)
+    space = build_space(cache.plan.ensembles["pixels"].settings, cache.plan.input.shape)
     space.load_state_dict(read_tensors(run.weights(SEARCH, "pixels")))
-    examples, rows = examples_of(run, plan, "pixels"), plan.rows("validation")
-    shared = [held_out_loss(space.freeze(m["architecture"]), examples, rows) for m in members]
+    examples, architectures = (
+        cache.examples("pixels"),
+        [m["member"]["flow"]["architecture"] for m in members],
+    )
+    shared = [held_out_loss(space.freeze(a), examples, examples.validation) for a in architectures]
     return scipy.stats.spearmanr(shared, [m["held_out_bits_per_dim"] for m in members]).statistic
 
 

@@ -11,13 +11,12 @@ from speed_peer import QUICK, PeerGlow, best_peer, modes
 from timing import Work, fastest, race
 
 from nni_nads import hardware
-from nni_nads.detection.spaces import build_flow
-from nni_nads.detection.storage import read_tensors
 from nni_nads.flow import Flow
-from nni_nads.pipeline.member import train_member_view
-from nni_nads.pipeline.plan import Plan, space_sizes
+from nni_nads.pipeline.job import once
+from nni_nads.pipeline.members import train_member, trained_member
+from nni_nads.pipeline.prepare import open_cache
+from nni_nads.pipeline.row_cache import RowCache
 from nni_nads.pipeline.run import SEARCH, Run, member_stage
-from nni_nads.pipeline.search import examples_of
 from nni_nads.pipeline.stages import run_stage
 from nni_nads.progress import unwatched
 from nni_nads.settings import Optimizer, Settings
@@ -29,40 +28,38 @@ HELD_OUT = 512
 SCORING_BATCHES = (64, 256)
 
 
-def searched(data: Path | str, work: Path, width: int) -> tuple[Run, Plan]:
+def searched(data: Path | str, work: Path, width: int) -> RowCache:
     # The search only chooses the architecture. Its weights would be training that is not timed.
     given = {"features": "none", "warm_start": False, "precision": "bfloat16", "width": width}
     run = Run(Settings(data=str(data), out=str(work / f"width-{width}"), **given))
     with run.claimed():
         run_stage(run, SEARCH)
-    return run, Plan.read(run.plan_file)
+    return open_cache(run)
 
 
-def trained(run: Run, plan: Plan, steps: int) -> tuple[Flow, dict[str, float]]:
+def trained(cache: RowCache, steps: int) -> tuple[Flow, dict[str, float]]:
     """The run's first member, from scratch."""
-    settings = plan.views["pixels"] = plan.views["pixels"].model_copy(
-        update={"member_steps": steps}
+    ensemble, stage = cache.plan.ensembles["pixels"], member_stage(0)
+    settings = ensemble.settings = ensemble.settings.model_copy(update={"member_steps": steps})
+    cache.run.result(stage, "pixels").unlink(missing_ok=True)
+    result = once(
+        cache.run, stage, "pixels", lambda: train_member(cache, stage, "pixels", unwatched)
     )
-    stage = member_stage(0)
-    result = train_member_view(run, plan, stage, "pixels", unwatched)
-    run.checkpoint(stage, "pixels").unlink()
-    member = build_flow("glow", plan.input.shape, space_sizes(settings), result["architecture"])
-    member.load_state_dict(read_tensors(run.weights(stage, "pixels")))
-    member.to(hardware.device()).accelerate()
+    member = trained_member(cache, stage, "pixels").density.flow.to(hardware.device())
     figures = {"steps": steps, "seconds": result["seconds"], "bits": result["default"]}
     print(f"Width {settings.width}: {figures}", file=sys.stderr)
     return member, figures
 
 
-def chase(run: Run, plan: Plan, target: float, times: list[float]) -> tuple[Flow, dict[str, Any]]:
+def chase(cache: RowCache, target: float, times: list[float]) -> tuple[Flow, dict[str, Any]]:
     """The schedule needs its length beforehand, so ours starts afresh until a length is enough."""
-    member, last = trained(run, plan, 200)
+    member, last = trained(cache, 200)
     attempts = [last]
     for seconds in times:
         if last["bits"] <= target:
             break
         steps = max(200, round(last["steps"] * seconds / last["seconds"]))
-        member, last = trained(run, plan, steps if steps < 5000 else 500 * round(steps / 500))
+        member, last = trained(cache, steps if steps < 5000 else 500 * round(steps / 500))
         attempts.append(last)
     return member, last | {"reached": last["bits"] <= target, "attempts": attempts}
 
@@ -103,19 +100,20 @@ def scoring_race(
 def member_race(
     data: Path | str, work: Path, budget: float, repeats: int, peer_optimizer: Optimizer
 ) -> dict[str, Any]:
-    run, plan = searched(data, work, WIDTHS[0])
-    examples, validation = examples_of(run, plan, "pixels"), plan.rows("validation")
-    batches = Batches(examples, plan.rows("training"), QUICK.batch_size, 1, seed=0)
+    cache = searched(data, work, WIDTHS[0])
+    examples = cache.examples("pixels")
+    validation = examples.validation
+    batches = Batches(examples, examples.training, QUICK.batch_size, 1, seed=0)
     peer, theirs = best_peer(batches, validation[:HELD_OUT], peer_optimizer, budget)
     print(f"normflows: {theirs}", file=sys.stderr)
 
     times = [share * budget for share in SHARES]
     members, ours = {}, {}
     wide, narrow = WIDTHS
-    members[wide], ours[wide] = chase(run, plan, theirs["bits"], times)
+    members[wide], ours[wide] = chase(cache, theirs["bits"], times)
     if ours[wide]["seconds"] < budget / 3:  # so a narrower one may get there too, and score faster
         members[narrow], ours[narrow] = chase(
-            *searched(data, work, narrow), theirs["bits"], times[1:3]
+            searched(data, work, narrow), theirs["bits"], times[1:3]
         )
 
     images = examples.held_out(validation[:1024]).to(hardware.device())
@@ -124,7 +122,7 @@ def member_race(
     width = min((width for width, own in ours.items() if own["reached"]), default=wide)
     rate, peer_rate = (scoring[n]["images_per_second"] for n in (f"width {width}", "normflows"))
     return {
-        "shape": plan.input.shape,
+        "shape": cache.plan.input.shape,
         "peer": theirs | {"optimizer": peer_optimizer},
         "ours": ours,
         "our_width": width,

@@ -9,13 +9,13 @@ from PIL import Image
 from playwright.sync_api import sync_playwright
 
 from nni_nads import Detector
-from nni_nads.evaluation.made_defects import scratch, spot, with_flaw
+from nni_nads.evaluation.synthetic_defects import scratch, spot, with_defect
 from nni_nads.files import write_bytes
 from nni_nads.report.pictures import overlay, png
 
 STAGES = {
     "1  Prepare": "Split the good photos.\nCache a backbone's features.",
-    "2  Search": "Draw flaws on held-out ones.\nLearn where and how to look.",
+    "2  Search": "Draw synthetic anomalies.\nLearn which densities find them.",
     "3  Members": "Fit densities that differ,\nand flows on top of them.",
     "4  Assemble": "Join their maps.\nCalibrate the alarm.",
 }
@@ -56,7 +56,9 @@ def heat_maps(detector: Detector, paths: list[Path]) -> Figure:
 def stages(detector: Detector, good: list[Path], bad: Path) -> Figure:
     photos = [np.atleast_3d(Image.open(path)) for path in good]
     rng = np.random.default_rng(1)
-    flawed = [with_flaw(p, p, f, 30, rng) for p, f in zip(photos, (spot, scratch) * 2, strict=True)]
+    damaged = [
+        with_defect(p, p, f, 30, rng) for p, f in zip(photos, (spot, scratch) * 2, strict=True)
+    ]
 
     def square(four: list[np.ndarray]) -> np.ndarray:
         return np.vstack([np.hstack(four[:2]), np.hstack(four[2:])]).repeat(3, axis=2)
@@ -65,7 +67,7 @@ def stages(detector: Detector, good: list[Path], bad: Path) -> Figure:
     panels = figure.subplots(1, 4, gridspec_kw={"wspace": 0.45, "left": 0.04, "right": 0.96})
     heat = detector.explain([bad]).heat[0]
     panels[0].imshow(square(photos))
-    panels[1].imshow(square(flawed))
+    panels[1].imshow(square(damaged))
     panels[2].imshow(heat, cmap="magma")
     panels[3].imshow(overlays(detector, [bad])[0][0])
     for axes, (title, text) in zip(panels, STAGES.items(), strict=True):

@@ -1,4 +1,4 @@
-# NADS against DARTS and uniform draws, on scikit-learn's digits. See docs/compare.md.
+# NADS against DARTS and uniform draws, on scikit-learn's digits. See docs/experiments.md.
 experimentName: NADS against its peers
 searchSpace: {} # the trials are the methods by the seeds
 trialCommand: python -m nni_nads.experiment.compare_trial

@@ -13,7 +13,7 @@ class DivergedError(NadsError):
 
 
 class NotInstalledError(NadsError):
-    """No view, score, operation or space has the name that was asked for."""
+    """No extractor, density, score, operation or space has the name that was asked for."""
 
 
 def require_nni() -> None:

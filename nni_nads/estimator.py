@@ -125,11 +125,11 @@ class Detector(OutlierMixin, BaseEstimator):
         """
         self._at_its_rate().save(Path(folder), with_backbone, with_gallery)
 
-    def export(self, path: str | Path, score: str = "default", *, heat: bool = False) -> None:
-        """Write FILE.onnx, or a `torch.export` program FILE.pt2, which gives `heat` on request."""
+    def export(self, path: str | Path, score: str = "default") -> None:
+        """Write FILE.onnx, which ONNX Runtime can serve without this package."""
         from .serving.export import export
 
-        export(self._at_its_rate(), Path(path), score, heat)
+        export(self._at_its_rate(), Path(path), score)
 
     def score_samples(self, X: Any, score: str = "default") -> np.ndarray:
         """The negative of the named outlier score: lower is more unusual."""

@@ -1,4 +1,4 @@
-"""Views, scores, operations and spaces are found by name, so a user's own plug in as ours do."""
+"""Extractors, densities, scores, operations and spaces are found by name, a user's own as ours."""
 
 from collections.abc import Mapping
 from importlib.metadata import entry_points
@@ -7,6 +7,8 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 
 from .errors import NotInstalledError
+
+_GROUPS = {"density": ["densities"], "extractor": ["extractors", "views"]}
 
 
 class Part(BaseModel):
@@ -18,15 +20,16 @@ class Part(BaseModel):
 
 
 def find(what: str, name: str, ours: Mapping[str, Any]) -> Any:
-    """One of `ours`, or what an installed package offers as the entry point `nni_nads.<what>s`.
+    """One of `ours`, or what an installed package offers as an entry point of `nni_nads`.
 
     A stored detector names its parts, and so can run no code but what was installed for it.
     """
     if name in ours:
         return ours[name]
-    theirs = entry_points(group=f"nni_nads.{what}s")
-    if name not in theirs.names:
-        known = ", ".join([*ours, *sorted(theirs.names)])
+    groups = _GROUPS.get(what, [f"{what}s"])
+    theirs = {own.name: own for group in groups for own in entry_points(group=f"nni_nads.{group}")}
+    if name not in theirs:
+        known = ", ".join([*ours, *sorted(theirs)])
         raise NotInstalledError(f"No {what} {name!r} is installed. There are: {known}.")
     return theirs[name].load()
 

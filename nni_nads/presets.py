@@ -1,11 +1,9 @@
-"""What each preset means for each view of the data. A key that the user set always wins."""
+"""What each preset means for each kind of ensemble. A key that the user set always wins."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+import math
+from typing import Any, NamedTuple
 
 from .settings import Preset, Settings
-
-if TYPE_CHECKING:
-    from .views import View
 
 # A flow over features starts from its Gaussian, so it needs no shared weights to start from.
 _FEATURES = {
@@ -24,9 +22,9 @@ _PAPER = {
     "optimizer": "adam",
 }  # fmt: skip
 
-Recipes = dict[Preset, dict[str, Any]]  # a view names the one that suits it
+Presets = dict[Preset, dict[str, Any]]
 
-PIXELS: Recipes = {
+PIXELS: Presets = {
     "quick": {},
     "standard": {
         "levels": 3, "depth": 6, "width": 48, "learning_rate": 4e-3,
@@ -34,7 +32,7 @@ PIXELS: Recipes = {
     },
     "paper": _PAPER,
 }  # fmt: skip
-VECTOR: Recipes = {
+VECTOR: Presets = {
     "quick": _VECTOR | {
         "search_steps": 100, "search_batch_size": 64, "member_steps": 600, "batch_size": 128,
     },
@@ -44,7 +42,7 @@ VECTOR: Recipes = {
     },
     "paper": _PAPER | {"space": "vector"},
 }  # fmt: skip
-MAP: Recipes = {
+MAP: Presets = {
     "quick": _MAP | {
         "search_steps": 40, "search_batch_size": 2, "member_steps": 150, "batch_size": 4,
     },
@@ -57,17 +55,21 @@ MAP: Recipes = {
 
 # The search for defects. Its table is small, so a step costs little. The floor on the entropy keeps
 # enough architectures likely for the members to differ.
-_WHERE = {
+_DEFECTS = {
     "search_steps": 200, "search_batch_size": 64, "samples": 8,
     "estimator": "hard", "search_unit": "nats", "arc_learning_rate": 0.05, "entropy_floor": 0.7,
     "learning_rate": 0.05, "optimizer": "adam", "decay": False, "recompute": False,
 }  # fmt: skip
-WHERE: Recipes = {"quick": _WHERE, "standard": _WHERE | {"search_steps": 600}, "paper": _WHERE}
-# Each member's flow, over crops of what its base density leaves.
-_REMAINDERS = _MAP | {"estimator": "hard", "search_batch_size": 2, "batch_size": 4}
-REMAINDERS: Recipes = {
-    "quick": _REMAINDERS | {"search_steps": 20, "member_steps": 150},
-    "standard": _REMAINDERS | {"depth": 4, "width": 64, "search_steps": 200, "member_steps": 1500},
+DEFECTS: Presets = {
+    "quick": _DEFECTS,
+    "standard": _DEFECTS | {"search_steps": 600},
+    "paper": _DEFECTS,
+}
+# Each member's flow, over crops of its density's residuals.
+_RESIDUALS = _MAP | {"estimator": "hard", "search_batch_size": 2, "batch_size": 4}
+RESIDUALS: Presets = {
+    "quick": _RESIDUALS | {"search_steps": 20, "member_steps": 150},
+    "standard": _RESIDUALS | {"depth": 4, "width": 64, "search_steps": 200, "member_steps": 1500},
     "paper": MAP["paper"],
 }
 
@@ -77,12 +79,16 @@ class Budget(NamedTuple):
 
     training_patches: int  # at each scale
     validation_patches: int  # at the finest
-    made: int  # outliers
-    remembered: int  # patches in a member's memory
+    synthetic: int  # anomalies
+    memory_bank: int  # patches, of a member
 
 
 _STANDARD = Budget(400_000, 150_000, 280, 32_768)
+_OF_FORM = {"image": PIXELS, "vector": VECTOR, "map": MAP}
 BUDGETS = {"quick": Budget(128_000, 50_000, 70, 8192), "standard": _STANDARD, "paper": _STANDARD}
+
+_MIN_SYNTHETIC, _MAX_SYNTHETIC_PATCHES = 14, 2_000_000  # the search holds many maps of each
+_WHOLE_ITEMS, _WHOLE_NUMBERS, _WHOLE_LABELLED = 16_384, 8_000_000, 512
 
 # Keys for which leaving them out may mean something other than the default of `Settings`.
 VARIES = {"max_items"}.union(*PIXELS.values(), *VECTOR.values(), *MAP.values())
@@ -107,16 +113,28 @@ def max_items(settings: Settings, has_backbone: bool) -> int:
     return _MAX_ITEMS[settings.preset][has_backbone]
 
 
-def filled(settings: Settings, recipes: Recipes, **fixed: Any) -> Settings:
-    return Settings(**recipes[settings.preset] | settings.given() | fixed)
+def filled(settings: Settings, presets: Presets, **fixed: Any) -> Settings:
+    return Settings(**presets[settings.preset] | settings.given() | fixed)
 
 
-def for_view(settings: Settings, view: "View", examples: int) -> Settings:
-    """`settings` with every open key filled in for `examples` training items."""
+def budget(settings: Settings, shape: tuple[int, ...], patches: int) -> Budget:
+    """For photos of so many `patches`, or with none for whole items of that shape."""
+    if not patches:
+        items = min(_WHOLE_ITEMS, _WHOLE_NUMBERS // max(shape))
+        return Budget(items, _WHOLE_LABELLED, _WHOLE_LABELLED, _WHOLE_ITEMS)
+    own = BUDGETS[settings.preset]
+    return own._replace(
+        synthetic=min(own.synthetic, max(_MIN_SYNTHETIC, _MAX_SYNTHETIC_PATCHES // patches))
+    )
+
+
+def for_flows(settings: Settings, form: str, shape: tuple[int, ...], examples: int) -> Settings:
+    """`settings` with every open key filled in, for so many examples of that form and shape."""
     given = settings.given()
-    preset = Settings().model_dump() | view.recipes[settings.preset]
-    limited = {key: min(preset[key], most) for key, most in view.recipe_limits().items()}
-    values: dict[str, Any] = preset | limited | given
+    preset = Settings().model_dump() | _OF_FORM[form][settings.preset]
+    if form == "image":
+        preset["levels"] = min(preset["levels"], max(1, int(math.log2(min(shape[1:]))) - 1))
+    values: dict[str, Any] = preset | given
     if epochs := _MAX_EPOCHS.get(settings.preset):
         share = min(1.0, epochs * examples / (preset["batch_size"] * preset["member_steps"]))
         for key in {"search_steps", "member_steps"} - given.keys():

@@ -66,7 +66,7 @@ class Settings(BaseModel):
     )
     seed: Annotated[int, Field(ge=0)] = about(0, "Decides the splits, the search and the training.")
     features: Text = about("auto", "A backbone such as dinov2-small; none for pixels.")
-    views: tuple[str, ...] = about((), "What to model, such as map,pixels; else features decides.")
+    views: tuple[str, ...] = about((), "Extractors to model by flows, such as map,pixels.")
     size: tuple[Side, Side] | None = about(None, "The resolution: 224, or 192x256.")
     bits: Annotated[int, Field(ge=1, le=8)] = about(8, "The depth that modelled pixels are cut to.")
     max_items: Count = about(20_000, "A larger set is sampled at random.")
@@ -83,6 +83,8 @@ class Settings(BaseModel):
     strategy: Literal["nads", "darts", "gumbel-darts", "uniform", "fixed"] = about(
         "nads", "How members are chosen. The last two do not search."
     )
+    extractors: tuple[str, ...] = about((), "Those that the search for defects chooses among.")
+    densities: tuple[str, ...] = about((), "Likewise: gaussian, mixture, memory-bank or yours.")
     search_steps: Count = about(1500, "Steps of the search.")
     search_batch_size: Count = about(8, "Items in a step of the search.")
     samples: Count = about(4, "Architectures drawn in a step.")
@@ -133,7 +135,9 @@ class Settings(BaseModel):
         """In float32, 0.01 is a little less, and would ask for one more calibration item."""
         return str(value) if hasattr(value, "dtype") else value
 
-    @field_validator("views", "extra_operations", "extra_scores", mode="before")
+    @field_validator(
+        "views", "extractors", "densities", "extra_operations", "extra_scores", mode="before"
+    )
     @classmethod
     def _split_at_commas(cls, value: Any) -> Any:
         return value.replace(",", " ").split() if isinstance(value, str) else value

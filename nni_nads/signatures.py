@@ -17,7 +17,6 @@ _START = re.compile(
     rb"|method,measure,outliers,score,seeds,"
     rb'|\{\s*"format": \d+,\s*"results": \[\s*\{\s*"method": '
 )
-EXPORT_FACTS = "nni-nads.json"  # within a .pt2
 _ONNX_END = re.compile(rb"\x10false_alarm_rate\x12.[\d.e-]+\Z", re.DOTALL)  # its last metadata
 _PNG_START, _PNG_END = b"\x89PNG", 12  # the last chunk has so many bytes
 
@@ -51,5 +50,4 @@ def _is_ours(path: Path) -> bool:
             return content == signed_png(picture + content[-_PNG_END:])
         file.seek(max(0, path.stat().st_size - _READ))
         end = file.read()
-    is_export = _ONNX_END.search(end) or (start[:2] == b"PK" and EXPORT_FACTS.encode() in end)
-    return bool(not start or _START.match(start) or is_export)
+    return bool(not start or _START.match(start) or _ONNX_END.search(end))

@@ -3,21 +3,28 @@
 import json
 import shutil
 import subprocess
+import sys
 import sysconfig
 import venv
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
 from PIL import Image
 
-from nni_nads import Detector
-from nni_nads.serving.graph import geometry
-from nni_nads.serving.graph.builder import Builder
+from nni_nads import Detector, NadsError, densities, extractors, hardware, scores
+from nni_nads.data.masks import packed_region
+from nni_nads.data.reader import open_data
+from nni_nads.data.reading import Levels
+from nni_nads.detection.corrections import accept_patches
+from nni_nads.detection.member import Member, moments_of, outputs_of
+from nni_nads.extractors.tiling import resized
+from nni_nads.serving import onnx_model
+from nni_nads.serving.resizing import pillow_lengths
 from nni_nads.signatures import check_replaceable
-from nni_nads.views import optics
 
 STORED = Path(__file__).parent / "detection/stored"
 SERVER = """
@@ -44,104 +51,207 @@ def bare_python(tmp_path_factory):
 
 
 @pytest.fixture
-def assert_served_alike(bare_python, tmp_path):
-    def check(detector, batches):
-        detector.export(model := tmp_path / "d.onnx")
-        assert str(Path(__file__).parents[1]).encode() not in model.read_bytes()
+def serve(bare_python, tmp_path):
+    """Export to d.onnx, and give its outputs for each batch."""
+
+    def run(detector, batches, score="default"):
+        detector.export(model := tmp_path / "d.onnx", score)
+        for private in ("secret", tmp_path, Path(__file__).parents[1], sys.prefix):
+            assert str(private).encode() not in model.read_bytes()
+        onnx.checker.check_model(model)
+        assert [(own.domain, own.version) for own in onnx.load(model).opset_import] == [("", 20)]
         check_replaceable(model)
         paths = [tmp_path / f"{k}.npz" for k in range(len(batches))]
         for path, batch in zip(paths, batches, strict=True):
-            np.savez(path, **{"rows" if batch.ndim == 2 else "images": batch})
-        subprocess.run([bare_python, "-I", "-c", SERVER, model, *paths], check=True, cwd=tmp_path)
-        normal = detector.ensemble_.calibration()
-        for path, batch in zip(paths, batches, strict=True):
-            served, found = np.load(path), detector.inspect(batch)
-            np.testing.assert_allclose(served["score"], found.score, 1e-4, 0.01 * normal.std())
-            np.testing.assert_allclose(served["p_value"], found.p_value, 0, 1.01 / len(normal))
-            assert np.median(np.abs(served["p_value"] - found.p_value)) == 0
-            assert ("heat" in served) == (found.heat is not None)
-            if found.heat is not None:
-                np.testing.assert_allclose(served["heat"], found.heat, 1e-3, 0.05)
+            raw = batch.astype(np.float32) if batch.dtype == np.uint16 else batch
+            np.savez(path, **{"rows" if batch.ndim == 2 else "images": raw})
+        command = [bare_python, "-I", "-c", SERVER, model, *paths]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        assert (done.returncode, done.stderr) == (0, "")
+        return [dict(np.load(path)) for path in paths]
 
-    return check
+    return run
+
+
+def assert_alike(detector, batches, outputs, score="default"):
+    normal = detector.ensemble_.calibration(score)
+    for batch, served in zip(batches, outputs, strict=True):
+        batch = batch[..., :3] if batch.ndim == 4 else batch
+        found = detector.inspect(batch)
+        values, p_values = found.score, found.p_value
+        if score != "default":
+            values = -detector.score_samples(batch, score)
+            p_values = detector.p_values(batch, score)
+        np.testing.assert_allclose(served["score"], values, 1e-4, 0.01 * normal.std())
+        np.testing.assert_allclose(served["p_value"], p_values, 0, 1.01 / len(normal))
+        assert np.median(np.abs(served["p_value"] - p_values)) == 0
+        assert ("heat" in served) == (found.heat is not None)
+        if found.heat is not None:
+            np.testing.assert_allclose(served["heat"], found.heat, 1e-3, 0.05)
 
 
 def noise(*shape):
     return np.random.default_rng(sum(shape)).integers(0, 256, shape, np.uint8)
 
 
-def pinned(name):
+def pinned(name, **reading):
+    """A stored detector, as if it had learned this of reading its data; and some items."""
     expected = json.loads((STORED / name / "expected.json").read_text())
-    return Detector.load(STORED / name), np.array(expected["items"], expected["dtype"])
+    detector = Detector.load(STORED / name)
+    spec = detector.ensemble_.spec.input
+    spec.reading = spec.reading.model_copy(update=reading)
+    return detector, np.array(expected["items"], expected["dtype"])
 
 
-def test_onnx_of_the_first_release_on_pixels(assert_served_alike):
-    detector, items = pinned("format-1-pixels")
-    larger = np.array([Image.fromarray(x).resize((21, 30)) for x in items])
-    many = [np.resize(items, (n, *items.shape[1:])) for n in (1, 26, 100, 300)]
-    assert_served_alike(detector, [*many, larger, larger[..., :1], noise(2, 5, 7, 3)])
+class Gradients(extractors.Extractor):
+    def extract(self, items):
+        x = items.float().mean(1, keepdim=True) / 255
+        return torch.cat([x, x - x.roll(1, 2), x - x.roll(1, 3)], dim=1)
+
+
+class Laplace(densities.Density):
+    def nll(self, grid):
+        return (grid.abs() / self.spread[:, None, None]).sum(1)
+
+
+class TwoSided(scores.Score):
+    def fit(self, normal):
+        return {"median": normal.log_likelihoods.mean(1).median()}
+
+    def forward(self, evidence, state):
+        return (evidence.log_likelihoods.mean(1) - state["median"]).abs()
+
+
+def test_rows_that_lie_far_from_zero(serve):
+    offsets = (1e9, 48.8584, 0.0, -1e12)
+    detector, _ = pinned("format-3-rows", offsets=offsets)
+    rows = np.random.default_rng(0).normal(size=(600, 4))
+    rows[3] *= 300  # far enough for a sigmoid to round to zero
+    rows[5, 1], rows[6, 2] = np.nan, 1e300
+    batches = [rows[:1] + offsets, rows + offsets]
+    assert_alike(detector, batches, outputs := serve(detector, batches))
+    assert outputs[1]["p_value"][5:7].tolist() == [0, 0]
+
+
+def test_small_images_of_16_bits_with_corrections(serve, tmp_path):
+    Image.fromarray(noise(24, 32) > 10).save(region := tmp_path / "secret.png")
+    levels = Levels(low=29_000, high=29_510, full=65535)
+    detector, items = pinned("format-2-whole-updated", levels=levels, region=packed_region(region))
+    scorer = detector.ensemble_.scorer
+    assert {"edges-8", "shades-8"} < {member.spec.extractor for member in scorer.members}
+
+    other_sizes = [noise(2, 500, 40, 1), noise(2, 5, 7, 3), noise(2, 30, 21, 4)]
+    many = [np.resize(items[..., None], (n, 8, 8, 1)) for n in (1, 300)]
+    batches = [29_000 + 2 * own.astype(np.uint16) for own in (*many, *other_sizes)]
+    before = detector.score_samples(batches[2])
+    scorer.accepted.embeddings = detector.ensemble_.score(
+        open_data(batches[2][:1]), embeddings=True
+    ).embeddings
+    assert detector.score_samples(batches[2])[0] > before[0]
+    assert_alike(detector, batches, serve(detector, batches))
+
+
+def test_a_backbone_and_pixels_in_bfloat16(serve, toy_backbone, monkeypatch, tmp_path):
+    """Fitted on grey photos in three channels, and with a score of the user's."""
+    photos = noise(100, 28, 56, 1).repeat(3, 3)
+    small = {"members": 1, "member_steps": 5, "levels": 1, "depth": 1, "width": 8}
+    settings = {"features": f"{toy_backbone}+pixels", "strategy": "uniform", "size": "28x56"}
+    monkeypatch.setitem(scores._OURS, "two-sided", TwoSided)
+    batches = [photos[:3], noise(2, 40, 90, 3), noise(1, 28, 56, 1)]
+    with monkeypatch.context() as patch:
+        patch.setattr(hardware, "has_bfloat16", lambda: True)  # emulated, where it is not native
+        rounded = Detector(out=tmp_path / "secret", precision="bfloat16", **small, **settings)
+        spec = rounded.fit(photos).ensemble_.spec
+        outputs = serve(rounded, batches, "two-sided")
+    assert spec.input.reading.grey and set(spec.ensembles) == {"vector", "map", "pixels"}
+    assert spec.calibration["two-sided"] != spec.float32_calibration["two-sided"]
+    monkeypatch.setattr(hardware, "has_bfloat16", lambda: False)
+    exact = Detector.load(tmp_path / "secret")
+    assert exact.ensemble_.spec.calibration == spec.float32_calibration
+    assert_alike(exact, batches, outputs, "two-sided")
+
+
+def add_a_member_of_plug_ins(fitted, source):
+    """No search is sure to choose them, or the context that depends on a tile's place."""
+    (ensemble,), inputs = fitted.scorer.ensembles.values(), fitted.spec.input
+    changes = {"extractor": "gradients", "context": "position", "density": "laplace", "flow": None}
+    spec = ensemble.members[0].spec.model_copy(update=changes)
+    member = Member(spec, Laplace(spread=torch.ones(3)), trend=0.1 * torch.randn(36, 3))
+    inputs.extractors["gradients"] = Gradients(shape=inputs.shape)
+    ensemble.members.append(member)
+    ensemble.spec.members.append(spec)
+    ensemble.weights = torch.full((3,), 1 / 3, dtype=torch.float64)
+    (output,) = outputs_of([member], next(fitted.batches(source)).features)
+    member.moments = moments_of([output.nll], spec.pooling)
+
+
+def test_tiled_photos_with_a_region_and_corrections(serve, toy_backbone, tmp_path):
+    (home := tmp_path / "secret-home").mkdir()
+    for k, photo in enumerate(photos := noise(3, 200, 260, 1)):
+        Image.fromarray(photo[..., 0]).save(home / f"secret-{k}.png")
+    Image.fromarray(noise(9, 11) > 30).save(region := tmp_path / "secret.png")
+    backbone = shutil.copytree(toy_backbone, tmp_path / "secret-models/model")
+    settings = {"members": 2, "smallest_defect": 2, "region": str(region)}
+    detector = Detector(features=str(backbone), **settings).fit(home)
+    fitted = detector.ensemble_
+    tiling = fitted.spec.input.tiling
+    assert len(fitted.spec.wanted) == 2 and len(tiling.tiles((200, 260), tiling.finest)) > 4
+    add_a_member_of_plug_ins(fitted, open_data(photos[:1]))
+
+    marked = photos[:2].copy()
+    marked[:, 80:120, 100:160] = 255
+    before = detector.score_samples(marked)
+    false_alarms = (own.features for own in fitted.batches(open_data(marked[:1])))
+    accept_patches(fitted.scorer.members, false_alarms, 1)
+    assert detector.score_samples(marked)[0] > before[0]
+
+    batches = [marked, noise(1, 2000, 1700, 3), noise(1, 5, 90, 4)]
+    assert_alike(detector, batches, serve(detector.set_params(false_alarm_rate=0.1), batches))
+    facts = {own.key: own.value for own in onnx.load(tmp_path / "d.onnx").metadata_props}
+    assert "threshold is an estimate" in facts["estimate"] and facts["false_alarm_rate"] == "0.1"
+    assert facts["backbone"].startswith("Backbone: model\nLicence: ")
+
+
+@pytest.mark.parametrize("as_pillow", [False, True])
+def test_resizing_in_the_file_is_exact(as_pillow):
+    graph = onnx_model._resizing(as_pillow)  # traced already, if an earlier test needed it
+    model = onnx.helper.make_model(
+        graph, opset_imports=[onnx.helper.make_opsetid("", 20)], ir_version=10
+    )
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    names = [own.name for own in graph.input]
+    for old, new in np.random.default_rng(0).geometric(0.01, (40, 2, 2)):
+        pixels = noise(*old, 3)
+        actual = batch = pixels.transpose(2, 0, 1)[None]
+        lengths = pillow_lengths(torch.tensor(old), torch.tensor(new)) if as_pillow else new[::-1]
+        for length in lengths:
+            (actual,) = session.run(
+                None, dict(zip(names, [actual, np.asarray(length)], strict=True))
+            )
+        if as_pillow:
+            expected = Image.fromarray(pixels).resize(new[::-1].tolist(), Image.Resampling.BICUBIC)
+            np.testing.assert_array_equal(actual[0].T, expected)
+        else:
+            np.testing.assert_array_equal(actual, resized(torch.from_numpy(batch), new.tolist()))
+
+
+def test_code_that_cannot_be_traced_is_refused_in_one_line(monkeypatch, capsys, tmp_path):
+    monkeypatch.setattr(extractors.Rows, "extract", lambda self, x: x if x.sum() > 0 else -x)
+    with pytest.raises(NadsError, match=r"^This detector cannot be written as ONNX: .*\Z"):
+        pinned("format-1-rows")[0].export(tmp_path / "d.onnx")
+    assert not capsys.readouterr().err and not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["d.pt2", "d.engine", "d"])
+def test_any_other_extension_is_refused(name, nads, tmp_path):
+    code, _, messages = nads("export", STORED / "format-1-rows", "--out", tmp_path / name)
+    assert code == 1 and "Write FILE.onnx" in messages and not any(tmp_path.iterdir())
 
 
 def test_the_docs_snippet_switches_telemetry_off_before_the_import():
     page = (Path(__file__).parents[1] / "docs/serving.md").read_text()
     snippet = page.split("```python")[1]
     assert snippet.index('["ORT_DISABLE_TELEMETRY"] = "1"') < snippet.index("import onnxruntime")
-
-
-def test_onnx_of_rows(assert_served_alike):
-    detector, _ = pinned("format-1-rows")
-    rows = np.random.default_rng(0).normal(size=(100, 4)).astype(np.float32)
-    rows[3] *= 300  # far enough for a sigmoid to round to zero
-    rows[5, 1] = np.nan
-    assert_served_alike(detector, [rows[:1], rows])
-
-
-def test_onnx_resizes_tiles_and_stitches(assert_served_alike, toy_backbone, tmp_path):
-    photos = noise(3, 200, 260, 1)
-    Image.fromarray(noise(9, 11) > 30).save(region := tmp_path / "region.png")
-    sizes = {"members": 2, "smallest_defect": 2, "region": str(region)}
-    detector = Detector(features=toy_backbone, **sizes).fit(photos)
-    inspection = detector.ensemble_.spec.inspection
-    assert len(inspection.wanted) == 2
-    assert len(inspection.optics.tiles((200, 260), inspection.optics.finest)) > 4
-    odd = [noise(1, 2000, 1700, 3), noise(1, 5, 90, 3), noise(3, 200, 260, 1)[::-1, ::-1]]
-    assert_served_alike(detector.set_params(false_alarm_rate=0.1), odd)
-    facts = onnxruntime.InferenceSession(tmp_path / "d.onnx").get_modelmeta().custom_metadata_map
-    assert "threshold is an estimate" in facts["estimate"] and facts["false_alarm_rate"] == "0.1"
-    assert facts["backbone"].startswith(f"Backbone: {Path(toy_backbone).name}\nLicence: ")
-
-
-@pytest.mark.parametrize("as_pillow", [False, True])
-def test_resizing_in_the_graph_is_exact(as_pillow):
-    graph = Builder()
-    image, size = graph.input("image", np.uint8, ["h", "w", 3]), graph.input("size", float, [2])
-    result = geometry.resized(image, [graph.Gather(size, k) for k in (0, 1)], as_pillow)
-    model = graph.model({"out": (result, np.uint8, ["a", "b", "c"])})
-    session = onnxruntime.InferenceSession(model.SerializeToString())
-    for old, new in np.random.default_rng(0).geometric(0.01, (30, 2, 2)).tolist():
-        pixels = noise(*old, 3)
-        (actual,) = session.run(None, {"image": pixels, "size": np.array(new, float)})
-        if as_pillow:
-            expected = Image.fromarray(pixels).resize(new[::-1], Image.Resampling.BICUBIC)
-        else:
-            batch = torch.from_numpy(pixels)[None].permute(0, 3, 1, 2)
-            expected = optics.resized(batch, new)[0].permute(1, 2, 0)
-        np.testing.assert_array_equal(actual, expected)
-
-
-def test_a_program_gives_heat_on_request_at_any_batch_size(nads, digits_run, tmp_path):
-    assert nads("export", digits_run, "--out", tmp_path / "d.pt2", "--heat")[0] == 0
-    served, detector = torch.export.load(tmp_path / "d.pt2").module(), Detector.load(digits_run)
-    for count in (1, 26, 100):
-        images = noise(count, 1, 8, 8) // 4
-        (score, _, heat), found = served(torch.from_numpy(images)), detector.inspect(images)
-        np.testing.assert_allclose(score, found.score, 1e-3, 1e-3)
-        np.testing.assert_allclose(heat, found.heat, 1e-3, 1e-3)
-
-
-def test_an_unknown_extension_is_refused(nads, digits_run, tmp_path):
-    code, _, messages = nads("export", digits_run, "--out", tmp_path / "d.engine")
-    assert code == 1 and ".onnx" in messages and not any(tmp_path.iterdir())
 
 
 def test_a_packed_detector_needs_no_other_copy_of_its_backbone(nads, toy_backbone, tmp_path):

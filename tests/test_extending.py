@@ -8,6 +8,7 @@ import tomllib
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 from sklearn.metrics import roc_auc_score
 
@@ -54,30 +55,74 @@ def test_an_operation_is_searched_and_stored(documented):
     detector, _ = documented("operation")
     spec = detector.ensemble_.spec.ensembles["pixels"]
     assert all(len(choice["values"]) == 10 for choice in spec.distribution.values())
-    assert any("gelu-conv" in architecture.values() for architecture in spec.architectures)
+    assert any("gelu-conv" in flow.architecture.values() for flow in spec.flows)
     assert auroc(detector) > 0.9
 
 
 def test_a_score_is_fitted_calibrated_and_needs_its_package(documented, tmp_path):
     detector, out = documented("score")
     written = np.array([float(row["score"]) for row in csv.DictReader(io.StringIO(out))])
-    usual = detector.ensemble_.scorer.scores["pixels"]["two-sided"].state["usual"].item()
+    centre = detector.ensemble_.scorer.ensembles["pixels"].scores["two-sided"].state["centre"]
     likelihood = detector.score_samples("digits:test", "likelihood")
-    np.testing.assert_allclose(written, np.abs(likelihood - usual), 1e-5)
+    np.testing.assert_allclose(written, np.abs(likelihood - centre.item()), 1e-5)
     assert detector.p_values("digits:test@1-9", "two-sided").mean() < 0.15
+
     sys.path.remove(str(tmp_path / "site"))
     with pytest.raises(NadsError, match="No score 'two-sided' is installed"):
         Detector.load("runs/score")
 
 
-def test_a_view_gets_flows_heat_and_a_part_in_the_default(documented):
-    detector, _ = documented("view")
+def test_an_extractor_gets_flows_heat_and_a_part_in_the_default(documented):
+    detector, _ = documented("flows")
     spec = detector.ensemble_.spec
-    assert spec.input.views["edges"].model_dump() == {
-        "kind": "edges",
-        "shape": (2, 8, 8),
-        "spacing": 1.0,
-    }
-    assert (spec.default[0].view, spec.default[0].score) == ("edges", "local")
+    stored = {"kind": "steps", "shape": (2, 8, 8), "gain": 2.0}
+    assert spec.input.extractors["steps"].model_dump() == stored
+    assert (spec.default[0].ensemble, spec.default[0].score) == ("steps", "local")
     assert detector.explain("digits:test@1").heat.shape[1:] == (8, 8)
     assert auroc(detector) > 0.9
+
+
+def test_an_extractor_and_a_density_compete_with_ours(documented):
+    detector, _ = documented("search")
+    learned = detector.ensemble_.spec.ensembles["whole"].distribution
+    assert learned["extractor"]["values"] == ["steps", "edges-8"]
+    assert learned["density"]["values"] == ["laplace", "gaussian"]
+    assert all(np.ptp(own["probabilities"]) > 0.02 for own in learned.values())
+    assert auroc(detector) > 0.95
+
+
+@pytest.mark.parametrize("shape", [(6,), (8, 8, 1), (96, 128, 1)], ids=["rows", "small", "photos"])
+def test_all_three_work_on_every_kind_of_data(shape, documented, nads, tiny, toy_backbone):
+    items = np.random.default_rng(0).normal(70, 8, (110, *shape)).astype(np.uint8)
+    good, new = items[:100], items[100:]
+    new[5:, : shape[0] // 3] = 255
+    settings = tiny | {"members": 1, "depth": 1, "extra_scores": "two-sided"}
+    settings |= {"features": toy_backbone, "size": 112} if shape[0] > 64 else {}
+    Detector(out="run", extractors="steps", densities="laplace", **settings).fit(good)
+    detector = Detector.load("run")
+    assert (detector.ensemble_.spec.members[-1].density, *detector.predict(new[5:])) == (
+        "laplace",
+        *[-1] * 5,
+    )
+    assert (detector.p_values(new[5:], "two-sided") <= 0.05).all()
+
+    np.save("new.npy", new)
+    assert nads("report", "run", "--outliers", "new.npy")[0] == 0
+    page = Path("run/report.html").read_text()
+    assert "steps" in page and "by the density laplace" in page and "two-sided" in page
+
+    name, given = ("rows", new.astype(np.float32)) if len(shape) == 1 else ("images", new)
+    detector.export("d.onnx", score := "two-sided" if shape[0] > 64 else "default")
+    (served,) = onnxruntime.InferenceSession("d.onnx").run(["score"], {name: given})
+    np.testing.assert_allclose(served, -detector.score_samples(new, score), 1e-2, 1e-2)
+
+
+def test_a_view_is_an_extractor(documented, tiny, tmp_path):
+    (tmp_path / "site/my_view.py").write_text(
+        "from nni_nads.views import VectorView\n"
+        "class Sums(VectorView):\n"
+        "    def extract(self, items): return items.float().sum((1, 2))"
+    )
+    with (tmp_path / "site/my_parts-1.dist-info/entry_points.txt").open("a") as file:
+        file.write("\n[nni_nads.views]\nsums = my_view:Sums")
+    assert auroc(Detector(views="sums", **tiny).fit("digits:train@0")) > 0.9

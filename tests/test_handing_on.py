@@ -2,7 +2,6 @@
 
 import shutil
 import sys
-import zipfile
 from importlib import import_module
 from pathlib import Path
 
@@ -14,7 +13,6 @@ from safetensors.torch import load_file
 
 from nni_nads import Detector, NadsError
 from nni_nads.data.cloth import cloth
-from nni_nads.signatures import check_replaceable
 
 STORED = Path(__file__).parent / "detection/stored"
 PICTURES = (b"\x89PNG\r\n", b"\xff\xd8\xff\xe0\0\x10JFIF")
@@ -63,27 +61,17 @@ def test_the_run_keeps_the_gallery_and_a_copy_does_on_request(home, nads, tmp_pa
         assert nearest[0][0] == "secret-1.png"
 
 
-def test_a_program_holds_no_path(home, tmp_path):
-    Detector.load(home / "run").export(path := tmp_path / "d.pt2")
-    with zipfile.ZipFile(path) as archive:
-        content = b"".join(map(archive.read, archive.namelist()))
-    for private in ("secret", str(Path(__file__).parents[1]), sys.prefix):
-        assert private.encode() not in content
-    assert b"threshold is an estimate" in content and b"Backbone: model" in content
-    check_replaceable(path)
-
-
 @pytest.mark.parametrize("name", ["format-1-pixels", "format-2-whole-updated"])
 def test_an_earlier_formats_gallery_stays_in_place_and_is_left_out_of_a_copy(name, tmp_path):
     old = shutil.copytree(STORED / name, tmp_path / "old")
     before = Detector.load(old).ensemble_
     Detector.load(old).set_params(false_alarm_rate=0.25).save(old)
     after = Detector.load(old).ensemble_
-    assert after.spec.references == before.spec.references != []
-    assert torch.equal(after.gallery.references, before.gallery.references)
+    assert after.gallery.references == before.gallery.references != []
+    assert after.gallery.pictures("references") == before.gallery.pictures("references") != {}
     Detector.load(old).save(tmp_path / "copy")
     assert not any("gallery" in key for key in load_file(tmp_path / "copy/weights.safetensors"))
-    assert Detector.load(tmp_path / "copy").ensemble_.spec.references == []
+    assert Detector.load(tmp_path / "copy").ensemble_.gallery is None
 
 
 def test_no_row_can_be_read_back_and_a_copy_updates_as_the_run_does(tiny, nads, tmp_path):
@@ -91,8 +79,10 @@ def test_no_row_can_be_read_back_and_a_copy_updates_as_the_run_does(tiny, nads, 
     settings = tiny | {"members": 1, "strategy": "fixed", "member_steps": 1}
     Detector(out=tmp_path / "run", **settings).fit(rows).save(tmp_path / "copy")
     stored = load_file(tmp_path / "copy/weights.safetensors")
-    centre, spread = stored["whole.columns"]
-    remembered = stored["whole.members.0.centres"] + stored["whole.members.0.trend"]
+    columns = Detector.load(tmp_path / "copy").ensemble_.spec.input.extractors["standardised"]
+    centre, spread = torch.tensor([columns.centre, columns.spread])
+    member = "ensembles.whole.members.0"
+    remembered = stored[f"{member}.density.centres"] + stored[f"{member}.trend"]
     for candidates in (remembered * spread + centre, *stored.values()):
         if candidates.shape[1:] == (12,):
             assert torch.cdist(candidates.double(), torch.from_numpy(rows)).min() > 0.5

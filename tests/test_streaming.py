@@ -14,7 +14,7 @@ from PIL import Image
 from sklearn.datasets import load_digits
 
 from nni_nads import Detector
-from nni_nads.detection import findings
+from nni_nads.detection import fitted
 from nni_nads.serving import scoring
 from nni_nads.serving.shards import join_csv
 
@@ -51,13 +51,13 @@ def interrupt(request, after):
 @pytest.fixture
 def batches(monkeypatch):
     """The sizes of those that are scored."""
-    sizes, score = [], findings.score_batches
+    sizes, score = [], fitted.score_batches
 
     def counted(scorer, batches, count, **keep):
         sizes.append(count)
         return score(scorer, batches, count, **keep)
 
-    monkeypatch.setattr(findings, "score_batches", counted)
+    monkeypatch.setattr(fitted, "score_batches", counted)
     return sizes
 
 

@@ -128,7 +128,7 @@ def info(run: RunFolder, as_json: AsJson = False) -> None:
     from ..detection import storage
     from ..detection.summary import summary
 
-    facts = summary(storage.load(storage.locate(run))[0])
+    facts = summary(storage.load(storage.locate(run)).spec)
     if as_json:
         print(json.dumps(facts))
         return
@@ -167,15 +167,14 @@ def sample(
 
 def export(
     run: RunFolder,
-    out: Annotated[Path, Option(help="FILE.onnx, or FILE.pt2 for a torch.export program.")],
+    out: Annotated[Path, Option(help="FILE.onnx.")],
     score: Score = "default",
-    heat: Annotated[bool, Option("--heat", help="Let a .pt2 give heat too, as ONNX does.")] = False,
 ) -> None:
-    """Write one file that ONNX Runtime, or torch, can serve without this package."""
+    """Write one file that ONNX Runtime can serve without this package."""
     from ..serving.export import export
 
     check_file(out, run)
-    print(export(load_detector(run), out, score, heat))
+    print(export(load_detector(run), out, score))
 
 
 def pack(

@@ -15,12 +15,13 @@ from ..data.reader import open_data
 from ..data.source import Shape, Source
 from ..errors import NadsError
 from ..evaluation import densenet
-from ..evaluation.made_outliers import made_outliers
 from ..evaluation.metrics import evaluate
+from ..evaluation.synthetic_outliers import synthetic_outliers
 from ..files import write_json
-from ..pipeline.cache import cached_views
 from ..pipeline.plan import Plan
-from ..pipeline.prepare import plan_views, prepare
+from ..pipeline.planning import new_plan
+from ..pipeline.prepare import prepare
+from ..pipeline.row_cache import RowCache
 from ..pipeline.run import Run
 from ..pipeline.stages import open_sources
 from ..progress import Progress, Watcher
@@ -48,10 +49,11 @@ def fit_classifier(run: Run, method: str, auxiliary: str | None, watch: Watcher)
     labels = torch.from_numpy(check_labels(source))
     with run.claimed(), torch.random.fork_rng(devices=[]):
         if not run.plan_file.exists():  # or `prepare` would forecast the time of a search
-            write_json(run.plan_file, plan_views(run, source, watch).model_dump())
-        plan = prepare(run, source, watch)
-        shape, cache = plan.input.shape, cached_views(run, plan)["pixels"]
-        training, validation = (cache[plan.rows(part)] for part in ("training", "validation"))
+            write_json(run.plan_file, new_plan(run, source, watch).model_dump())
+        cache = prepare(run, source, watch)
+        assert isinstance(cache, RowCache)
+        plan, shape, pixels = cache.plan, cache.plan.input.shape, cache.examples("pixels")
+        training, validation = pixels.cache[pixels.training], pixels.cache[pixels.validation]
         given = settings.given()
         sizes = densenet.SIZES[settings.preset]
         sizes = sizes._replace(**{key: given[key] for key in sizes._fields if key in given})
@@ -99,7 +101,7 @@ def _auxiliary(run: Run, plan: Plan, name: str | None, normal: Tensor) -> Tensor
     """Outliers to learn from, at most as many as `normal`. No test outlier is among them."""
     seed, shape = run.seed(CLASSIFIER, "auxiliary"), plan.input.shape
     if name is None:
-        return made_outliers(normal, torch.Generator().manual_seed(seed))
+        return synthetic_outliers(normal, torch.Generator().manual_seed(seed))
     source = open_data(name)
     chosen = np.sort(np.random.default_rng(seed).permutation(len(source))[: len(normal)])
     images = torch.cat(list(_readable(source.subset(chosen), shape)))

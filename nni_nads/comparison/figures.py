@@ -1,6 +1,5 @@
 """The paper's figures, from any run or saved detector."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -13,10 +12,9 @@ from torchvision.utils import make_grid
 
 from ..data.reader import open_data
 from ..data.source import Source
+from ..densities.spaces import find_space
 from ..detection.ensemble import Ensemble
 from ..detection.fitted import FittedDetector
-from ..detection.spaces import find_space
-from ..detection.storage import read_tensors
 from ..errors import NadsError
 from ..files import write_bytes
 from ..flow.quantisation import quantise
@@ -30,6 +28,7 @@ from ..report.plots import roc_and_pr
 from ..scores.waic import Waic
 from ..search.distribution import ArchitectureDistribution
 from ..signatures import check_replaceable, signed_png
+from ..tensors import read_tensors
 from ..waic import nats_per, waic
 
 _ROWS, _COLUMNS, _TEMPERATURE = 8, 8, 0.7  # of the samples
@@ -76,7 +75,7 @@ def growing_waic(log_likelihoods: Tensor, ensemble: Ensemble) -> np.ndarray:
     """
     score, count = ensemble.spec.scores["waic"], len(log_likelihoods)
     assert isinstance(score, Waic)
-    values = log_likelihoods / nats_per(score.unit, math.prod(ensemble.view.shape))
+    values = log_likelihoods / nats_per(score.unit, ensemble.dimensions)
     weights = ensemble.weights.cpu().clamp_min(1e-300)  # equation 5's can underflow
 
     def of(members: Tensor) -> Tensor:
@@ -87,16 +86,17 @@ def growing_waic(log_likelihoods: Tensor, ensemble: Ensemble) -> np.ndarray:
 
 
 def _of_architectures(detector: FittedDetector) -> Pictures:
-    if inspection := detector.spec.inspection or detector.spec.whole:
-        distribution = ArchitectureDistribution.from_json(inspection.distribution)
-        name = "photo" if detector.spec.inspection else "whole"
-        yield f"{name}-choices", choice_bars(distribution.probabilities)
-    for view, spec in detector.spec.ensembles.items():
-        probabilities = ArchitectureDistribution.from_json(spec.distribution).probabilities
-        if probabilities:
-            yield f"{view}-operations-by-depth", operations_by_depth(probabilities)
+    for name, spec in detector.spec.ensembles.items():
+        if not (
+            probabilities := ArchitectureDistribution.from_json(spec.distribution).probabilities
+        ):
+            continue
+        if not spec.flows:
+            yield f"{name}-choices", choice_bars(probabilities)
+            continue
+        yield f"{name}-operations-by-depth", operations_by_depth(probabilities)
         if cells := likeliest_cells(probabilities):
-            yield f"{view}-likeliest-cells", cells
+            yield f"{name}-likeliest-cells", cells
 
 
 def _of_samples(detector: FittedDetector, run: Run | None) -> Pictures:
@@ -104,7 +104,8 @@ def _of_samples(detector: FittedDetector, run: Run | None) -> Pictures:
         return
     yield "samples", as_image(make_grid(detector.sample(_ROWS * _COLUMNS, _TEMPERATURE), _COLUMNS))
     if run is not None and (shared := run.weights(SEARCH, "pixels")).exists():
-        space = find_space(spec.space)(detector.spec.input.views["pixels"].shape, **spec.sizes)
+        shape, flow = detector.spec.input.extractors["pixels"].shape, spec.flows[0]
+        space = find_space(flow.space)(shape, **flow.sizes)
         space.load_state_dict(read_tensors(shared))
         distribution = ArchitectureDistribution.from_json(spec.distribution)
         generator = torch.Generator().manual_seed(0)
@@ -130,10 +131,12 @@ def _of_scores(detector: FittedDetector, sources: Mapping[str, Source], watch: W
     for score in ("waic", "default"):
         values = {name: scored.readable()[score] for name, scored in seen.items()}
         yield f"roc-and-pr-{score}", roc_and_pr(values[normal], {n: values[n] for n in others})
-    for view, ensemble in detector.scorer.ensembles.items():
+    for own, ensemble in detector.scorer.ensembles.items():
+        if not ensemble.flows:
+            continue
         grown = {
-            name: growing_waic(scored.readable_log_likelihoods(view), ensemble)
+            name: growing_waic(scored.readable_log_likelihoods(own), ensemble)
             for name, scored in seen.items()
         }
-        yield f"{view}-waic-by-size", growing_histograms({n: v[0] for n, v in grown.items()})
-        yield f"{view}-auroc-by-size", auroc_by_size(grown[normal], {n: grown[n] for n in others})
+        yield f"{own}-waic-by-size", growing_histograms({n: v[0] for n, v in grown.items()})
+        yield f"{own}-auroc-by-size", auroc_by_size(grown[normal], {n: grown[n] for n in others})

@@ -12,7 +12,7 @@ from ..errors import NadsError
 from ..files import read_json, read_versioned
 from ..pipeline.run import FORMAT, Run
 
-_OF_A_VIEW = (
+_OF_AN_ENSEMBLE = (
     *("bits_per_dim", "held_out_waic", "held_out_waic_nats", "parameters", "search_seconds"),
     *("test_bits_per_dim", "test_waic", "test_waic_nats", "backbone_work"),
 )
@@ -70,7 +70,7 @@ def summarise(runs: Sequence[Run]) -> list[Result]:
 def _measured(metrics: dict[str, Any]) -> dict[Measure, float]:
     figures = dict(metrics.get("classifier", {}))
     if views := metrics.get("views"):
-        names = [name for name in _OF_A_VIEW if all(name in view for view in views.values())]
+        names = [name for name in _OF_AN_ENSEMBLE if all(name in view for view in views.values())]
         figures = {name: sum(view[name] for view in views.values()) for name in names}
     return {Measure(name): value for name, value in figures.items()} | {
         Measure(name, outliers, score): value

@@ -19,12 +19,12 @@ def digest(values: np.ndarray) -> bytes:
     return hashlib.sha256(repr(values.shape).encode() + values.tobytes()).digest()
 
 
-def digests(source: Source, shape: Shape) -> Iterator[bytes | NadsError]:
-    """Of each item as it is read at `shape`."""
+def items_of(source: Source, shape: Shape) -> Iterator[np.ndarray | NadsError]:
+    """Each item as it is read at `shape`, or why it cannot be."""
     step = max(1, min(1024, 2**21 // math.prod(shape)))
     for indices, values, errors in read_batches(source, shape, step):
         for index, item in zip(indices, values.numpy(), strict=True):
-            yield NadsError(errors[index]) if index in errors else digest(item)
+            yield NadsError(errors[index]) if index in errors else item
 
 
 class Repeats:

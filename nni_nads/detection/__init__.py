@@ -1,1 +1,1 @@
-"""From trained flows to calibrated verdicts. Imports neither NNI nor Lightning."""
+"""From fitted densities to calibrated verdicts. Imports neither NNI nor Lightning."""

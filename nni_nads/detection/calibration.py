@@ -1,8 +1,8 @@
 """Which normal items' scores a detector takes its p-values from, and what is told about them."""
 
 import logging
-from collections.abc import Sequence
-from typing import Any
+import math
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -21,25 +21,54 @@ log = logging.getLogger(__name__)
 
 _FAR = 5  # times the span of the middle half of the scores, above its top
 _MAX_NAMED = 10
+_QUANTILES = 999
+_PRIOR_SPREAD, _PRIOR_ITEMS = 0.2, 2  # what is assumed of the scores' spread, as a share of them
 
 
-def calibration_of(scored: Scored, names: Sequence[str], rate: float) -> dict[str, Any]:
-    """The fields of a spec that the scores of these normal items make."""
-    scores = scored.readable()
-    calibration = conformal.calibration(scores, rate)
-    _warn_of_far_items(scores["default"], np.delete(np.array(names, object), list(scored.errors)))
-    heat = {
-        name: sorted(own.tolist()) for name, own in scored.readable(scored.heat_figures).items()
+def calibrate(
+    detector: FittedDetector,
+    scored: Scored,
+    score_again: Callable[[FittedDetector], Scored] | None,
+    add: bool = False,
+) -> None:
+    """Take the detector's p-values from the items of `scored`, or `add` those to its own.
+
+    One that computes in bfloat16 or int8 also needs those items' scores in float32, for an export
+    or another machine, and gets them by `score_again`.
+    """
+    spec, exact = detector.spec, None
+    if spec.input.precision != "float32" and score_again:
+        exact = score_again(detector.in_float32()).readable()
+    new = {
+        "calibration": scored.readable(),
+        "heat_calibration": scored.readable(scored.heat_figures),
+        "float32_calibration": exact,
     }
-    return {"calibration": calibration, "heat_calibration": heat}
+    changes: dict[str, dict[str, list[float]] | None] = {}
+    for field, columns in new.items():
+        old = getattr(spec, field) if add else {name: [] for name in columns or ()}
+        if columns is None or old is None:
+            changes[field] = None
+        else:
+            changes[field] = {name: sorted(old[name] + columns[name].tolist()) for name in old}
+    detector.spec = spec.model_copy(update=changes)
 
 
-def float32_calibration(detector: FittedDetector, source: Source) -> dict[str, list[float]] | None:
-    """For an export, and for a machine that lacks the bfloat16 that `detector` computes in."""
-    if detector.spec.input.precision == "float32":
-        return None
-    scores = detector.in_float32().score(source).readable()
-    return {name: sorted(own.tolist()) for name, own in scores.items()}
+def estimated(scores: np.ndarray, rate: float) -> np.ndarray:
+    """Calibration scores. Too few for `rate` give way to quantiles of a law fitted to them.
+
+    The law is Student's predictive one, so the fewer the scores, the higher the threshold.
+    """
+    import scipy.stats  # takes a second, which `nads calibrate` does without
+
+    count, mean = len(scores), scores.mean()
+    if count >= conformal.items_needed(rate):
+        return scores
+    freedom = count - 1 + _PRIOR_ITEMS
+    squares = np.square(scores - mean).sum() + _PRIOR_ITEMS * (_PRIOR_SPREAD * mean) ** 2
+    law = scipy.stats.t(freedom, mean, math.sqrt(max(1e-6, squares) / freedom * (1 + 1 / count)))
+    points = max(_QUANTILES, conformal.items_needed(rate))
+    return law.ppf(np.arange(1, points + 1) / (points + 1))
 
 
 def recalibrate(
@@ -63,16 +92,12 @@ def recalibrate(
     scored = detector.score(source, watch, embeddings=not spec.seen)
     if not spec.seen and detector.gallery:
         _warn_of_references(detector.gallery, scored, source)
-    new = calibration_of(scored, source.names, max(rate, 0.5))
-    new["float32_calibration"] = float32_calibration(detector, source)
-    if add:
-        for field, columns in new.items():
-            old = getattr(spec, field)
-            new[field] = old and columns and {k: sorted(old[k] + columns[k]) for k in columns}
-    new |= {"calibration_keys": spec.calibration_keys * add + keys, "calibrated": now()}
-
+    warn_of_far_items(scored, source.names)
     old_threshold = detector.threshold()
-    detector.spec = spec.model_copy(update=new | {"false_alarm_rate": rate, "estimate": None})
+    calibrate(detector, scored, lambda other: other.score(source), add)
+    calibrated = {"calibration_keys": spec.calibration_keys * add + keys, "calibrated": now()}
+    changes = {**calibrated, "false_alarm_rate": rate, "estimate": None}
+    detector.spec = detector.spec.model_copy(update=changes)
     scores, threshold = scored.readable()["default"], detector.threshold()
     earlier = "an estimate" if spec.estimate else f"{len(before):,}"
     told = (
@@ -89,7 +114,7 @@ def recalibrate(
 def _fresh(detector: FittedDetector, source: Source, held: list[int]) -> tuple[Source, list[int]]:
     """The items that the detector has not seen, with their copies as `fit` counts them."""
     contents = {}
-    read = detector.reader.digests(source.as_read(detector.spec.input.reading))
+    read = detector.spec.input.digests(source.as_read(detector.spec.input.reading))
     for index, content in enumerate(read):
         if isinstance(content, NadsError):
             log.warning(f"Cannot read {source.names[index]}: {content}")
@@ -112,9 +137,9 @@ def _fresh(detector: FittedDetector, source: Source, held: list[int]) -> tuple[S
 
 
 def _warn_of_references(gallery: Gallery, scored: Scored, source: Source) -> None:
-    """Format 1 kept no keys of its training items, but their embeddings give them away."""
+    """Where the training items' keys are not known, their embeddings give them away."""
     references = gallery.embeddings.double()
-    distances = torch.cdist(torch.cat(scored.embeddings).double(), references).amin(1)
+    distances = torch.cdist(scored.embeddings.double(), references).amin(1)
     seen = (distances < 1e-3 * references.std(0).norm()).nonzero()[:, 0].tolist()
     if seen:
         log.warning(
@@ -123,7 +148,9 @@ def _warn_of_references(gallery: Gallery, scored: Scored, source: Source) -> Non
         )
 
 
-def _warn_of_far_items(scores: np.ndarray, names: np.ndarray) -> None:
+def warn_of_far_items(scored: Scored, all_names: Sequence[str]) -> None:
+    scores = scored.readable()["default"]
+    names = np.delete(np.array(all_names, object), list(scored.errors))
     low, high = np.quantile(scores, [0.25, 0.75])
     far = np.flatnonzero(scores > high + _FAR * (high - low))
     if len(far) and len(far) <= max(2, len(scores) / 10):

@@ -1,7 +1,6 @@
 """Split-conformal p-values, and the decisions that they license."""
 
 import math
-from collections.abc import Mapping
 
 import numpy as np
 import torch
@@ -24,7 +23,11 @@ def p_values(scores: ArrayLike, calibration: ArrayLike) -> np.ndarray:
 
 def tensor_p_values(scores: Tensor, ascending: Tensor) -> Tensor:
     """`p_values` in a form that can be exported."""
-    at_least = len(ascending) - torch.searchsorted(ascending, scores)
+    if torch.compiler.is_compiling():  # ONNX has no binary search
+        lower = (ascending < scores[:, None]).sum(1)
+    else:
+        lower = torch.searchsorted(ascending, scores)
+    at_least = len(ascending) - lower
     return torch.where(scores.isfinite(), (1 + at_least).double() / (1 + len(ascending)), 0.0)
 
 
@@ -51,12 +54,6 @@ def threshold(calibration: ArrayLike, rate: float) -> float:
             "more normal items with `nads calibrate`."
         )
     return float(normal[-rank(len(normal), rate)])
-
-
-def calibration(scores: Mapping[str, np.ndarray], rate: float) -> dict[str, list[float]]:
-    """Normal items' scores as a detector stores them. Refuses too few for `rate`."""
-    threshold(scores["default"], rate)
-    return {name: np.sort(values).tolist() for name, values in scores.items()}
 
 
 def above_rounding(calibration: ArrayLike) -> np.ndarray:

@@ -8,8 +8,8 @@ import numpy as np
 from .spec import DetectorSpec
 
 _FEWEST = 8  # items; with fewer, most may be odd by chance
-_USUAL, _MOST = 0.9, 0.5
-_SPILL = 0.1  # the share of its heat that a glaring defect may add to all of its photo
+_COMMON, _MOST = 0.9, 0.5
+_SPILL = 0.1  # the share of its heat that a very hot defect may add to all of its photo
 _RECALIBRATE = (
     "If the change is meant, run `nads calibrate` on good items taken since; `nads update` or a "
     "new fit wins back more."
@@ -33,16 +33,16 @@ def drift_of(
 def is_drifted(spec: DetectorSpec) -> Callable[[Any, Mapping[str, Any]], Any]:
     """The test of an item's `default` score and heat figures, or of arrays of those."""
     if not (backgrounds := spec.heat_calibration.get("background")):
-        limit = np.quantile(spec.calibration["default"], _USUAL)
+        limit = np.quantile(spec.calibration["default"], _COMMON)
         return lambda score, heat: score > limit
-    low, usual, high = np.quantile(backgrounds, [0.02, 0.5, 0.98])
-    if spec.inspection:  # only to a flow is a blurred or dim image likelier than any other
+    low, median, high = np.quantile(backgrounds, [0.02, 0.5, 0.98])
+    if spec.input.tiling:  # only to a flow is a blurred or dim image likelier than any other
         low = -np.inf
     hottest = np.median(spec.heat_calibration["hottest"])
 
     def test(score: Any, heat: Mapping[str, Any]) -> Any:
         background, spill = heat["background"], _SPILL * (heat["hottest"] - hottest)
-        return (background > high) & (background - usual > spill) | (background < low)
+        return (background > high) & (background - median > spill) | (background < low)
 
     return test
 

@@ -1,89 +1,139 @@
-"""The members over one view, and the evidence that their forward passes give."""
+"""An ensemble: from its members' outputs to evidence, and from that to named scores."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..flow import Flow, Latent
-from ..scores import Evidence
-from ..views import View
-from .patch_density import box_mean
-from .spaces import build_flow
+from ..densities.base import Output
+from ..densities.flow import FlowDensity
+from ..extractors import Extractor
+from ..scores import Evidence, Score, State
+from ..tensors import under
+from .corrections import corrected
+from .heat import resampled, with_surround
+from .member import Member, moments_of
 from .spec import EnsembleSpec
 
-WORST = 1e18  # stands for what overflowed, on input far from anything seen
+
+class FittedScore(nn.Module):
+    """A score, with what it learned from normal items."""
+
+    scale: Tensor  # its centre and its spread on them
+
+    def __init__(self, score: Score, state: State, scale: Tensor) -> None:
+        super().__init__()
+        self.score, self.keys = score, list(state)
+        self.register_buffer("scale", scale)
+        for key, tensor in state.items():
+            self.register_buffer(f"state_{key}", tensor)
+
+    @classmethod
+    def fit(cls, score: Score, normal: Evidence) -> Self:
+        state = score.fit(normal)
+        return cls(score, state, score.scale(normal, state))
+
+    @property
+    def state(self) -> State:
+        return {key: getattr(self, f"state_{key}") for key in self.keys}
+
+    def forward(self, evidence: Evidence) -> Tensor:
+        return self.score.forward(evidence, self.state).double()
 
 
 class Ensemble(nn.Module):
-    """With the architectures of `spec`, and the weights in `states`: one for each member."""
-
-    noise: Tensor
+    members: Sequence[Member]
+    scores: dict[str, FittedScore]
     weights: Tensor
 
-    def __init__(
-        self,
-        spec: EnsembleSpec,
-        view: View,
-        states: Sequence[dict[str, Tensor]],
-        noise: Tensor,
-        rounded: bool,  # whether its coupling networks compute in bfloat16
-    ) -> None:
+    def __init__(self, spec: EnsembleSpec, members: Sequence[Member]) -> None:
         super().__init__()
-        self.spec, self.view, self.rounded = spec, view, rounded
-        self.members = nn.ModuleList()
-        with torch.random.fork_rng(devices=[]):
-            for architecture, state in zip(spec.architectures, states, strict=True):
-                flow = build_flow(spec.space, view.shape, spec.sizes, architecture)
-                flow.load_state_dict(state)
-                flow.accelerate()
-                self.members.append(flow)
-        # One noise for all images: a score must not depend on the batch, the order or the call.
-        self.register_buffer("noise", noise.view(view.shape))
-        self.register_buffer("weights", torch.tensor(spec.weights, dtype=torch.float64))
+        self.spec = spec
+        self.add_module("members", nn.ModuleList(members))
+        self.add_module("scores", nn.ModuleDict())
+        weights = torch.tensor(spec.weights, dtype=torch.float64)
+        self.register_buffer("weights", weights, persistent=False)
         self.requires_grad_(False).eval()
 
+    @classmethod
+    def restore(
+        cls, spec: EnsembleSpec, extractors: Mapping[str, Extractor], state: Mapping[str, Tensor]
+    ) -> Self:
+        """From its `state_dict`."""
+        members = [
+            Member.restore(own, extractors[own.extractor], under(f"members.{k}.", state))
+            for k, own in enumerate(spec.members)
+        ]
+        self = cls(spec, members)
+        for name, score in spec.scores.items():
+            own = under(f"scores.{name}.", state)
+            self.scores[name] = FittedScore(score, under("state_", own), own["scale"])
+        return self
+
+    def fit(self, normal: Sequence[Sequence[Output]]) -> Evidence:
+        """Learn from the members' outputs on batches of normal items that they never saw."""
+        for member, outputs in zip(self.members, zip(*normal, strict=True), strict=True):
+            if outputs[0].log_likelihood is None:  # an exact likelihood keeps its nats
+                member.moments = moments_of([own.nll for own in outputs], member.spec.pooling)
+        evidence = Evidence.join([self(outputs) for outputs in normal])
+        for name, score in self.spec.scores.items():
+            self.scores[name] = FittedScore.fit(score, evidence)
+        return evidence
+
     @property
-    def flows(self) -> list[Flow]:
-        return list(self.members)  # type: ignore[arg-type]
+    def flows(self) -> list[FlowDensity]:
+        return [own.density for own in self.members if isinstance(own.density, FlowDensity)]
 
-    def forward(self, examples: Tensor) -> Evidence:
-        x = self.view.continuous(examples.to(self.noise.device), self.noise)
-        with torch.autocast(x.device.type, torch.bfloat16, enabled=self.rounded):
-            seen = [_evidence(flow.encode(x), self.spec.smoothing) for flow in self.flows]
-        log_likelihoods, statistics, surprise = (
-            torch.stack(parts, dim=1) for parts in zip(*seen, strict=True)
-        )
-        surprise = surprise.mean(1).nan_to_num(WORST).clamp(-WORST, WORST)
+    def forward(self, outputs: Sequence[Output]) -> Evidence:
+        pairs = list(zip(self.members, outputs, strict=True))
+        log_likelihoods, statistics = zip(*(_summary(*pair) for pair in pairs), strict=True)
+        # Corrections touch only what they cannot raise, so that its calibration still holds.
+        maps = [(member, corrected(member, output)) for member, output in pairs]
+        scales = [member.spec.scale for member in self.members]
         return Evidence(
-            log_likelihoods.nan_to_num(-WORST).clamp(-WORST, WORST),
-            statistics.nan_to_num(WORST).clamp(-WORST, WORST),
-            surprise,
-            surprise.amax((1, 2)),
-            self.weights,
-            math.prod(self.view.shape),
+            log_likelihoods=torch.stack(log_likelihoods, dim=1),
+            statistics=torch.stack(statistics, dim=1),
+            anomaly_map=self._mean_map([member.standardised(x) for member, x in maps], scales),
+            peak=peak([member.pooled(x) for member, x in maps], scales, self.spec.hottest),
+            weights=self.weights,
+            dimensions=self.dimensions,
         )
 
+    @property
+    def dimensions(self) -> int:
+        """That a log-likelihood is summed over."""
+        return torch.Size(self.flows[0].shape).numel() if self.flows else 1
 
-def _evidence(latents: Sequence[Latent], smoothing: float) -> tuple[Tensor, Tensor, Tensor]:
-    densities = [latent.log_density() for latent in latents]
-    log_likelihood = torch.stack([d.sum((1, 2), dtype=torch.float64) for d in densities]).sum(0)
-    log_dets = torch.stack([latent.log_det.sum((1, 2)) for latent in latents], dim=1)
-    norms = torch.stack([latent.z.square().sum((1, 2, 3)) for latent in latents], dim=1)
-    statistics = torch.stack([log_dets, norms.log()], dim=1).double()
-    grids = [d for d, latent in zip(densities, latents, strict=True) if latent.covers_image]
-    return log_likelihood, statistics, -_on_finest_grid(grids or densities, smoothing)
+    def _mean_map(self, maps: Sequence[Tensor], scales: Sequence[int]) -> Tensor:
+        finest = maps[scales.index(max(scales))].shape[1:]
+        pairs = zip(maps, scales, strict=True)
+        mean = torch.stack(
+            [x if s == max(scales) else resampled(x, finest) for x, s in pairs]
+        ).mean(0)
+        if (heat := self.spec.heat) is None:
+            return mean
+        return resampled(with_surround(mean, heat) if heat.surround else mean, heat.size)
 
 
-def _on_finest_grid(grids: Sequence[Tensor], smoothing: float) -> Tensor:
-    """The sum of all levels' maps, each coarse position shared among the fine ones it covers."""
-    size = grids[0].shape[1:]
-    spread = [
-        F.interpolate(grid[:, None], size, mode="bilinear")
-        * (grid.shape[1:].numel() / size.numel())
-        for grid in grids
-    ]
-    total = torch.stack(spread).sum(0)
-    return ((1 - smoothing) * total + smoothing * box_mean(total))[:, 0]
+def peak(maps: Sequence[Tensor], scales: Sequence[int], hottest: int) -> Tensor:
+    """The members' pooled maps as one score.
+
+    Those of one scale are averaged first, so that what only one member finds odd fades. Scales
+    are joined after their peaks are taken: a small defect shows on the fine grid alone.
+    """
+    peaks = []
+    for scale in dict.fromkeys(scales):
+        own = [x for x, its in zip(maps, scales, strict=True) if its == scale]
+        total = torch.stack(own).sum(0).flatten(1)
+        peaks.append(total.topk(min(hottest, total.shape[1])).values.mean(1))
+    return torch.stack(peaks).sum(0) / len(maps)
+
+
+def _summary(member: Member, output: Output) -> tuple[Tensor, Tensor]:
+    """A member's log-likelihood and statistics; see `Evidence`."""
+    if output.log_likelihood is not None and output.statistics is not None:
+        return output.log_likelihood, output.statistics
+    z = member.standardised(output.nll)
+    mean, maximum = z.mean((1, 2)).double(), z.amax((1, 2)).double()
+    return -mean, torch.stack([mean, maximum], dim=1)[..., None]

@@ -11,12 +11,11 @@ from torch import Tensor
 
 from ..data.masks import region_at
 from ..data.source import Source
+from ..extractors.tiling import Size
 from ..progress import Progress, Watcher, unwatched
-from ..views.optics import Size
 from . import conformal
 from .fitted import FittedDetector
-from .inspector import on_grid
-from .scoring import score_batches
+from .heat import resampled
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +32,7 @@ class Finding:
     grid: Tensor | None  # the heat as the detector gives it; None for rows and unreadable items
     heat_threshold: float
     source: Source  # that `index` is of
-    seen_size: Size | None  # where the reader saw the photo as it was taken
+    seen_size: Size | None  # where the photo was read at the size that it was taken
 
     @cached_property
     def size(self) -> Size:
@@ -53,7 +52,7 @@ class Finding:
     def heat_at(self, size: Size) -> np.ndarray:
         if self.grid is None:
             return np.zeros(size, np.float32)
-        heat = on_grid(self.grid[None].float(), size)[0].numpy()
+        heat = resampled(self.grid[None].float(), size)[0].numpy()
         return np.where(region_at(self.region, size), heat, heat.min()) if self.region else heat
 
     @cached_property
@@ -103,13 +102,15 @@ def findings(
     hot = detector.heat_threshold(rate) if detector.has_heat else np.inf
     source = source.as_read(detector.spec.input.reading)
     # The last digits depend on the batch, so a part is scored in the batches of the whole.
-    step = detector.reader.batch_size
+    step = detector.spec.input.batch_size
     first, last = span.start // step * step, min(len(source), -(-span.stop // step) * step)
-    for observed in detector.reader.observe(source.subset(range(first, last))):
-        batch = observed.indices
-        errors = {index - batch.start: cause for index, cause in observed.errors.items()}
-        alone = observed._replace(indices=range(len(batch)), errors=errors)
-        scored = score_batches(detector.scorer, [alone], len(batch), heat=True, embeddings=True)
+    for read in detector.batches(source.subset(range(first, last))):
+        batch = read.indices
+        errors = {index - batch.start: cause for index, cause in read.errors.items()}
+        alone = read._replace(indices=range(len(batch)), errors=errors)
+        scored = detector.score_batches(
+            [alone], len(batch), unwatched, task, heat=True, embeddings=True
+        )
         p_values = conformal.p_values(scored.scores[score], normal)
         for k, index in enumerate(range(first + batch.start, first + batch.stop)):
             if index not in span:
@@ -122,12 +123,12 @@ def findings(
                 p_value=float(p_values[k]),
                 outlier=bool(scored.scores[score][k] > threshold),
                 error=errors.get(k),
-                embedding=scored.embeddings[0][k],
+                embedding=scored.embeddings[k],
                 heat_figures={name: float(own[k]) for name, own in scored.heat_figures.items()},
                 grid=scored.heat[k] if scored.heat and k not in errors else None,
                 heat_threshold=hot,
                 source=source,
-                seen_size=scored.sizes[k] if scored.sizes else None,
+                seen_size=read.size,
             )
         watch(Progress(task, min(first + batch.stop, span.stop) - span.start, len(span)))
 

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -14,11 +15,11 @@ from torch import Tensor
 from .. import hardware
 from ..data.source import Source
 from ..errors import NadsError
+from ..extractors.extraction import Batch, Extraction
 from ..flow.quantisation import quantise
 from ..progress import Watcher, unwatched
 from . import conformal, storage
 from .gallery import Gallery
-from .readers import Reader, reader_for
 from .scorer import Scorer
 from .scoring import Scored, score_batches
 from .spec import DetectorSpec
@@ -27,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 class Explanation(NamedTuple):
-    heat: np.ndarray | None  # (items, height, width), in deviations above the usual
+    heat: np.ndarray | None  # (items, height, width), in deviations above normal items
     nearest: list[list[str]]  # the names of each item's nearest normal items
     nearest_indices: np.ndarray  # the same, as positions among the references
 
@@ -35,28 +36,28 @@ class Explanation(NamedTuple):
 @dataclass
 class FittedDetector:
     spec: DetectorSpec
-    reader: Reader
+    extraction: Extraction
     scorer: Scorer
     gallery: Gallery | None  # a detector that was handed on has none
     # The JSON that each folder held when it was last read or written, to notice another's change.
     seen_on_disk: dict[Path, bytes] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.scorer.use_bfloat16(hardware.uses_bfloat16(self.spec.input.precision))
 
     @classmethod
     @hardware.full_float32()
     def load(cls, path: Path | str) -> "FittedDetector":
         folder = storage.locate(path)
         on_disk = {folder.resolve(): storage.revision(folder)}
-        spec, tensors = storage.load(folder)
+        spec, tensors, gallery = storage.load(folder)
         if spec.input.precision != hardware.native_precision(spec.input.precision):
             spec = spec.in_float32()
         try:
-            pictures = storage.under(storage.GALLERY, tensors)
-            gallery = Gallery(**pictures) if spec.references else None
-            scorer = Scorer.restore(spec, storage.without_gallery(tensors))
+            scorer = Scorer.restore(spec, tensors).to(hardware.device())
         except (KeyError, RuntimeError, TypeError) as error:
             raise NadsError(f"{folder} is damaged: its JSON and weights do not match.") from error
-        reader = reader_for(spec.input, spec.inspection)
-        return cls(spec, reader, scorer.to(hardware.device()), gallery, on_disk)
+        return cls(spec, Extraction(spec.input), scorer, gallery, on_disk)
 
     def save(
         self,
@@ -71,7 +72,7 @@ class FittedDetector:
         spec = self.spec if is_run or with_gallery else _without_backbone_path(self.spec)
         with storage.lock(folder):
             if storage.revision(folder) and not may_recalibrate:
-                old, _ = storage.load(folder)
+                old = storage.load(folder).spec
                 if (old.calibration, old.false_alarm_rate) != (
                     spec.calibration,
                     spec.false_alarm_rate,
@@ -100,32 +101,37 @@ class FittedDetector:
                 f"The detector in {folder} has changed since this one was loaded, and saving would "
                 "undo that. Load it again, or save elsewhere."
             )
-        tensors, spec = dict(self.scorer.state_dict()), spec or self.spec
-        if self.gallery:
-            tensors |= {storage.GALLERY + k: own for k, own in self.gallery.tensors().items()}
-        if not spec.inspection:
-            spec = spec.model_copy(update={"neighbour_distances": self.neighbour_distances()})
-        kept = storage.save(folder, spec, tensors, gallery_file, with_backbone)
+        spec = (spec or self.spec).model_copy(
+            update={"neighbour_distances": self.neighbour_distances()}
+        )
+        stored = storage.Stored(spec, self.scorer.state_dict(), self.gallery)
+        kept = storage.save(folder, stored, gallery_file, with_backbone)
         self.seen_on_disk[folder.resolve()] = storage.revision(folder)
         return kept
 
     def neighbour_distances(self) -> list[float]:
-        if self.spec.neighbour_distances or self.gallery is None:
+        if self.spec.neighbour_distances or self.gallery is None or self.spec.input.tiling:
             return self.spec.neighbour_distances
         return self.gallery.neighbour_distances()
 
     def in_float32(self) -> "FittedDetector":
         """A copy that computes as any machine can, with the calibration that belongs to that."""
         spec, scorer = self.spec.in_float32(), copy.deepcopy(self.scorer)
-        for ensemble in scorer.ensembles.values():
-            ensemble.rounded = False
-        return FittedDetector(spec, reader_for(spec.input, spec.inspection), scorer, self.gallery)
+        return FittedDetector(spec, Extraction(spec.input), scorer, self.gallery)
+
+    def batches(self, source: Source) -> Iterator[Batch]:
+        return self.extraction.batches(source, self.spec.wanted)
+
+    def score_batches(
+        self, batches: Iterable[Batch], count: int, watch: Watcher, task: str, **keep: bool
+    ) -> Scored:
+        region = self.spec.input.reading.region
+        return score_batches(self.scorer, batches, count, region, watch, task, **keep)
 
     def score(
         self, source: Source, watch: Watcher = unwatched, task: str = "score", **keep: bool
     ) -> Scored:
-        batches = self.reader.observe(source.as_read(self.spec.input.reading))
-        scored = score_batches(self.scorer, batches, len(source), watch, task, **keep)
+        scored = self.score_batches(self.batches(source), len(source), watch, task, **keep)
         for index, cause in scored.errors.items():
             log.warning(f"Cannot read {source.names[index]}: {cause}")
         return scored
@@ -159,9 +165,7 @@ class FittedDetector:
         return conformal.threshold(self.heat_calibration(), rate)
 
     def heat_calibration(self) -> np.ndarray:
-        # Format 1 kept no hottest places, but `local` is nearly that.
-        hottest = self.spec.heat_calibration.get("hottest")
-        return conformal.above_rounding(hottest or self.spec.calibration["local"])
+        return conformal.above_rounding(self.spec.heat_calibration["hottest"])
 
     def explain(self, source: Source, neighbours: int = 3) -> Explanation:
         scored = self.score(source, heat=True, embeddings=True)
@@ -169,14 +173,16 @@ class FittedDetector:
             raise NadsError(f"Cannot read {source.names[index]}: {cause}")
         heat = None
         if scored.heat:
-            grids = torch.stack(scored.heat)[:, None]
+            grids = torch.stack(list(scored.heat))[:, None]
             heat = F.interpolate(grids, self.spec.input.shape[1:], mode="bilinear")[:, 0].numpy()
         if self.gallery is None:
             return Explanation(
                 heat, [[] for _ in range(len(source))], np.zeros((len(source), 0), int)
             )
-        indices = torch.cat([self.gallery.nearest(e, neighbours) for e in scored.embeddings])
-        names = [[self.spec.references[i] for i in row] for row in indices.tolist()]
+        indices = torch.cat(
+            [self.gallery.nearest(e, neighbours) for e in scored.embeddings.split(256)]
+        )
+        names = [[self.gallery.references[i] for i in row] for row in indices.tolist()]
         return Explanation(heat, names, indices.numpy())
 
     @hardware.full_float32()
@@ -187,7 +193,7 @@ class FittedDetector:
                 "This detector models no pixels, so it cannot draw images. "
                 "Fit one with --features none, or with +pixels after the backbone's name."
             )
-        members = self.scorer.ensembles["pixels"].flows
+        members = [own.flow for own in self.scorer.ensembles["pixels"].flows]
         generator = torch.Generator().manual_seed(seed)
         shares = zip(members, torch.arange(count).chunk(len(members)), strict=False)
         return quantise(

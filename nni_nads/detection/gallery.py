@@ -1,10 +1,14 @@
-"""Normal items that a detector keeps, so that it can show what a new one resembles."""
+"""The normal items that a run keeps to show: what a new item resembles, and which are suspect.
+
+They would show a stranger the user's data, so they lie in a file of their own.
+"""
 
 import io
+import json
 import math
-from collections.abc import Sequence
-from itertools import accumulate, pairwise
-from typing import NamedTuple
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -12,6 +16,10 @@ from PIL import Image
 from torch import Tensor
 
 from ..data.pixels import as_pil
+from ..errors import NadsError
+from ..files import write_bytes
+from ..migrations import detectors
+from ..tensors import read_tensors, serialised, under
 
 MAX_REFERENCES = 2000
 MAX_SUSPECTS = 24
@@ -19,14 +27,42 @@ QUANTILES = torch.linspace(0.05, 0.9, 18, dtype=torch.float64)
 _SHARP_SIDE = 96  # smaller images keep their every pixel
 
 
-class Gallery(NamedTuple):
-    embeddings: Tensor  # of the references
-    references: Tensor  # see `packed`; format 1 kept uint8 thumbnails; empty for rows of numbers
-    suspects: Tensor
-    suspect_heat: Tensor | None = None
+@dataclass
+class Gallery:
+    references: list[str]  # the names of normal items, kept for comparison
+    suspects: list[str]  # and of the most unusual ones
+    suspect_scores: list[float]
+    # The references' "embeddings", the "suspect_heat", and image files such as "references.0".
+    tensors: dict[str, Tensor]
 
-    def tensors(self) -> dict[str, Tensor]:
-        return {name: own for name, own in self._asdict().items() if own is not None}
+    @classmethod
+    def read(cls, path: Path) -> tuple[Self, dict[str, Any]]:
+        """With the facts that it was written with."""
+        try:
+            tensors = detectors.gallery(read_tensors(path))
+            facts = json.loads(tensors.pop("json").numpy().tobytes())
+            names = [facts.pop(key) for key in ("references", "suspects", "suspect_scores")]
+            return cls(names[0], names[1], names[2], tensors), facts
+        except (KeyError, ValueError) as error:
+            raise NadsError(
+                f"{path} is damaged, or no detector's gallery. Move it away: scoring does without."
+            ) from error
+
+    def write(self, path: Path, facts: dict[str, Any]) -> None:
+        if path.exists():
+            self.read(path)  # refuses a file that is not ours
+        record = {name: own for name, own in vars(self).items() if name != "tensors"} | facts
+        write_bytes(
+            path, serialised(self.tensors | {"json": as_tensor(json.dumps(record).encode())})
+        )
+
+    @property
+    def embeddings(self) -> Tensor:
+        return self.tensors["embeddings"]
+
+    def pictures(self, kind: str) -> dict[int, bytes]:
+        """The image files of the "references" or the "suspects". Rows have none."""
+        return {int(k): own.numpy().tobytes() for k, own in under(f"{kind}.", self.tensors).items()}
 
     def nearest(self, embeddings: Tensor, count: int) -> Tensor:
         """The positions of each item's nearest references."""
@@ -48,21 +84,10 @@ def picture(pixels: np.ndarray, side: int) -> bytes:
     return content.getvalue()
 
 
-def packed(files: Sequence[bytes]) -> Tensor:
-    """As one row of bytes: how many there are, where each ends, and then they."""
-    header = np.array([len(files), *accumulate(map(len, files))], "<i8")
-    return torch.frombuffer(bytearray(header.tobytes() + b"".join(files)), dtype=torch.uint8)
-
-
-def unpacked(pictures: Tensor) -> list[bytes]:
-    if pictures.ndim == 4 or not len(pictures):
-        return [picture(own.permute(1, 2, 0).numpy(), _SHARP_SIDE) for own in pictures]
-    content = pictures.numpy().tobytes()
-    count = int.from_bytes(content[:8], "little")
-    ends = 8 * (count + 1) + np.append(0, np.frombuffer(content, "<i8", count, 8))
-    return [content[start:end] for start, end in pairwise(ends.tolist())]
-
-
 def picture_side(count: int) -> int:
     """So that `count` pictures take a few megabytes."""
     return min(512, round(6000 / math.sqrt(count)))
+
+
+def as_tensor(content: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(content), dtype=torch.uint8)

@@ -1,152 +1,129 @@
-"""All views' ensembles and scores as one tensor graph, from examples to joined scores."""
+"""All of a detector's ensembles as one module, from features to joined scores."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
-from .. import hardware
-from ..scores import Evidence, Score, State
+from ..densities.base import Output
+from ..extractors import Extractor
+from ..extractors.extraction import Features
+from ..scores import Evidence
 from ..scores.local import Local
-from ..views.observer import Examples
-from .accepted import Accepted
+from ..tensors import under
+from .corrections import AcceptedItems
 from .ensemble import Ensemble
-from .inspector import Inspector
-from .spec import PHOTO, WHOLE, DetectorSpec, Term
-from .storage import under
-from .whole import WholeEnsemble
-
-FORGOTTEN = "forgotten"  # among a photo's examples: the groups that the memories leave out
+from .member import Member, outputs_of
+from .spec import DetectorSpec, Term
 
 
-class Findings(NamedTuple):
+class Prediction(NamedTuple):
     """All that one pass tells of a batch."""
 
     scores: dict[str, Tensor]  # by name; higher is more unusual
-    heat: Tensor | None  # (batch, height, width), in deviations above the usual
-    embedding: Tensor  # (batch, length), in which the nearest normal items are found
-    log_likelihoods: dict[str, Tensor]  # (batch, members), by view
-
-
-class FittedScore(nn.Module):
-    """One score on one view, with what it learned from the validation items."""
-
-    scale: Tensor  # its centre and its spread on them
-
-    def __init__(self, score: Score, state: State, scale: Tensor) -> None:
-        super().__init__()
-        self.score, self.keys = score, list(state)
-        self.register_buffer("scale", scale)
-        for key, tensor in state.items():
-            self.register_buffer(f"state_{key}", tensor)
-
-    @classmethod
-    def fit(cls, score: Score, normal: Evidence) -> "FittedScore":
-        state = score.fit(normal)
-        return cls(score, state, score.scale(normal, state))
-
-    @property
-    def state(self) -> State:
-        return {key: getattr(self, f"state_{key}") for key in self.keys}
-
-    def forward(self, evidence: Evidence) -> Tensor:
-        return self.score.forward(evidence, self.state).double()
+    heat: Tensor | None  # (batch, height, width), in deviations above normal items
+    embedding: Tensor | None  # (batch, length), in which the nearest normal items are found
+    log_likelihoods: dict[str, Tensor]  # (batch, members), by ensemble
 
 
 class Scorer(nn.Module):
-    """The first view gives the embedding, and the first with positions gives the heat."""
+    """The first member's extractor gives the embedding, and the first grid gives the heat."""
+
+    ensembles: Mapping[str, Ensemble]
 
     def __init__(
         self,
         ensembles: Mapping[str, Ensemble],
-        scores: Mapping[str, Mapping[str, FittedScore]],
         default: Sequence[Term],
-        inspector: Inspector | None = None,
-        whole: WholeEnsemble | None = None,
-        region: str | None = None,
+        extractors: Mapping[str, Extractor],
     ) -> None:
         super().__init__()
-        self.inspector, self.whole = inspector, whole
-        self.region = region
-        self.accepted: Accepted | None = None
-        self.ensembles = dict(ensembles)
-        self.scores = {view: dict(own) for view, own in scores.items()}
-        # The same again as torch's containers, which name the stored tensors but lose the types.
-        self.flows = nn.ModuleDict(ensembles)
-        self.fitted = nn.ModuleDict({view: nn.ModuleDict(own) for view, own in scores.items()})
+        self.add_module("ensembles", nn.ModuleDict(ensembles))
+        self.extractors = extractors
+        self.accepted: AcceptedItems | None = None
         self.terms = {"default": list(default)}
-        for view, own in scores.items():
-            for name in own:
-                self.terms.setdefault(name, []).append(Term(view=view, score=name))
+        for name, ensemble in ensembles.items():
+            for score in ensemble.scores:
+                self.terms.setdefault(score, []).append(Term(ensemble=name, score=score))
 
     @classmethod
-    def restore(cls, spec: DetectorSpec, tensors: Mapping[str, Tensor]) -> "Scorer":
-        """From a stored `state_dict`."""
-        ensembles, scores = {}, {}
-        bfloat16 = hardware.uses_bfloat16(spec.input.precision)
-        for name, view in spec.input.views.items():
-            own, flows = spec.ensembles[name], under(f"flows.{name}.", tensors)
-            members = [under(f"members.{i}.", flows) for i in range(len(own.architectures))]
-            ensembles[name] = Ensemble(own, view, members, flows["noise"], bfloat16)
-        for name, part in spec.parts.items():
-            stored = {key: under(f"fitted.{name}.{key}.", tensors) for key in part.scores}
-            scores[name] = {
-                key: FittedScore(score, under("state_", stored[key]), stored[key]["scale"])
-                for key, score in part.scores.items()
-            }
-        inspector = None
-        if spec.inspection is not None:
-            inspector = Inspector.restore(spec.inspection, under("inspector.", tensors))
-        whole = WholeEnsemble.restore(spec.whole, under("whole.", tensors)) if spec.whole else None
-        scorer = cls(ensembles, scores, spec.default, inspector, whole, spec.input.reading.region)
-        if accepted := under("accepted.", tensors):
-            scorer.accepted = Accepted(**accepted)
-        scorer.load_state_dict(tensors)  # refuses tensors that are left over
-        return scorer
+    def restore(cls, spec: DetectorSpec, state: Mapping[str, Tensor]) -> Self:
+        """From its `state_dict`."""
+        ensembles = {
+            name: Ensemble.restore(own, spec.input.extractors, under(f"ensembles.{name}.", state))
+            for name, own in spec.ensembles.items()
+        }
+        self = cls(ensembles, spec.default, spec.input.extractors)
+        if accepted := under("accepted.", state):
+            self.accepted = AcceptedItems(**accepted)
+        self.load_state_dict(state)  # refuses tensors that are missing or left over
+        return self
 
-    def forward(self, examples: Examples) -> Findings:
-        evidence = {view: ensemble(examples[view]) for view, ensemble in self.ensembles.items()}
-        if self.whole is not None:
-            evidence[WHOLE] = self.whole(examples[self.whole.spec.view])
-        if self.inspector is None:
-            first = next(iter(self.ensembles))
-            embedding = self.ensembles[first].view.embed(examples[first])
-        else:
-            forgotten = examples.get(FORGOTTEN, ())
-            evidence[PHOTO], embedding = self.inspector(examples[PHOTO], forgotten)
-        scores = self.joined(evidence)
+    @property
+    def members(self) -> list[Member]:
+        return [member for ensemble in self.ensembles.values() for member in ensemble.members]
+
+    def use_bfloat16(self, is_used: bool) -> None:
+        for ensemble in self.ensembles.values():
+            for flow in ensemble.flows:
+                flow.is_bfloat16 = is_used
+
+    def forward(self, features: Iterable[Features], without: Sequence[int] = ()) -> Prediction:
+        embeddings = []
+
+        def embedded() -> Iterator[Features]:  # they can be gone through only once
+            for own in features:
+                embeddings.extend(self.embed(own))
+                yield own
+
+        outputs = outputs_of(self.members, embedded(), without)
+        return self.predict(self.evidence(outputs), torch.stack(embeddings).mean(0))
+
+    def embed(self, features: Features) -> list[Tensor]:
+        """The tile's part in the embedding, if it has one."""
+        first = self.members[0].spec
+        if features.tile.scale != first.scale:
+            return []
+        return [self.extractors[first.extractor].embed(features.grids[first.extractor])]
+
+    def evidence(self, outputs: Iterable[Output]) -> dict[str, Evidence]:
+        """Each ensemble's, given the output of each of the `members`."""
+        left = iter(outputs)
+        return {name: e(list(islice(left, len(e.members)))) for name, e in self.ensembles.items()}
+
+    def predict(
+        self, evidence: Mapping[str, Evidence], embedding: Tensor | None = None
+    ) -> Prediction:
+        scores = self._joined(evidence)
         if self.accepted is not None:
             scores["default"] = self.accepted(embedding, scores["default"])
-        return Findings(
-            scores,
-            self.heat(evidence),
-            embedding,
-            {view: own.log_likelihoods for view, own in evidence.items()},
-        )
+        log_likelihoods = {name: own.log_likelihoods for name, own in evidence.items()}
+        return Prediction(scores, self._heat(evidence), embedding, log_likelihoods)
 
-    def joined(self, evidence: Mapping[str, Evidence]) -> dict[str, Tensor]:
+    def _joined(self, evidence: Mapping[str, Evidence]) -> dict[str, Tensor]:
         """A score of several terms is the largest of them, each on the scale of normal items."""
         values = {
-            (view, name): score(evidence[view])
-            for view, own in self.scores.items()
-            for name, score in own.items()
+            (name, score): fitted(evidence[name])
+            for name, ensemble in self.ensembles.items()
+            for score, fitted in ensemble.scores.items()
         }
 
-        def standard(term: Term) -> Tensor:
-            scale = self.scores[term.view][term.score].scale
-            return (values[term.view, term.score] - scale[0]) / scale[1] - term.handicap
+        def standardised(term: Term) -> Tensor:
+            centre, spread = self.ensembles[term.ensemble].scores[term.score].scale
+            return (values[term.ensemble, term.score] - centre) / spread - term.offset
 
         def joined(terms: Sequence[Term]) -> Tensor:
             if len(terms) == 1:
-                return values[terms[0].view, terms[0].score]  # in its own unit
-            return torch.stack([standard(term) for term in terms]).amax(0)
+                return values[terms[0].ensemble, terms[0].score]  # in its own unit
+            return torch.stack([standardised(term) for term in terms]).amax(0)
 
         return {name: joined(terms) for name, terms in self.terms.items()}
 
-    def heat(self, evidence: Mapping[str, Evidence]) -> Tensor | None:
-        for view, own in self.scores.items():
-            for fitted in own.values():
+    def _heat(self, evidence: Mapping[str, Evidence]) -> Tensor | None:
+        for name, ensemble in self.ensembles.items():
+            for fitted in ensemble.scores.values():
                 if isinstance(fitted.score, Local):
-                    return fitted.score.heat(evidence[view], fitted.state)
+                    return fitted.score.heat(evidence[name], fitted.state)
         return None

@@ -1,4 +1,4 @@
-"""The one scoring loop: from batches of examples, read or cached, to arrays."""
+"""The one scoring loop: from batches of features, extracted or cached, to arrays."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,29 +10,22 @@ from torch import Tensor
 
 from .. import hardware
 from ..data.masks import region_at
+from ..extractors.extraction import Batch
 from ..progress import Progress, Watcher, unwatched
-from ..views.observer import Examples
-from ..views.optics import Size
 from .scorer import Scorer
 
-
-class Observed(NamedTuple):
-    indices: range
-    examples: Examples
-    errors: dict[int, str]
-    sizes: Sequence[Size] = ()  # of the photos as they were taken, where the reader saw them
+Columns = dict[str, np.ndarray]  # a number for each item, by name
 
 
 class Scored(NamedTuple):
-    scores: dict[str, np.ndarray]  # by name; higher is more unusual, and unreadable is infinite
-    errors: dict[int, str]  # why each unreadable item is so, by index
-    log_likelihoods: dict[str, Tensor]  # (items, members), by view
-    heat: list[Tensor]  # of each item, on request
-    embeddings: list[Tensor]  # of each batch, on request
-    heat_figures: dict[str, np.ndarray]  # see `figures_of`
-    sizes: list[Size]
+    scores: Columns  # higher is more unusual, and unreadable is infinite
+    heat_figures: Columns  # see `figures_of`
+    errors: Mapping[int, str] = {}  # why each unreadable item is so, by index
+    log_likelihoods: Mapping[str, Tensor] = {}  # (items, members), by ensemble
+    heat: Sequence[Tensor] = ()  # of each item, on request
+    embeddings: Tensor = torch.zeros(0)  # on request
 
-    def readable(self, columns: Mapping[str, np.ndarray] | None = None) -> dict[str, np.ndarray]:
+    def readable(self, columns: Columns | None = None) -> Columns:
         """The scores, or other `columns`, without the unreadable items."""
         columns = self.scores if columns is None else columns
         return {name: np.delete(values, list(self.errors)) for name, values in columns.items()}
@@ -42,16 +35,18 @@ class Scored(NamedTuple):
         scores, figures = (
             {k: v[rows] for k, v in own.items()} for own in (self.scores, self.heat_figures)
         )
-        return Scored(scores, {}, {}, [], [], figures, [])
+        return Scored(scores, figures)
 
-    def readable_log_likelihoods(self, view: str) -> Tensor:
+    def readable_log_likelihoods(self, ensemble: str) -> Tensor:
         """Of shape (members, items)."""
-        values = self.log_likelihoods[view]
+        values = self.log_likelihoods[ensemble]
         return values[np.delete(np.arange(len(values)), list(self.errors))].T
 
 
-def figures_of(heat: Tensor, region: str | None) -> dict[str, Tensor]:
+def figures_of(heat: Tensor | None, region: str | None) -> dict[str, Tensor]:
     """A defect raises the hottest place, and drift raises the background too."""
+    if heat is None:
+        return {}
     values = heat.flatten(1)
     if region is not None and (inside := region_at(region, tuple(heat.shape[1:]))).any():
         values = values[:, torch.tensor(inside).flatten()]
@@ -63,8 +58,9 @@ def figures_of(heat: Tensor, region: str | None) -> dict[str, Tensor]:
 @hardware.full_float32()
 def score_batches(
     scorer: Scorer,
-    batches: Iterable[Observed],
+    batches: Iterable[Batch],
     count: int,
+    region: str | None,
     watch: Watcher = unwatched,
     task: str = "score",
     *,
@@ -72,29 +68,26 @@ def score_batches(
     embeddings: bool = False,
 ) -> Scored:
     """Every score of `count` items, in memory that grows only with the results."""
-    scores: dict[str, np.ndarray] = {name: np.empty(count) for name in scorer.terms}
-    log_likelihoods = defaultdict(list)
-    scored = Scored(scores, {}, {}, [], [], {}, [])
-    for indices, examples, errors, sizes in batches:
-        found = scorer(examples)
+    scores, figures = {name: np.empty(count) for name in scorer.terms}, {}
+    errors: dict[int, str] = {}
+    log_likelihoods, maps, vectors = defaultdict(list), [], [torch.zeros(0)]
+    for batch in batches:
+        found, rows = scorer(batch.features, batch.without), batch.indices
         for name, values in found.scores.items():
-            scores[name][indices.start : indices.stop] = values.cpu()
-        for view, values in found.log_likelihoods.items():
-            log_likelihoods[view].append(values.cpu())
-        if found.heat is not None:
-            for name, values in figures_of(found.heat, scorer.region).items():
-                if name not in scored.heat_figures:
-                    scored.heat_figures[name] = np.empty(count)
-                scored.heat_figures[name][indices.start : indices.stop] = values.cpu()
+            scores[name][rows.start : rows.stop] = values.cpu()
+        for name, values in figures_of(found.heat, region).items():
+            if name not in figures:
+                figures[name] = np.empty(count)
+            figures[name][rows.start : rows.stop] = values.cpu()
+        for name, values in found.log_likelihoods.items():
+            log_likelihoods[name].append(values.cpu())
         if heat and found.heat is not None:
-            scored.heat.extend(found.heat.cpu())
-            scored.sizes.extend(sizes)
+            maps.extend(found.heat.cpu())
         if embeddings:
-            scored.embeddings.append(found.embedding.cpu())
-        scored.errors.update(errors)
-        watch(Progress(task, indices.stop, count))
+            vectors.append(found.embedding.cpu())
+        errors.update(batch.errors)
+        watch(Progress(task, rows.stop, count))
     for column in scores.values():
-        column[list(scored.errors)] = np.inf
-    return scored._replace(
-        log_likelihoods={v: torch.cat(own) for v, own in log_likelihoods.items()}
-    )
+        column[list(errors)] = np.inf
+    joined = {name: torch.cat(own) for name, own in log_likelihoods.items()}
+    return Scored(scores, figures, errors, joined, maps, torch.cat(vectors))

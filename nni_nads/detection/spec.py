@@ -1,101 +1,85 @@
 """The JSON half of a stored detector. It alone, with the weights, decides every score."""
 
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
 
-from ..backbones.network import Layer
+from ..extractors.extraction import InputSpec, Wanted
 from ..scores import StoredScore
-from ..views.observer import InputSpec
-from ..views.optics import Optics
 
-FORMAT = 3
-PHOTO = "photo"  # what the inspection goes by, among the views
-WHOLE = "whole"  # and the densities over whole small items
+FORMAT = 4
+FLOW = "flow"  # the density of a member that is a flow over whole items
 
 
-class EnsembleSpec(BaseModel):
-    space: str
-    sizes: dict[str, Any]  # the space's keyword arguments
-    architectures: list[dict[str, Any]]
-    weights: list[float]
-    distribution: dict[str, Any]
-    smoothing: float  # the share of a position's surprise that is the mean of the 3x3 around it
-    scores: dict[str, StoredScore]
+class Recipe(BaseModel):
+    """The way that a fit took, and why."""
+
+    name: Literal["patches", "whole-items", "likelihood"]
+    reason: str | None = None  # older detectors did not record it
+
+    def __str__(self) -> str:
+        return f"{self.name}, since {self.reason}" if self.reason else self.name
+
+    @property
+    def objective(self) -> str:
+        return "likelihood" if self.name == "likelihood" else "defects"
 
 
 class FlowSpec(BaseModel):
     space: str
-    sizes: dict[str, Any]
+    sizes: dict[str, Any]  # the space's keyword arguments
     architecture: dict[str, Any]
+    smoothing: float = 0.0  # see `FlowDensity`
 
 
 class MemberSpec(BaseModel, frozen=True):
-    """Where and how one member of an inspection looks."""
+    """One architecture."""
 
-    scale: int
-    layer: str
-    context: Literal["alone", "neighbours", "position", "whole-image"]
-    base: str
-    pooling: Literal["peak", "area", "mean"]
-    flow: FlowSpec | None = None  # None where the base density alone finds defects as well
-
-    def __str__(self) -> str:
-        choices = f"{self.layer} at {self.scale}, {self.context}, {self.base}, {self.pooling}"
-        return choices + ", with a flow" * (self.flow is not None)
-
-    @property
-    def sight(self) -> tuple[int, str]:
-        return self.scale, self.layer
-
-
-class WholeMember(BaseModel, frozen=True):
-    """How one member describes a small image or a row, and its density over that."""
-
-    scale: int  # the side, in cells, of an image's description; 1 for rows
-    description: Literal["edges", "shades", "standard", "damped"]
-    base: str
+    scale: int = 0  # see `Tiling`
+    extractor: str
+    context: Literal["alone", "neighbours", "position", "whole-image", "flat"] = "alone"
+    density: str
+    pooling: Literal["peak", "area", "mean", "log"] = "peak"
+    flow: FlowSpec | None = None  # the density itself, or one over its residuals
 
     def __str__(self) -> str:
-        return f"{self.description}{f' at {self.scale}' * (self.scale > 1)}, {self.base}"
+        if not self.scale:
+            return f"{self.extractor}, {self.density}"
+        text = f"{self.extractor} at {self.scale}, {self.context}, {self.density}, {self.pooling}"
+        return text + ", with a flow" * (self.flow is not None)
 
-    @property
-    def sight(self) -> tuple[int, str]:
-        return self.scale, self.description
+
+def wanted_by(members: Iterable[MemberSpec]) -> Wanted:
+    pairs = sorted({(member.scale, member.extractor) for member in members})
+    return {scale: [name for its, name in pairs if its == scale] for scale, _ in pairs}
 
 
-class WholeSpec(BaseModel):
-    view: str  # whose examples it describes
-    members: list[WholeMember] = Field(min_length=1)
-    distribution: dict[str, Any]
+class HeatSpec(BaseModel):
+    """How the members' mean map of a tiled photo becomes its heat."""
+
+    size: tuple[int, int]
+    surround: float  # the deviation, in positions, of the wide mean; 0 for none
+    cap: float  # the deviations up to which a position counts in that mean
+
+
+class EnsembleSpec(BaseModel):
+    members: list[MemberSpec] = Field(min_length=1)
+    weights: list[float]
+    distribution: dict[str, Any]  # that the members were drawn from
+    hottest: int = Field(default=1, ge=1)  # how many positions a peak averages
+    heat: HeatSpec | None = None
     scores: dict[str, StoredScore]
+
+    @property
+    def flows(self) -> list[FlowSpec]:
+        """Of an ensemble of flows over whole items; empty for any other."""
+        return [own.flow for own in self.members if own.flow and own.density == FLOW]
 
 
 class InspectionSpec(BaseModel):
-    optics: Optics
-    layers: dict[str, Layer]
-    members: list[MemberSpec] = Field(min_length=1)
-    hottest: int = Field(ge=1)  # how many positions a peak averages
-    surround: float = 0.0  # the deviation, in positions, of the mean that faint heat sinks into
-    faint: float = 0.0  # deviations from that mean
-    glare: float | None = None  # makes it a soft maximum, of heat up to so many deviations
-    heat_size: tuple[int, int]
     smallest_defect: float  # about the smallest that it sees, in pixels of a typical photo
-    distribution: dict[str, Any]
-    scores: dict[str, StoredScore]
-
-    @model_validator(mode="after")
-    def _layers_are_known(self) -> Self:
-        if unknown := {member.layer for member in self.members} - self.layers.keys():
-            raise ValueError(f"a member looks at {unknown.pop()}, which is not among its layers")
-        return self
-
-    @property
-    def wanted(self) -> dict[int, list[str]]:
-        """The layers that the members need at each scale."""
-        scales = sorted({member.scale for member in self.members})
-        return {s: sorted({m.layer for m in self.members if m.scale == s}) for s in scales}
 
 
 class Estimate(BaseModel):
@@ -108,9 +92,9 @@ class Estimate(BaseModel):
 class Term(BaseModel):
     """One part of a joined score, which is the largest of its parts."""
 
-    view: str
+    ensemble: str
     score: str
-    handicap: float = 0.0  # deviations that are taken off it
+    offset: float = 0.0  # deviations that are taken off it
 
 
 class Update(BaseModel):
@@ -125,17 +109,17 @@ def now() -> str:
 
 class DetectorSpec(BaseModel):
     format: int = FORMAT
-    version: str | None  # of the nni-nads that fitted it; format 1 recorded neither this
-    fitted: str | None  # nor the time, in ISO 8601
+    version: str | None  # of the nni-nads that fitted it
+    fitted: str | None  # when, in ISO 8601
     settings: dict[str, Any]  # as the user gave them, for the record
+    recipe: Recipe
     input: InputSpec
-    ensembles: dict[str, EnsembleSpec]  # by view
-    inspection: InspectionSpec | None = None
-    whole: WholeSpec | None = None
+    ensembles: dict[str, EnsembleSpec] = Field(min_length=1)
+    inspection: InspectionSpec | None = None  # of tiled photos
     default: list[Term]
     false_alarm_rate: float = Field(gt=0, lt=1)
     calibration: dict[str, list[float]]  # each score of the calibration items
-    float32_calibration: dict[str, list[float]] | None = None  # the same, if those are in bfloat16
+    float32_calibration: dict[str, list[float]] | None = None  # the same, if those are rounded
     heat_calibration: dict[str, list[float]] = {}  # their heat's "hottest" and "background"
     calibrated: str | None = None  # when, if that was after fitting
     calibration_keys: list[int] = []  # of those items
@@ -143,9 +127,14 @@ class DetectorSpec(BaseModel):
     updates: list[Update] = []
     estimate: Estimate | None = None
     neighbour_distances: list[float] = []  # see `Gallery`; an update needs them where it is absent
-    references: list[str] = []  # the names of the gallery's normal items, kept for comparison
-    suspects: list[str] = []  # the names of the most unusual normal items
-    suspect_scores: list[float] = []
+
+    @property
+    def members(self) -> list[MemberSpec]:
+        return [member for own in self.ensembles.values() for member in own.members]
+
+    @property
+    def wanted(self) -> Wanted:
+        return wanted_by(self.members)
 
     def in_float32(self) -> "DetectorSpec":
         changes = {
@@ -155,19 +144,12 @@ class DetectorSpec(BaseModel):
         }
         return self.model_copy(update=changes)
 
-    @property
-    def parts(self) -> dict[str, EnsembleSpec | InspectionSpec | WholeSpec]:
-        """Whatever has members, a distribution and scores, by the name of its view."""
-        searched = {PHOTO: self.inspection, WHOLE: self.whole}
-        return {**self.ensembles, **{name: part for name, part in searched.items() if part}}
-
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:
-        if self.ensembles.keys() != self.input.views.keys():
-            raise ValueError("its views and its ensembles differ")
-        if self.whole and self.whole.view not in self.ensembles:
-            raise ValueError(f"it has no view {self.whole.view}")
+        if unknown := {member.extractor for member in self.members} - self.input.extractors.keys():
+            raise ValueError(f"a member needs {unknown.pop()}, which is not among the extractors")
         for term in self.default:
-            if term.view not in self.parts or term.score not in self.parts[term.view].scores:
-                raise ValueError(f"the default score needs {term.score} on {term.view}")
+            own = self.ensembles.get(term.ensemble)
+            if own is None or term.score not in own.scores:
+                raise ValueError(f"the default score needs {term.score} on {term.ensemble}")
         return self

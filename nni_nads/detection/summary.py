@@ -3,24 +3,24 @@
 from typing import Any
 
 from . import conformal
-from .spec import DetectorSpec
+from .spec import FLOW, DetectorSpec
 
 
 def summary(spec: DetectorSpec) -> dict[str, Any]:
     """JSON values. What does not apply, or was not recorded, is None."""
     inspection, reading = spec.inspection, spec.input.reading
     calibration, rate = conformal.above_rounding(spec.calibration["default"]), spec.false_alarm_rate
-    searched = inspection or spec.whole
-    members = [str(member) for member in searched.members] if searched else []
-    members += [f"{len(own.weights)} flows on {view}" for view, own in spec.ensembles.items()]
+    members = [str(member) for member in spec.members if member.density != FLOW]
+    members += [f"{len(e.flows)} flows on {name}" for name, e in spec.ensembles.items() if e.flows]
     return {
         "format": spec.format,
         "version": spec.version,
         "fitted": spec.fitted,
         "data": spec.settings.get("data"),
-        "objective": "defects" if searched else "likelihood",
+        "objective": spec.recipe.objective,
+        "recipe": str(spec.recipe),
         "backbone": spec.input.backbone and spec.input.backbone.name,
-        "shape": [3, *inspection.optics.typical] if inspection else list(spec.input.shape),
+        "shape": list(spec.input.typical_shape),
         "pixel_range": reading.levels and [reading.levels.low, reading.levels.high],
         "columns": reading.columns and list(reading.columns),
         "has_region": reading.region is not None,

@@ -1,1 +1,1 @@
-"""A run's three stages, each a function from files to files: search, members, assemble."""
+"""A run's stages, each from files to files: prepare, search, members, assemble, measure."""

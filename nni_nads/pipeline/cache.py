@@ -1,44 +1,91 @@
-"""Each view of each normal item, computed once and then read from disk as it is needed."""
+"""The features of a run's items, computed once and then read from disk as they are needed."""
 
-from collections.abc import Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
 
-from .. import hardware
-from ..data.batches import read_batches, spans
-from ..data.row_file import RowFile
+from torch import Tensor
+
 from ..data.source import Source
-from ..detection.scoring import Observed
-from ..errors import NadsError
-from ..progress import Progress, Watcher
-from ..views.observer import Observer
+from ..extractors.extraction import Batch, Extraction, Features, Wanted
+from ..extractors.tiling import Tile
+from ..files import read_json, write_json
+from ..progress import Watcher
 from .plan import Plan
 from .run import Run
 
-
-def cached_views(run: Run, plan: Plan) -> dict[str, RowFile]:
-    return {
-        name: RowFile(run.cache / f"{name}.bin", view.shape, view.dtype)
-        for name, view in plan.input.views.items()
-    }
+UNRELATED = -1  # in place of the normal item that an entry shows
 
 
-def cached_batches(run: Run, plan: Plan, rows: Sequence[int]) -> Iterator[Observed]:
-    caches = cached_views(run, plan)
-    for span in spans(len(rows), plan.input.batch_size):
-        own = rows[span.start : span.stop]
-        yield Observed(span, {view: cache[own] for view, cache in caches.items()}, {})
+class Entry(NamedTuple):
+    """A batch in the cache: one photo, or many items of one shape."""
+
+    name: str
+    items: tuple[int, ...]  # the normal item that each shows, or was made of
 
 
-def fill_cache(run: Run, plan: Plan, source: Source, watch: Watcher) -> None:
-    caches, count, size = cached_views(run, plan), len(plan.items), plan.input.batch_size
-    done = min(map(len, caches.values()))
-    if done == count:
-        return
-    # Resumed on a batch's boundary, so that every row is what an undisturbed run computes.
-    first = done - done % size
-    observer, left = Observer(plan.input), source.subset(plan.items[first:])
-    for indices, values, errors in read_batches(left, plan.input.shape, size):
-        for index, cause in errors.items():
-            raise NadsError(f"Cannot read {left.names[index]} any more: {cause}")
-        for view, rows in observer(values.to(hardware.device())).items():
-            caches[view].write(first + indices.start, rows)
-        watch(Progress("features" if observer.backbone else "cache", first + indices.stop, count))
+Listing = dict[str, list[Entry]]  # the "good", "synthetic", "known" and "accepted" ones
+
+
+class FeatureCache(ABC):
+    """Items of one shape lie in rows, for flows to train on, and photos of any size in tiles."""
+
+    def __init__(self, run: Run, plan: Plan) -> None:
+        self.run, self.plan, self.folder = run, plan, run.cache
+
+    @abstractmethod
+    def fill(self, source: Source, watch: Watcher) -> None:
+        """With the normal items and the search's outliers. It resumes, and `listing` comes last."""
+
+    @abstractmethod
+    def entries(self, items: Sequence[int]) -> list[Entry]:
+        """Of normal items."""
+
+    @abstractmethod
+    def tiles(self, entry: Entry, scale: int) -> Sequence[tuple[Tile, Any]]:
+        """Each with the key of its features. Tiles with the same pixels may share one."""
+
+    @abstractmethod
+    def grid(self, key: Any, extractor: str) -> Tensor: ...
+
+    @abstractmethod
+    def shrink(self, scales: Iterable[int]) -> None:
+        """To what a finished run keeps, whose members work at these scales."""
+
+    def add_calibration(self, source: Source, scales: Sequence[int], watch: Watcher) -> None:  # noqa: B027
+        """Once the members are settled, if `fill` left those items out."""
+
+    def related(self, entry: Entry) -> list[int]:
+        """The groups that densities must forget, for `entry` to be new to them."""
+        return []
+
+    @cached_property
+    def extraction(self) -> Extraction:
+        return Extraction(self.plan.input)
+
+    @property
+    def is_filled(self) -> bool:
+        return (self.folder / "listing.json").exists()
+
+    def listing(self) -> Listing:
+        stored = read_json(self.folder / "listing.json")
+        return {
+            kind: [Entry(name, tuple(items)) for name, items in stored.get(kind, [])]
+            for kind in ("good", "synthetic", "known", "accepted")
+        }
+
+    def write_listing(self, listing: Mapping[str, Sequence[Entry]]) -> None:
+        write_json(self.folder / "listing.json", listing)
+
+    def features(self, entry: Entry, wanted: Wanted) -> Iterator[Features]:
+        for scale, names in wanted.items():
+            for tile, key in self.tiles(entry, scale):
+                yield Features(tile, {name: self.grid(key, name) for name in names})
+
+    def batches(self, entries: Sequence[Entry], wanted: Wanted) -> Iterator[Batch]:
+        """To be scored as if the densities had never seen them."""
+        done = 0
+        for entry in entries:
+            indices = range(done, done := done + len(entry.items))
+            yield Batch(indices, self.features(entry, wanted), without=self.related(entry))

@@ -1,21 +1,28 @@
 """A training's rounds, put into the user's units and sent to TensorBoard and the watcher."""
 
 import math
+from pathlib import Path
 
-from ..progress import Progress
+from ..progress import Progress, Watcher
 from ..report.board import MAIN, SEARCHED, Board
 from ..settings import Unit
+from ..training.batches import LabelledExamples, NormalExamples
 from ..training.callbacks import Round
 from ..waic import nats_per
-from .job import Job
 
 
 class Curves:
-    def __init__(self, job: Job, steps: int) -> None:
-        self.view, self.search_unit = job.examples.view, job.settings.search_unit
-        self.task, self.steps, self.watch = f"{job.stage} {job.name}", steps, job.watch
-        self.board = Board(job.run.tensorboard / job.stage / job.name)
-        self.is_of_labels = job.settings.space == "defects"
+    def __init__(
+        self,
+        folder: Path,
+        task: str,
+        examples: NormalExamples,
+        search_unit: Unit,
+        steps: int,
+        watch: Watcher,
+    ) -> None:
+        self.examples, self.search_unit = examples, search_unit
+        self.task, self.steps, self.watch, self.board = task, steps, watch, Board(folder)
         self.pictured = 0  # a picture costs as much as many steps, so each quarter gets one
         self.last: dict[str, float] = {}
 
@@ -38,11 +45,13 @@ class Curves:
         self.watch(Progress(self.task, min(finished.step, self.steps), self.steps, self.last))
 
     def bits_per_dim(self, log_density: float, unit: Unit = "bits_per_dim") -> float:
-        return self.view.bits_per_dim(log_density * nats_per(unit, math.prod(self.view.shape)))
+        return self.examples.bits_per_dim(
+            log_density * nats_per(unit, math.prod(self.examples.shape))
+        )
 
     def _tagged(self, figures: dict[str, float]) -> dict[str, float]:
         """With their units, and WAIC on the scale of the run's `held_out_waic`."""
-        unit = "label" if self.is_of_labels else "dim"
+        unit = "label" if isinstance(self.examples, LabelledExamples) else "dim"
         tagged = {}
         for name, value in figures.items():
             if name.endswith("bits_per_dim"):

@@ -1,18 +1,19 @@
 """The time and disk that a run will take, told before the long work starts."""
 
 import logging
+import math
 import shutil
 import time
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
 import torch
 
 from .. import hardware
 from ..errors import NadsError
+from ..extractors.extraction import Extraction
 from ..flow import Flow
-from ..views.observer import Observer
-from .cache import cached_views
 from .plan import Plan, build_space
 from .run import Run
 
@@ -23,14 +24,50 @@ _TIMED_BATCH = 128
 
 
 def forecast(run: Run, plan: Plan) -> None:
-    device = hardware.device()
-    disk = sum(view.row_bytes * len(plan.items) for view in cached_views(run, plan).values())
-    seconds = 0.0
-    if plan.input.backbone is not None:
-        images = torch.zeros(2, *plan.input.shape, dtype=torch.uint8, device=device)
-        seconds += _timed(partial(Observer(plan.input), images)) * len(plan.items) / 2
-    for view, settings in plan.views.items():
-        flow = build_space(settings, plan.input.views[view].shape, depth=1).random().to(device)
+    seconds, weights = _flows(plan)
+    disk, free = weights + _cache_bytes(plan), shutil.disk_usage(run.folder).free
+    if disk > free:
+        raise NadsError(
+            f"The run needs about {disk / 1e6:,.0f} MB, and {run.folder} has {free / 1e6:,.0f} MB "
+            "free. Make room, or lower max_items."
+        )
+    items = plan.training + plan.validation + plan.calibration
+    held = f"{len(plan.calibration):,} for calibration"
+    log.info(
+        f"{len(plan.training):,} items for training, {len(plan.validation):,} for validation and "
+        f"{held if plan.calibration else 'all for cross-validation'}."
+    )
+    if (groups := len(set(map(plan.group, items)))) < len(items):
+        log.info(f"With near duplicates counted once, they are {groups:,}.")
+    duration = f"{_duration(seconds)} and " if seconds else ""
+    log.info(f"Expect about {duration}{max(1, disk / 1e6):,.0f} MB of disk.")
+
+
+def _cache_bytes(plan: Plan) -> int:
+    extractors, tiling = plan.input.extractors.values(), plan.input.tiling
+    held_out = len(plan.validation) + len(plan.calibration)
+    if tiling is None:
+        each = sum(math.prod(own.shape) * np.dtype(own.dtype).itemsize for own in extractors)
+        return each * (len(plan.training) + held_out)
+    patches = 0
+    for scale in plan.scales:
+        each = tiling.patches(tiling.typical, scale)
+        patches += each * (len(plan.fitted(scale)) + held_out)
+        patches += plan.budget.synthetic * min(each, tiling.max_untiled**2)
+    return patches * sum(own.shape[0] * np.dtype(own.dtype).itemsize for own in extractors)
+
+
+def _flows(plan: Plan) -> tuple[float, int]:
+    """The seconds and the bytes that the ensembles of flows take, with their features."""
+    spec, device, seconds, disk = plan.input, hardware.device(), 0.0, 0
+    if spec.backbone and not spec.tiling:
+        images = torch.zeros(2, *spec.shape, dtype=torch.uint8, device=device)
+        count = len(plan.training) + len(plan.validation) + len(plan.calibration)
+        seconds += _timed(partial(Extraction(spec), images, spec.extractors)) * count / 2
+    for name, settings in (
+        (k, own.settings) for k, own in plan.ensembles.items() if own.is_of_flows
+    ):
+        flow = build_space(settings, spec.extractors[name].shape, depth=1).random().to(device)
         flow.accelerate()
         x = torch.rand(min(settings.batch_size, _TIMED_BATCH), *flow.shape, device=device)
         per_example = settings.depth * _timed(partial(_step, flow, x)) / len(x)
@@ -42,21 +79,7 @@ def forecast(run: Run, plan: Plan) -> None:
         weights = settings.depth * sum(tensor.nbytes for tensor in flow.state_dict().values())
         disk += weights * (2 * settings.members + 16)  # with the supernet and a checkpoint
 
-    check_disk(run, disk)
-    log.info(
-        f"{len(plan.training):,} items for training, {len(plan.validation):,} for validation and "
-        f"{len(plan.calibration):,} for calibration. Expect about {_duration(seconds)} and "
-        f"{max(1, disk / 1e6):,.0f} MB of disk."
-    )
-
-
-def check_disk(run: Run, disk: int) -> None:
-    free = shutil.disk_usage(run.folder).free
-    if disk > free:
-        raise NadsError(
-            f"The run needs about {disk / 1e6:,.0f} MB, and {run.folder} has {free / 1e6:,.0f} MB "
-            "free. Make room, or lower max_items."
-        )
+    return seconds, disk
 
 
 def _step(flow: Flow, x: torch.Tensor) -> None:

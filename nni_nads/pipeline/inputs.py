@@ -1,92 +1,174 @@
-"""Which views a run models, and the shape at which it reads its items."""
+"""What a recipe reads and extracts, and the ensembles that it fits to that."""
 
 import logging
+import math
+from collections.abc import Mapping, Sequence
 
-from .. import hardware, presets
+import numpy as np
+
+from .. import presets
 from ..backbones.backbone import Backbone
-from ..data.source import Shape, Source
+from ..data.source import Shape
+from ..densities import DENSITIES, find_density
+from ..detection.spec import FLOW, Recipe
 from ..errors import NadsError
+from ..extractors import Extractor, find_extractor, planned_extractor
+from ..extractors.base import Preview
+from ..extractors.pixels import small_size
+from ..extractors.tiling import Size, Tiling, side_of
+from ..parts import find
 from ..settings import Settings
-from ..views import find_view, planned_view
-from ..views.base import Scene
-from ..views.observer import InputSpec
-from ..views.pixels import small_size
+from .plan import PHOTO, WHOLE, EnsemblePlan
+from .recipe import is_photo, open_backbone
 
 log = logging.getLogger(__name__)
 
-MAX_VECTOR_LENGTH = 8192  # each member holds a square matrix of this side
+SEEN_SHARE = 0.5  # of a patch's side, which a defect must span to be seen
+_MAX_VECTOR_LENGTH = 8192  # each member holds a square matrix of this side
+_SCALES, _DESCRIPTOR_SIDES = (224, 448), (14, 8)
+_MAX_PATCHES = 300_000  # of one photo
+_MAX_SIZE_RATIO = 2  # of a photo's side to the typical one, before it is zoomed differently
+
+Extractors = dict[str, Extractor]
 
 
-def plan_input(settings: Settings, source: Source) -> InputSpec:
-    native = source.shape
-    scene, kinds = (_rows if len(native) == 1 else _images)(settings, native)
-    if settings.precision == "int8" and scene.backbone is None:
+def preview_of(
+    settings: Settings, recipe: Recipe, native: Shape, backbone: Backbone | None
+) -> tuple[Preview, Extractors]:
+    """How items are read, and the extractors that get an ensemble of flows each."""
+    if recipe.name == "patches":
+        size = settings.size or (presets.BACKBONE_SIDE, presets.BACKBONE_SIDE)
+        return Preview(settings, native, (3, *size), backbone), {}
+    preview, kinds = (
+        _rows(settings, native) if len(native) == 1 else _images(settings, native, backbone)
+    )
+    if settings.precision == "int8" and preview.backbone is None:
         raise NadsError(
             "The precision int8 is for a backbone, and this data is modelled with none."
         )
     # Rows go by the name of a backbone's vector, in files and in metrics.
-    views = {"vector" if kind == "rows" else kind: planned_view(kind, scene) for kind in kinds}
-    for name, view in views.items():
-        if view.shape[0] > MAX_VECTOR_LENGTH:
-            what = "Rows" if view.kind == "rows" else f"The view {name}"
-            raise NadsError(
-                f"{what} may hold {MAX_VECTOR_LENGTH} numbers, but these hold {view.shape[0]}."
-            )
-    return InputSpec(
-        shape=scene.shape,
-        views=views,
-        backbone=scene.backbone.spec if scene.backbone else None,
-        precision=hardware.native_precision(settings.precision),
-        reading=source.reading,
+    extractors = {"vector" if k == "rows" else k: planned_extractor(k, preview) for k in kinds}
+    for name, own in extractors.items():
+        _check_length("Rows" if own.kind == "rows" else f"The extractor {name}", own.shape[0])
+    return preview, extractors
+
+
+def candidate_extractors(recipe: Recipe, preview: Preview) -> Extractors:
+    """Among which the search for defects chooses: ours for this data, or those that are named."""
+    fields: dict[str, tuple[str, dict[str, float]]] = {}
+    if recipe.name == "patches" and preview.backbone:
+        layers = preview.backbone.network.searched_layers()
+        fields = {name: ("backbone-layer", layer._asdict()) for name, layer in layers.items()}
+    elif recipe.name == "whole-items" and len(preview.shape) == 1:
+        fields = {kind: (kind, {}) for kind in ("standardised", "damped")}
+    elif recipe.name == "whole-items":
+        for side in (min(own, max(preview.shape[1:])) for own in _DESCRIPTOR_SIDES):
+            fields[f"edges-{side}"] = ("edge-histograms", {"side": side})
+            fields[f"shades-{side}"] = ("shades", {"side": side})
+    extractors = {}
+    for name in preview.settings.extractors or fields:
+        find("extractor", name, fields)  # refuses an unknown name, and says which there are
+        kind, own = fields.get(name, (name, {}))
+        extractors[name] = planned_extractor(kind, preview, **own)
+        shape = extractors[name].shape
+        _check_length(f"The extractor {name}", shape[0] if preview.backbone else math.prod(shape))
+    return extractors
+
+
+def tiling_of(preview: Preview, sizes: Sequence[Size]) -> tuple[Tiling, list[int]]:
+    """With the scales to search, ascending."""
+    assert preview.backbone is not None
+    heights, widths = zip(*sizes, strict=True)
+    typical, stride = (
+        (round(np.median(heights)), round(np.median(widths))),
+        preview.backbone.network.stride,
     )
+    sides, side = list(map(side_of, sizes)), side_of(typical)
+    scales = _scales(preview.settings, side, stride)
+    held = (max(min(sides), side / _MAX_SIZE_RATIO), min(max(sides), side * _MAX_SIZE_RATIO))
+    return Tiling(typical=typical, sides=held, finest=scales[-1], stride=stride), scales
 
 
-def open_backbone(name: str, settings: Settings) -> Backbone:
-    precision = hardware.native_precision(settings.precision)
-    return Backbone(name, precision=precision, device=hardware.device())
+def flow_ensembles(
+    settings: Settings, extractors: Mapping[str, Extractor], examples: int
+) -> dict[str, EnsemblePlan]:
+    if settings.strategy == "fixed":  # flows have no default cell
+        settings = settings.model_copy(update={"strategy": "uniform"})
+    return {
+        name: EnsemblePlan(
+            choices={"extractor": [name], "density": [FLOW]},
+            settings=presets.for_flows(settings, own.form, own.shape, examples),
+        )
+        for name, own in extractors.items()
+    }
 
 
-def _rows(settings: Settings, native: Shape) -> tuple[Scene, tuple[str, ...]]:
+def defect_ensembles(
+    settings: Settings, extractors: Sequence[str], scales: Sequence[int]
+) -> dict[str, EnsemblePlan]:
+    if not extractors:
+        return {}
+    search = presets.filled(settings, presets.DEFECTS, space="defects")
+    densities = [name for name in settings.densities or DENSITIES if find_density(name)]
+    choices = {
+        "extractor": list(extractors),
+        "context": ["flat"],
+        "density": densities,
+        "pooling": ["log"],
+    }
+    if not scales:
+        return {WHOLE: EnsemblePlan(choices=choices, settings=search)}
+    choices = {"scale": list(map(str, scales))} | choices
+    choices["context"] = ["alone", "neighbours", "position", "whole-image"]
+    choices["pooling"] = ["peak", "area", "mean"]
+    flows = presets.filled(settings, presets.RESIDUALS, space="feature-map")
+    return {PHOTO: EnsemblePlan(choices=choices, settings=search, flows=flows)}
+
+
+def _check_length(what: str, length: int) -> None:
+    if length > _MAX_VECTOR_LENGTH:
+        raise NadsError(f"{what} may hold {_MAX_VECTOR_LENGTH} numbers, but these hold {length}.")
+
+
+def _rows(settings: Settings, native: Shape) -> tuple[Preview, tuple[str, ...]]:
     of_images = {"pixels", "map", "vector"}.intersection(settings.views)
     if settings.features not in ("auto", "none") or settings.size or of_images:
         raise NadsError(
-            "`features`, `size` and the views pixels, map and vector apply to images, but the data "
-            "is rows of numbers."
+            "`features`, `size` and the extractors pixels, map and vector apply to images, but the "
+            "data is rows of numbers."
         )
-    return Scene(settings, native, native, None), settings.views or ("rows",)
+    return Preview(settings, native, native, None), settings.views or ("rows",)
 
 
-def _images(settings: Settings, native: Shape) -> tuple[Scene, tuple[str, ...]]:
+def _images(
+    settings: Settings, native: Shape, backbone: Backbone | None
+) -> tuple[Preview, tuple[str, ...]]:
     if "rows" in settings.views:
-        raise NadsError("The view rows applies to rows of numbers, but the data holds images.")
-    features = features_for(settings, native)
+        raise NadsError("The extractor rows applies to rows of numbers, but the data holds images.")
+    features = _features(settings, native)
     if features in ("none", "pixels"):
         kinds = settings.views or ("pixels",)
-        if needy := [kind for kind in kinds if find_view(kind).uses_backbone]:
-            raise NadsError(f"The view {needy[0]} needs a backbone, but features is {features}.")
+        if needy := [kind for kind in kinds if find_extractor(kind).uses_backbone]:
+            raise NadsError(
+                f"The extractor {needy[0]} needs a backbone, but features is {features}."
+            )
         size = settings.size or small_size(native[1:], settings.preset)
-        return Scene(settings, native, (native[0], *size), None), kinds
-
+        return Preview(settings, native, (native[0], *size), None), kinds
     name, pixels = features.removesuffix("+pixels"), ("pixels",) * features.endswith("+pixels")
     kinds = (*(settings.views or ("vector", "map")), *pixels)
-    plain = [kind for kind in kinds if not find_view(kind).uses_backbone]
+    plain = [kind for kind in kinds if not find_extractor(kind).uses_backbone]
     if len(plain) == len(kinds):
-        raise NadsError(f"No view uses the backbone {name}. Add the view map or vector.")
-    backbone = open_backbone(name, settings)
+        raise NadsError(f"No extractor uses the backbone {name}. Add map or vector to `views`.")
     size = settings.size or (presets.BACKBONE_SIDE, presets.BACKBONE_SIDE)
-    return Scene(settings, native, (native[0] if plain else 3, *size), backbone), kinds
+    shape = (native[0] if plain else 3, *size)
+    return Preview(settings, native, shape, backbone or open_backbone(name, settings)), kinds
 
 
-def is_photo(native: Shape) -> bool:
-    """Whether a backbone has enough to see."""
-    return min(native[1:]) >= (32 if native[0] == 3 else 64)
-
-
-def features_for(settings: Settings, native: Shape) -> str:
+def _features(settings: Settings, native: Shape) -> str:
     if settings.features != "auto":
         return settings.features
     if settings.views:
-        needed = any(find_view(kind).uses_backbone for kind in settings.views)
+        needed = any(find_extractor(kind).uses_backbone for kind in settings.views)
         return presets.DEFAULT_BACKBONE if needed else "none"
     if settings.preset == "paper" or not is_photo(native):
         return "none"
@@ -98,3 +180,19 @@ def features_for(settings: Settings, native: Shape) -> str:
         )
         return "none"
     return presets.DEFAULT_BACKBONE
+
+
+def _scales(settings: Settings, side: float, stride: int) -> list[int]:
+    scales = (round(side_of(settings.size)),) if settings.size else _SCALES
+    if settings.smallest_defect is None:
+        return list(scales)
+    needed = math.ceil(SEEN_SHARE * stride * side / settings.smallest_defect)
+    if (patches := (needed / stride) ** 2) > _MAX_PATCHES:
+        least = math.ceil(SEEN_SHARE * side / math.sqrt(_MAX_PATCHES))
+        raise NadsError(
+            f"Defects of {settings.smallest_defect:g} pixels would take {patches:,.0f} "
+            f"patches a photo, and the limit is {_MAX_PATCHES:,}. Raise smallest_defect to "
+            f"{least}, or crop the photos."
+        )
+    finest = next((scale for scale in scales if scale >= needed), needed)
+    return [*(scale for scale in scales if 1.4 * scale < finest), finest]

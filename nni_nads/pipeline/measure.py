@@ -1,24 +1,24 @@
 """A finished detector's figures, for metrics.json and for TensorBoard."""
 
-import math
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from ..data.layouts import ALL, KnownItems, recognised
 from ..data.source import Source
 from ..detection.ensemble import Ensemble
 from ..detection.fitted import FittedDetector
 from ..detection.scoring import Scored
-from ..detection.spec import PHOTO
 from ..evaluation.record import record_of
 from ..files import read_json
+from ..flow.quantisation import bits_per_dimension
 from ..progress import Watcher
 from ..report.board import Board
 from ..settings import Settings
 from ..waic import nats_per, waic
-from .inspection.assemble import inspection_metrics
-from .plan import Plan
+from .candidates import backbone_work
+from .plan import PHOTO, WHOLE, Plan
 from .run import ASSEMBLE, SEARCH, Run
 
 
@@ -34,35 +34,32 @@ def measure(
     run: Run, plan: Plan, detector: FittedDetector, source: Source, watch: Watcher
 ) -> dict[str, Any]:
     known = known_items(run.settings)
-    inliers = detector.score(known.good, watch, "score good") if known and plan.views else None
+    flows = {name: own for name, own in detector.scorer.ensembles.items() if own.flows}
+    inliers = detector.score(known.good, watch, "score good") if known and flows else None
     record = known and record_of(detector, known, watch, good=inliers)
-    if plan.inspection:
-        views, settings = {PHOTO: inspection_metrics(run, detector)}, plan.inspection.search
-    else:
-        settings = next(iter(plan.views.values()))
+    if flows:
         validation = detector.score(source.subset(plan.validation), watch, "score held out")
-        views = {
-            view: _view_metrics(run, view, ensemble, validation, inliers)
-            for view, ensemble in detector.scorer.ensembles.items()
-        }
+        views = {k: _flow_metrics(run, k, own, validation, inliers) for k, own in flows.items()}
+    else:
+        views = {PHOTO: _photo_metrics(run, detector)}
     waics = [own["held_out_waic"] for own in views.values() if "held_out_waic" in own]
-    metrics = {
+    metrics: dict[str, Any] = {
         "held_out_waic": sum(waics) if waics else None,  # a handful of photos holds none out
         "views": views,
         "inliers": run.settings.inliers,
         "outliers": record.results if record else {},
     }
-    if detector.spec.whole:
-        metrics["members"] = [str(member) for member in detector.spec.whole.members]
+    if whole := detector.spec.ensembles.get(WHOLE):
+        metrics["members"] = [str(member) for member in whole.members]
     board = Board(run.tensorboard / ASSEMBLE)
     board.histograms("calibration", {k: detector.calibration(k) for k in detector.scorer.terms})
-    if "pixels" in plan.views:
+    if "pixels" in flows:
         board.images("samples", detector.sample(40))
     if record:
         board.separation(record.inliers, record.outliers)
-    unit = "bits_per_label" if plan.inspection else "bits_per_dim"
+    unit = "bits_per_dim" if flows else "bits_per_label"
     final = {k.replace("out_waic", f"out_waic_{unit}"): v for k, v in headline(metrics).items()}
-    board.hparams(settings.model_dump(), final)
+    board.hparams(next(iter(plan.ensembles.values())).settings.model_dump(), final)
     return metrics
 
 
@@ -70,9 +67,9 @@ def headline(metrics: dict[str, Any]) -> dict[str, float]:
     """The metrics as one flat row. "default" is the mean AUROC, or without outliers the WAIC."""
     held_out = metrics["held_out_waic"]
     row = {} if held_out is None else {"held_out_waic": held_out}
-    for view, own in metrics["views"].items():
-        if view != PHOTO:  # whose flows are seldom kept
-            row |= {f"{view}_{name}": own[name] for name in ("bits_per_dim", "effective_size")}
+    for name, own in metrics["views"].items():
+        if name != PHOTO:  # whose flows are seldom kept
+            row |= {f"{name}_{key}": own[key] for key in ("bits_per_dim", "effective_size")}
     row |= {f"auroc_{score}": value for score, value in mean_aurocs(metrics).items()}
     default = row.get("auroc_default", held_out)
     return row if default is None else {"default": default, **row}
@@ -86,31 +83,60 @@ def mean_aurocs(metrics: dict[str, Any]) -> dict[str, float]:
     return {score: float(np.mean([own[score]["auroc"] for own in sets])) for score in scores}
 
 
-def _view_metrics(
-    run: Run, view: str, ensemble: Ensemble, validation: Scored, inliers: Scored | None
+def _photo_metrics(run: Run, detector: FittedDetector) -> dict[str, Any]:
+    """WAIC is of the held-out photos' labels, under the members as they were kept.
+
+    Bits per dimension are of the flows that were tried, on their densities' residuals.
+    """
+    results, spec = [read_json(run.result(stage, PHOTO)) for stage in run.members], detector.spec
+    flows, bases = (
+        float(np.mean([result.get(name, 0.0) for result in results]))
+        for name in ("held_out_bits_per_dim", "base_bits_per_dim")
+    )
+    assembled = read_json(path) if (path := run.result(ASSEMBLE, PHOTO)).exists() else {}
+    waic = {"held_out_waic": -assembled["label_bits"]} if "label_bits" in assembled else {}
+    return waic | {
+        "bits_per_dim": flows,
+        "base_bits_per_dim": bases,
+        "effective_size": float(len(results)),
+        "parameters": sum(parameter.numel() for parameter in detector.scorer.parameters()),
+        "search_seconds": read_json(run.result(SEARCH, PHOTO))["seconds"],
+        "backbone_work": backbone_work(spec.input, ((m.scale, m.extractor) for m in spec.members)),
+        "smallest_defect": spec.inspection and spec.inspection.smallest_defect,
+        "members": [str(member) for member in spec.members],
+    }
+
+
+def _flow_metrics(
+    run: Run, name: str, ensemble: Ensemble, validation: Scored, inliers: Scored | None
 ) -> dict[str, float]:
-    bits_per_dim, waic_bits, waic_nats = _density_figures(ensemble, view, validation)
+    bits_per_dim, waic_bits, waic_nats = _density_figures(ensemble, name, validation)
     metrics = {
         "held_out_waic": waic_bits,
         "held_out_waic_nats": waic_nats,
         "bits_per_dim": bits_per_dim,
         "effective_size": 1 / ensemble.weights.square().sum().item(),
         "parameters": sum(parameter.numel() for parameter in ensemble.parameters()),
-        "search_seconds": read_json(run.result(SEARCH, view))["seconds"],
+        "search_seconds": read_json(run.result(SEARCH, name))["seconds"],
     }
     if inliers:  # the validation items also pick each member's checkpoint, and these do not
         names = ("test_bits_per_dim", "test_waic", "test_waic_nats")
-        metrics |= zip(names, _density_figures(ensemble, view, inliers), strict=True)
+        metrics |= zip(names, _density_figures(ensemble, name, inliers), strict=True)
     return metrics
 
 
-def _density_figures(ensemble: Ensemble, view: str, scored: Scored) -> tuple[float, float, float]:
+def _density_figures(ensemble: Ensemble, name: str, scored: Scored) -> tuple[float, float, float]:
     """Bits per dimension, and WAIC in those and in nats. For pixels, of the discrete values."""
-    nats, weights = scored.readable_log_likelihoods(view), ensemble.weights.cpu()
-    unit = nats_per("bits_per_dim", math.prod(ensemble.view.shape))
-    bits_per_dim = ensemble.view.bits_per_dim
+    nats, weights = scored.readable_log_likelihoods(name), ensemble.weights.cpu()
+    unit = nats_per("bits_per_dim", ensemble.dimensions)
+
+    def bits_per_dim(log_density: Tensor) -> float:
+        return bits_per_dimension(
+            log_density.mean().item(), ensemble.dimensions, ensemble.flows[0].bits
+        )
+
     return (
-        bits_per_dim(nats.mean().item()),
-        -bits_per_dim(waic(nats / unit, 1.0, weights).mean().item() * unit),
-        -bits_per_dim(waic(nats, 1.0, weights).mean().item()) * unit,
+        bits_per_dim(nats),
+        -bits_per_dim(waic(nats / unit, 1.0, weights) * unit),
+        -bits_per_dim(waic(nats, 1.0, weights)) * unit,
     )

@@ -1,95 +1,82 @@
-"""Whether a run searches for defects, or for likelihood as the paper does."""
+"""What the search for defects raises: the likelihood of labels that say normal or anomalous."""
 
-import logging
+from collections.abc import Sequence
+from typing import NamedTuple, Self
 
 import numpy as np
-import torch.nn.functional as F
+import scipy.stats
+import torch
+from sklearn.linear_model import LogisticRegression
 
-from .. import presets
-from ..backbones.backbone import Backbone
-from ..data.source import Source
-from ..errors import NadsError
-from .inputs import is_photo, open_backbone
-from .run import Run
-from .splits import fewest_items
+from ..detection.ensemble import peak
+from ..detection.member import moments_of, pooled
+from ..detection.spec import MemberSpec
+from .cache import Entry, Listing
+from .fitting import Maps
 
-log = logging.getLogger(__name__)
-
-_MIN_SIDE = 64  # a smaller image shows no small defects
-_MAX_ROW_LENGTH = 2048  # each density decomposes a square matrix of this side
-_COMPARED = 16
-# The cosine of a photo's vector with that of its nearest among 16. With DINOv2 the median is 0.74
-# or more on inspection sets, and 0.53 or less within a class of everyday photos.
-_ONE_PRODUCT = 0.62
+HOTTEST = 3  # positions, whose mean is a map's peak
+# What finds synthetic anomalies best need not find real ones best. So each choice in which a member
+# departs from the default must gain this much, in nats an item. Known defects can halve it.
+_PENALTY = 0.03
+_KNOWN_HALF = 3  # so many known defects weigh as much as all synthetic ones
 
 
-def searches_whole_items(run: Run, source: Source) -> bool:
-    """Small images and rows have no patches to speak of, so each is described as a whole."""
-    settings = run.settings
-    if settings.features != "auto" or settings.smallest_defect or _obstacle(run):
-        return False
-    if settings.preset == "paper" and not _asked_by(run):
-        return False
-    if len(source.shape) == 1:
-        return source.shape[0] <= _MAX_ROW_LENGTH
-    is_few = len(source) < fewest_items(settings.false_alarm_rate)
-    return not (is_photo(source.shape) or is_few or settings.objective == "defects")
+class Labels(NamedTuple):
+    """Of the items that a search is judged by: good ones first."""
 
+    entries: list[Entry]
+    good_entries: int
+    signs: np.ndarray  # -1 for a good item, and 1 for an anomaly
+    weights: np.ndarray  # their mean is 1, and the good items have half
+    penalty: float
+    has_known: bool
 
-def backbone_for_defects(run: Run, source: Source) -> Backbone | None:
-    """The backbone to search photos for defects with, or None if that is not the way."""
-    if searches_whole_items(run, source):
-        return None
-    settings, asked = run.settings, _asked_by(run)
-    obstacle = _obstacle(run) or ("the data is rows of numbers" if len(source.shape) == 1 else None)
-    if asked and obstacle:
-        raise NadsError(f"{asked} needs the search for defects, but {obstacle}.")
-    is_few = len(source) < fewest_items(settings.false_alarm_rate)  # for any other way
-    if not asked:
-        is_small = min(source.shape[1:], default=0) < _MIN_SIDE and not is_few
-        if obstacle or is_small or settings.preset == "paper":
-            return None
-
-    name = presets.DEFAULT_BACKBONE if settings.features == "auto" else settings.features
-    backbone = open_backbone(name, settings)
-    if not asked and not is_few and _is_varied(source, backbone):
-        log.info(
-            "These photos vary too much to show one product, so whole photos are modelled by "
-            "likelihood. To search for small defects all the same, pass --objective defects."
+    @classmethod
+    def of(cls, listing: Listing) -> Self:
+        kinds = ("good", "synthetic", "known")
+        counts = np.array([sum(len(entry.items) for entry in listing[kind]) for kind in kinds])
+        known = counts[2] / (counts[2] + _KNOWN_HALF)
+        shares = np.array([0.5, 0.5 * (1 - known), 0.5 * known])
+        return cls(
+            entries=[entry for kind in kinds for entry in listing[kind]],
+            good_entries=len(listing["good"]),
+            signs=np.repeat([-1, 1, 1], counts),
+            weights=np.repeat(counts.sum() * shares / counts.clip(1), counts),
+            penalty=_PENALTY * (1 - known / 2),
+            has_known=bool(known),
         )
-        return None
-    return backbone
+
+    def pooled(self, maps: Maps, member: MemberSpec) -> Maps:
+        """A member's maps, in deviations of the good items'."""
+        moments = moments_of(maps[: self.good_entries], member.pooling)
+        return [pooled(own, member.pooling, moments) for own in maps]
+
+    def scores(self, maps: Sequence[Maps], members: Sequence[MemberSpec]) -> np.ndarray:
+        """An ensemble's, given its members' `pooled` maps. Far ones are drawn in."""
+        scales = [member.scale for member in members]
+        peaks = torch.cat([peak(own, scales, HOTTEST) for own in zip(*maps, strict=True)])
+        scores = peaks.double().numpy()
+        normal = scores[self.signs < 0]
+        return np.arcsinh((scores - normal.mean()) / max(1e-3, float(normal.std())))
+
+    def log_likelihoods(self, scores: np.ndarray) -> np.ndarray:
+        """Each item's weighted log p(y | score), under the logistic function that fits best."""
+        model = LogisticRegression().fit(scores[:, None], self.signs, self.weights)
+        # A score that ranks anomalies lowest detects nothing.
+        logits = model.decision_function(scores[:, None]) * (model.coef_.item() > 0)
+        return -self.weights * np.logaddexp(0, -self.signs * logits)
+
+    def explained_by(self, maps: Sequence[Maps], members: Sequence[MemberSpec]) -> np.ndarray:
+        """The `log_likelihoods` under members with these maps."""
+        ready = [self.pooled(own, member) for own, member in zip(maps, members, strict=True)]
+        return self.log_likelihoods(self.scores(ready, members))
 
 
-def _asked_by(run: Run) -> str | None:
-    settings = run.settings
-    requests = {
-        "`objective`": settings.objective == "defects",
-        "`defects`": run.defects is not None,
-        "`smallest_defect`": settings.smallest_defect is not None,
-        "The strategy fixed": settings.strategy == "fixed",
-        "The space defects": settings.space == "defects",
-    }
-    return next((name for name, is_made in requests.items() if is_made), None)
+def is_gain(differences: np.ndarray, errors: float = 2) -> bool:
+    """Whether these differences of log-likelihoods exceed so many standard errors."""
+    return bool(differences.mean() > errors * scipy.stats.sem(differences))
 
 
-def _obstacle(run: Run) -> str | None:
-    settings = run.settings
-    obstacles = {
-        "the objective is likelihood": settings.objective == "likelihood",
-        "`features` asks for pixels": settings.features == "none"
-        or settings.features.rpartition("+")[2] == "pixels",
-        "`views` is set": bool(settings.views),
-        "`space` is set": "space" in settings.model_fields_set and settings.space != "defects",
-    }
-    return next((cause for cause, holds in obstacles.items() if holds), None)
-
-
-def _is_varied(source: Source, backbone: Backbone) -> bool:
-    chosen = np.random.default_rng(0).permutation(len(source))[:_COMPARED]
-    images, errors = source.read(chosen, (3, presets.BACKBONE_SIDE, presets.BACKBONE_SIDE))
-    images = images[[i not in errors for i in range(len(images))]]
-    if len(images) < 2:
-        return False
-    vectors = F.normalize(backbone(images, [None])[0])
-    return (vectors @ vectors.T).fill_diagonal_(-1).amax(1).median().item() < _ONE_PRODUCT
+def in_bits(log_likelihoods: np.ndarray) -> float:
+    """The log-loss a label: 0 tells good from bad without fail, and 1 is a guess."""
+    return float(-log_likelihoods.mean() / np.log(2))

@@ -1,86 +1,111 @@
-"""What a run decides once, on first sight of the data: shapes, splits and each view's settings."""
+"""What a run decides once, on first sight of the data."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from pydantic import BaseModel
 
-from ..backbones.network import Layer
 from ..data.source import Shape, Source
-from ..detection import migrations
-from ..detection.spaces import find_space
+from ..densities.spaces import find_space
+from ..detection.spec import FLOW, MemberSpec, Recipe
 from ..detection.storage import named_if_damaged
+from ..extractors.extraction import InputSpec
+from ..extractors.tiling import Size
 from ..files import read_versioned
+from ..migrations import runs
 from ..presets import Budget
 from ..settings import Settings
-from ..views.observer import InputSpec
-from ..views.optics import Optics, Size
 from .run import FORMAT
 
+PHOTO, WHOLE = (
+    "photo",
+    "whole",
+)  # the ensembles that are searched for defects; flows' go by extractor
 _MAX_HASHED = 100_000
-_MIN_TRAINING = 4  # photos at each scale, however large they are
+_MIN_AT_A_SCALE = 4  # photos, however large they are
 
 
-class InspectionPlan(BaseModel):
-    """What the search for defects decides beforehand."""
+class EnsemblePlan(BaseModel):
+    choices: dict[str, list[str]]  # the candidates for the fields of a `MemberSpec`
+    settings: Settings  # of its search; and of its members, if those are flows
+    flows: Settings | None = None  # of the flows that are tried on its members' residuals
 
-    optics: Optics
-    scales: list[int]
-    layers: dict[str, Layer]
-    groups: dict[int, int]  # of near duplicates, by item
-    overlapped: dict[int, list[int]] = {}  # the other groups that show a piece of an item
-    sizes: dict[int, Size]
-    budget: Budget
-    search: Settings  # of where and how to look
-    flows: Settings  # of each member's cell and weights
+    @property
+    def is_of_flows(self) -> bool:
+        """Those are searched by likelihood, and any other ensemble by labels."""
+        return self.choices["density"] == [FLOW]
 
-    def within(self, items: Sequence[int], scale: int, patches: int, at_least: int) -> list[int]:
-        """The first of `items`, as long as they have no more than so many patches together."""
-        totals = np.cumsum([math.prod(self.optics.grid(self.sizes[i], scale)) for i in items])
-        return list(items[: max(at_least, int((totals <= patches).sum()))])
+    @property
+    def scales(self) -> list[int]:
+        return [int(scale) for scale in self.choices.get("scale", ["0"])]
 
-    def affordable(self, training: Sequence[int], scale: int) -> list[int]:
-        return self.within(training, scale, self.budget.training_patches, _MIN_TRAINING)
+    def member(self, **chosen: Any) -> MemberSpec:
+        """With the first candidate of whatever is not `chosen`."""
+        return MemberSpec.model_validate({k: own[0] for k, own in self.choices.items()} | chosen)
 
-    def akin(self, item: int) -> list[int]:
-        """The groups that a memory must forget, for `item` to be new to it."""
-        own = [self.groups[item]] if item in self.groups else []  # copies only calibrate
-        return own + self.overlapped.get(item, [])
+    def architectures(self) -> list[dict[str, str]]:
+        return [
+            dict(zip(self.choices, own, strict=True)) for own in product(*self.choices.values())
+        ]
 
 
 class Plan(BaseModel):
     format: int = FORMAT
+    recipe: Recipe
     fingerprint: str
+    defects: str | None = None  # the fingerprint of the known ones
     input: InputSpec
-    views: dict[str, Settings]
-    training: list[int]
-    validation: list[int]
-    calibration: list[int]
+    ensembles: dict[str, EnsemblePlan]
+    budget: Budget
+    training: list[int] = []
+    validation: list[int] = []
+    calibration: list[int] = []  # empty where all items train, and cross-validation stands in
+    groups: dict[int, int] = {}  # of near duplicates, by item; any other item is its own
+    overlapped: dict[int, list[int]] = {}  # the other groups that show a piece of an item
+    sizes: dict[int, Size] = {}  # of tiled photos
     unreadable: dict[str, str]
     seen: list[int] = []  # the keys of the items that train and validate
     calibration_keys: list[int] = []
-    inspection: InspectionPlan | None = None  # in place of views
-    whole: Settings | None = None  # of the search over whole items, beside the one view
-    defects: str | None = None  # the fingerprint of the known ones
 
     @classmethod
     def read(cls, path: Path) -> "Plan":
         with named_if_damaged(path):
-            return cls.model_validate(migrations.plan(read_versioned(path, FORMAT)))
+            return cls.model_validate(runs.plan(read_versioned(path, FORMAT)))
 
     @property
-    def items(self) -> list[int]:
-        """In the order of the cache."""
-        return self.training + self.validation + self.calibration
+    def scales(self) -> list[int]:
+        return sorted({scale for own in self.ensembles.values() for scale in own.scales})
 
-    def rows(self, part: str) -> range:
-        """The cache's rows of "training", "validation" or "calibration"."""
-        first, second = len(self.training), len(self.training) + len(self.validation)
-        ends = {"training": (0, first), "validation": (first, second)}
-        return range(*ends.get(part, (second, len(self.items))))
+    @property
+    def holds_out(self) -> bool:
+        """Whether the members never see the validation items."""
+        return bool(self.validation and self.calibration)
+
+    def group(self, item: int) -> int:
+        return self.groups.get(item, item)
+
+    def related(self, item: int) -> list[int]:
+        """The groups that a density must forget, for `item` to be new to it."""
+        return [self.group(item), *self.overlapped.get(item, [])] if item >= 0 else []
+
+    def within(self, items: Sequence[int], scale: int, patches: int) -> list[int]:
+        """The first of `items`, as long as they have no more than so many patches together."""
+        if (tiling := self.input.tiling) is None:
+            return list(items[:patches])
+        totals = np.cumsum([tiling.patches(self.sizes[item], scale) for item in items])
+        return list(items[: max(_MIN_AT_A_SCALE, int((totals <= patches).sum()))])
+
+    def fitted(self, scale: int) -> list[int]:
+        """The training items that densities at this scale are fitted to. Flows take them all."""
+        return self.within(self.training, scale, self.budget.training_patches)
+
+    def references(self, scales: Iterable[int]) -> list[int]:
+        """The training and validation items that are cached at all these scales."""
+        cached = min(map(self.fitted, scales), key=len) if self.input.tiling else self.training
+        return cached + self.validation
 
 
 def fingerprint(source: Source) -> str:

@@ -7,7 +7,7 @@ from ..detection import storage
 from ..detection.calibration import recalibrate
 from ..detection.fitted import FittedDetector
 from ..progress import Watcher
-from .inspection.features import FeatureCache
+from .tile_cache import TileCache
 
 
 def calibrate_in_place(
@@ -19,7 +19,7 @@ def calibrate_in_place(
         detector = FittedDetector.load(folder)
         before = detector.spec
         told, items = recalibrate(detector, source, rate, add, watch)
-        cache = FeatureCache.of_finished(folder.resolve().parent)
+        cache = TileCache.of_finished(folder.resolve().parent)
         if cache and folder.resolve().name == "detector":  # and no copy that lies in the run
             # Members that are chosen later must be calibrated on these photos too.
             earlier = cache.calibration_photos(before) if add else []

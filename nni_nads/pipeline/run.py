@@ -7,10 +7,11 @@ from pathlib import Path
 
 from ..errors import NadsError
 from ..files import locked, read_json, read_versioned, write_json
+from ..migrations import records
 from ..presets import VARIES
 from ..settings import Settings
 
-FORMAT = 2
+FORMAT = 3
 SEARCH, ASSEMBLE = "search", "assemble"
 
 # These say where things are, what to evaluate on or how to compute; the detector is the same.
@@ -42,7 +43,11 @@ class Run:
         path = Path(folder) / "run.json"
         if not path.is_file():
             raise NadsError(f"{folder} is not a run folder.")
-        return cls(Settings.parse(read_versioned(path, FORMAT)["settings"] | {"out": folder}))
+        return cls(
+            Settings.parse(
+                records.settings(read_versioned(path, FORMAT)["settings"]) | {"out": folder}
+            )
+        )
 
     @property
     def members(self) -> list[str]:
@@ -52,15 +57,15 @@ class Run:
     def stages(self) -> list[str]:
         return [SEARCH, *self.members, ASSEMBLE]
 
-    def result(self, stage: str, view: str) -> Path:
-        """Written last of a stage's files for that view."""
-        return self.folder / stage / f"{view}.json"
+    def result(self, stage: str, name: str) -> Path:
+        """Written last of a stage's files for that ensemble."""
+        return self.folder / stage / f"{name}.json"
 
-    def weights(self, stage: str, view: str) -> Path:
-        return self.folder / stage / f"{view}.safetensors"
+    def weights(self, stage: str, name: str) -> Path:
+        return self.folder / stage / f"{name}.safetensors"
 
-    def checkpoint(self, stage: str, view: str) -> Path:
-        return self.folder / stage / f"{view}.ckpt"
+    def checkpoint(self, stage: str, name: str) -> Path:
+        return self.folder / stage / f"{name}.ckpt"
 
     def summary(self, stage: str) -> Path:
         """Written when the whole stage is done."""

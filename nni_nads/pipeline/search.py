@@ -1,80 +1,84 @@
-"""The first stage: learn p(a) for each view."""
+"""The first stage: learn p(a) for each ensemble, by likelihood for flows and else by labels."""
 
 from typing import Any
 
+import numpy as np
 import torch
 
-from ..detection.storage import serialised
+from ..densities.spaces import find_space
 from ..files import read_json, write_bytes
 from ..progress import Watcher
+from ..report.board import Board
 from ..search.distribution import ArchitectureDistribution
-from ..search.mixed import candidate_values
-from ..training.batches import Batches, NormalExamples
-from ..training.loop import round_length, train
-from .cache import cached_views
-from .curves import Curves
-from .job import Job
-from .plan import Plan, build_space
+from ..tensors import serialised
+from ..training.batches import LabelledExamples
+from .cache import FeatureCache
+from .candidates import Candidates
+from .job import Job, Result
+from .plan import EnsemblePlan, build_space
+from .row_cache import RowCache
 from .run import SEARCH, Run
-from .strategies import SEARCHES, OrderLogits, search_steps
+from .selection import cheapest_default, default_members, improved, merits
 
 
-def examples_of(run: Run, plan: Plan, view: str) -> NormalExamples:
-    cache = cached_views(run, plan)[view]
-    return NormalExamples(cache, plan.rows("training"), plan.input.views[view])
-
-
-def learned_distribution(run: Run, view: str) -> ArchitectureDistribution:
-    return ArchitectureDistribution.from_json(read_json(run.result(SEARCH, view))["distribution"])
-
-
-def job_of(run: Run, plan: Plan, stage: str, view: str, watch: Watcher) -> Job:
-    examples = examples_of(run, plan, view)
-    return Job(run, stage, view, plan.views[view], examples, plan.rows("validation"), watch)
-
-
-def search_view(run: Run, plan: Plan, view: str, watch: Watcher) -> dict[str, Any]:
-    job = job_of(run, plan, SEARCH, view, watch)
+def search(cache: FeatureCache, name: str, watch: Watcher) -> Result:
+    """The result holds the "distribution", and of a search by labels the "members" too."""
+    ensemble = cache.plan.ensembles[name]
+    if not ensemble.is_of_flows:
+        return _by_labels(cache, name, ensemble, watch)
+    assert isinstance(cache, RowCache)
+    job = Job(cache.run, SEARCH, name, ensemble.settings, cache.examples(name), watch)
     torch.manual_seed(job.seed())
-    space = build_space(job.settings, job.examples.view.shape)
-    if not is_searched(job, space):
-        return search(job, space)
+    space = build_space(job.settings, job.examples.shape)
+    if not job.searches(space):
+        return job.search(space)
     space.initialize(job.examples.sample())
     shared = list(space.state_dict())  # before a strategy adds its logits
-    result = search(job, space)
-    weights = space.state_dict()
-    write_bytes(run.weights(SEARCH, view), serialised({name: weights[name] for name in shared}))
+    result, weights = job.search(space), space.state_dict()
+    write_bytes(job.run.weights(SEARCH, name), serialised({key: weights[key] for key in shared}))
     return result
 
 
-def is_searched(job: Job, space: Any) -> bool:
-    return job.settings.strategy in SEARCHES and bool(space.simplify())
+def learned_distribution(run: Run, name: str) -> ArchitectureDistribution:
+    return ArchitectureDistribution.from_json(read_json(run.result(SEARCH, name))["distribution"])
 
 
-def unsearched(distribution: ArchitectureDistribution) -> dict[str, Any]:
-    """The result of a search that did not run."""
-    return {"seconds": 0.0, "distribution": distribution.to_json()}
+def _by_labels(cache: FeatureCache, name: str, ensemble: EnsemblePlan, watch: Watcher) -> Result:
+    run, plan, strategy = cache.run, cache.plan, ensemble.settings.strategy
+    generator = torch.Generator().manual_seed(run.seed(SEARCH, "members"))
+    members, choices = default_members(ensemble, ensemble.scales), ensemble.choices
+    uniform = ArchitectureDistribution({k: own for k, own in choices.items() if len(own) > 1})
+    result: dict[str, Any] = {"seconds": 0.0, "distribution": uniform.to_json()}
+    if strategy == "uniform":
+        members = [ensemble.member(**uniform.sample(generator)) for _ in members]
+    elif strategy != "fixed" and plan.validation:
+        candidates, default = Candidates(cache, ensemble, watch), members
+        job = Job(run, SEARCH, name, ensemble.settings, _table(ensemble, candidates), watch)
+        torch.manual_seed(job.seed())
+        result = job.search(find_space(job.settings.space)(choices))
+        learned = ArchitectureDistribution.from_json(result["distribution"])
+        if strategy == "nads":
+            members = cheapest_default(plan, ensemble, candidates)
+            members = improved(members, plan, ensemble, learned, candidates, generator)
+            gains = merits(candidates, members) - merits(candidates, default)
+            result["gain_over_fixed"] = float(gains.mean())
+        else:  # DARTS gives one architecture, and so seeds of that
+            members = [ensemble.member(**learned.mode)] * len(members)
+    if plan.input.tiling is None:  # each is fitted to all items, so a repeat would add nothing
+        members = list(dict.fromkeys(members))
+    probabilities = ArchitectureDistribution.from_json(result["distribution"]).probabilities
+    Board(run.tensorboard / SEARCH / name).choices(probabilities, list(map(str, members)))
+    return result | {"members": [member.model_dump() for member in members]}
 
 
-def search(job: Job, space: Any) -> dict[str, Any]:
-    """Learn p(a) over `space`, which becomes the supernet. Gives it, with the last figures."""
-    if not is_searched(job, space):
-        values = {label: candidate_values(choice) for label, choice in space.simplify().items()}
-        return unsearched(ArchitectureDistribution(values))
-
-    settings, steps = job.settings, search_steps(job.settings)
-    length = round_length(steps)
-    strategy, learned = SEARCHES[settings.strategy](settings, -(-steps // length))
-    space = strategy.mutate_model(space)
-    batches, held_out = (
-        Batches(job.examples, rows, settings.search_batch_size, length, job.seed(part))
-        for part, rows in (("training", job.examples.training), ("validation", job.validation))
+def _table(ensemble: EnsemblePlan, candidates: Candidates) -> LabelledExamples:
+    """Each labelled item under each architecture; see `DefectSpace`."""
+    labels, columns = candidates.labels, []
+    for architecture in ensemble.architectures():
+        alone = [ensemble.member(**architecture)]
+        column = (candidates.scores(alone), labels.signs, labels.weights, candidates.cost(alone))
+        columns.append(np.broadcast_arrays(*column))
+    table = torch.tensor(np.array(columns)).float().permute(2, 0, 1)
+    return LabelledExamples(
+        table.unflatten(1, list(map(len, ensemble.choices.values()))).contiguous()
     )
-    curves = Curves(job, steps)
-    module = train(
-        space, settings, batches, steps, job.checkpoint, curves,
-        strategy=strategy, held_out=held_out, callbacks=[OrderLogits()],
-    )  # fmt: skip
-    distribution = learned(module)
-    curves.board.cells(distribution.probabilities, steps)
-    return {**curves.last, "distribution": distribution.to_json()}

@@ -18,7 +18,7 @@ class Search(NamedTuple):
     learned: Callable[[Any], ArchitectureDistribution]  # from the Lightning module that searched
 
 
-def _nads(settings: Settings, rounds: int) -> Search:
+def _nads(settings: Settings) -> Search:
     strategy = NADS(
         settings.samples,
         temperature=settings.temperature,
@@ -33,7 +33,7 @@ def _nads(settings: Settings, rounds: int) -> Search:
     return Search(strategy, lambda module: module.sampler.distribution())
 
 
-def _darts(settings: Settings, rounds: int, kind: type[DARTS] = DARTS, **own: Any) -> Search:
+def _darts(settings: Settings, kind: type[DARTS] = DARTS, **own: Any) -> Search:
     strategy = kind(
         arc_learning_rate=settings.arc_learning_rate,
         gradient_clip_val=GRADIENT_CLIP,
@@ -43,9 +43,9 @@ def _darts(settings: Settings, rounds: int, kind: type[DARTS] = DARTS, **own: An
     return Search(strategy, _point_mass)
 
 
-def _gumbel_darts(settings: Settings, rounds: int) -> Search:
+def _gumbel_darts(settings: Settings) -> Search:
     ends = (settings.temperature, min(settings.temperature, settings.final_temperature))
-    return _darts(settings, rounds, GumbelDARTS, temperature=ends)
+    return _darts(settings, GumbelDARTS, temperature=ends)
 
 
 SEARCHES = {"nads": _nads, "darts": _darts, "gumbel-darts": _gumbel_darts}

@@ -1,9 +1,8 @@
-"""The normal items that a detector keeps: references to compare with, and suspects to check."""
+"""The normal items that a run keeps: references to compare with, and suspects to check."""
 
 from collections.abc import Sequence
 from functools import partial
 from itertools import chain
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,49 +10,70 @@ from torch import Tensor
 
 from ..data.batches import read_whole
 from ..data.source import Source
-from ..detection.gallery import MAX_REFERENCES, MAX_SUSPECTS, Gallery, packed, picture, picture_side
+from ..detection.fitted import FittedDetector
+from ..detection.gallery import (
+    MAX_REFERENCES,
+    MAX_SUSPECTS,
+    Gallery,
+    as_tensor,
+    picture,
+    picture_side,
+)
 from ..detection.scoring import Scored
-from ..detection.spec import Term
+from ..detection.spec import DetectorSpec
 from ..errors import NadsError
-from ..views import VectorView
-from .plan import Plan
+from ..progress import Watcher
+from .cache import FeatureCache
 
 _NEIGHBOURS = 5
 
 
-def suspicious_rows(plan: Plan, scored: Scored, default: Sequence[Term]) -> list[int]:
-    """Positions in `plan.items`, whose scores these are. The most unusual comes first."""
-    references = torch.cat(scored.embeddings)[: min(len(plan.training), MAX_REFERENCES)]
-    # A Gaussian over hundreds of features hides the outliers that it was fitted to, and so does a
-    # memory. Their distance from their neighbours does not, so that stands in for the score.
-    is_vector = {name: isinstance(view, VectorView) for name, view in plan.input.views.items()}
-    hides = all(is_vector.get(term.view, True) for term in default)
-    measures = [] if hides else [scored.scores["default"]]
-    if plan.whole or any(is_vector.values()):
-        measures.append(np.concatenate([_isolation(e, references) for e in scored.embeddings]))
-    return _in_turn(measures)[:MAX_SUSPECTS]
-
-
 def gallery_of(
-    source: Source, references: list[int], embeddings: Tensor, suspects: list[int], seen: Scored
-) -> tuple[Gallery, dict[str, Any]]:
-    """The gallery, and its fields of the spec. `seen` holds the suspects' scores and heat."""
-    references = references[:MAX_REFERENCES]
+    cache: FeatureCache,
+    detector: FittedDetector,
+    source: Source,
+    items: list[int],
+    scored: Scored,
+    watch: Watcher,
+) -> Gallery:
+    """Given the scores and embeddings of `items`, which end with the calibration items."""
+    references = items[: min(len(items) - len(cache.plan.calibration), MAX_REFERENCES)]
+    tensors = {"embeddings": scored.embeddings[: len(references)].clone()}
+    suspects = [items[k] for k in _ranked(detector.spec, scored, tensors["embeddings"])]
+    batches = cache.batches(cache.entries(suspects), detector.spec.wanted)
+    seen = detector.score_batches(batches, len(suspects), watch, "suspects", heat=True)
+    if seen.heat:
+        tensors["suspect_heat"] = torch.stack(list(seen.heat)).half()
+    for kind, own in {"references": references, "suspects": suspects}.items():
+        if len(source.shape) > 1:
+            shrunk = partial(picture, side=picture_side(len(own)))
+            files = enumerate(read_whole(detector.as_shown(source).subset(own), shrunk))
+            tensors |= {
+                f"{kind}.{k}": as_tensor(f) for k, f in files if not isinstance(f, NadsError)
+            }
+    names = [[source.names[item] for item in own] for own in (references, suspects)]
+    return Gallery(names[0], names[1], seen.scores["default"].tolist(), tensors)
 
-    def pictures(items: list[int]) -> Tensor:
-        if len(source.shape) == 1:
-            return torch.zeros(0)
-        whole = source.as_read(source.reading.model_copy(update={"region": None})).subset(items)
-        files = read_whole(whole, partial(picture, side=picture_side(len(items))))
-        return packed([b"" if isinstance(file, NadsError) else file for file in files])
 
-    heat = torch.stack(seen.heat).half() if seen.heat else None
-    kept = embeddings[: len(references)].clone()
-    return Gallery(kept, pictures(references), pictures(suspects), heat), {
-        "references": [source.names[i] for i in references],
-        "suspects": [source.names[i] for i in suspects],
-        "suspect_scores": seen.scores["default"].tolist(),
+def _ranked(spec: DetectorSpec, scored: Scored, references: Tensor) -> list[int]:
+    """The most unusual items first.
+
+    A density over whole items hides the outliers that it was fitted to. Their distance from their
+    neighbours does not, so that stands in for its score.
+    """
+    is_whole = {
+        name: any(m.context == "flat" for m in own.members)
+        or (
+            not spec.input.tiling
+            and spec.input.extractors[own.members[0].extractor].form == "vector"
+        )
+        for name, own in spec.ensembles.items()
     }
+    measures = [] if all(is_whole[t.ensemble] for t in spec.default) else [scored.scores["default"]]
+    if any(is_whole.values()):
+        batches = scored.embeddings.split(256)
+        measures.append(np.concatenate([_isolation(own, references) for own in batches]))
+    return _in_turn(measures)[:MAX_SUSPECTS]
 
 
 def _isolation(embeddings: Tensor, references: Tensor) -> Tensor:

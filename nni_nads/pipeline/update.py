@@ -10,20 +10,19 @@ import torch
 from .. import hardware
 from ..data.repeats import key_of
 from ..data.source import Source
-from ..detection.accepted import Accepted
+from ..detection.corrections import AcceptedItems, accept_patches
 from ..detection.fitted import FittedDetector
 from ..detection.gallery import QUANTILES
-from ..detection.readers import PhotoReader
-from ..detection.spec import PHOTO, Update, now
+from ..detection.spec import Update, now
 from ..detection.storage import SPEC_FILE
 from ..errors import NadsError
-from ..files import locked, write_json
+from ..files import locked
+from ..migrations import runs
 from ..presets import MAX_DEFECTS
 from ..progress import Watcher, unwatched
-from .inspection.corrections import correct
-from .inspection.features import MAX_KEPT_BYTES, FeatureCache
 from .plan import Plan
 from .run import SEARCH, Run
+from .tile_cache import MAX_KEPT_BYTES, TileCache, numbered
 
 MAX_NORMAL = 2000
 _UNFINISHED = ".updating"
@@ -40,7 +39,7 @@ def update(
     """From the run or detector in `folder`, which stays as it is, to a new one in `out`."""
     _check_request(out, normal, defects)
     detector = FittedDetector.load(folder)
-    reading, old_cache = detector.spec.input.reading, FeatureCache.of_finished(folder)
+    reading, old_cache = detector.spec.input.reading, TileCache.of_finished(folder)
     if defects:
         _check_can_choose_again(folder, detector, old_cache)
     if any(term.score == "local" for term in detector.spec.default):
@@ -57,21 +56,21 @@ def update(
         _check_out(out)  # again, since another update may have finished there meanwhile
         (out / _UNFINISHED).touch()
         cache = old_cache and _copied_cache(folder, out)
-        if cache and isinstance(detector.reader, PhotoReader):
-            cache.observer = detector.reader.observer
+        if cache:
+            cache.extraction = detector.extraction
         if defects and cache:
-            from .inspection.rechoosing import rechosen  # brings NNI, as only defects need
+            from .reselect import reselected  # brings NNI, as only defects need
 
-            detector = rechosen(Run.open(out), cache, detector, defects, watch)
-        if normal and detector.spec.inspection:
-            _learn_photos(detector, normal, cache, watch)
+            detector = reselected(cache, detector, defects, watch)
+        if normal and detector.spec.input.tiling:
+            _accept_photos(detector, normal, cache, watch)
         elif normal:
             _accept_items(detector, normal, watch)
         done = Update(date=now(), normal=len(keys), defects=len(bad_keys))
         changes = {"seen": detector.spec.seen + keys, "updates": [*detector.spec.updates, done]}
         detector.spec = detector.spec.model_copy(update=changes)
-        if cache and detector.spec.inspection:
-            cache.shrink(detector.spec.inspection.wanted)
+        if cache:
+            cache.shrink(detector.spec.wanted)
         detector.save_in_run(out)
         (out / _UNFINISHED).unlink()
     return detector
@@ -97,7 +96,7 @@ def _check_out(out: Path) -> None:
 
 
 def _check_can_choose_again(
-    folder: Path, detector: FittedDetector, cache: FeatureCache | None
+    folder: Path, detector: FittedDetector, cache: TileCache | None
 ) -> None:
     if not (cache and cache.plan.validation):
         raise NadsError(
@@ -117,14 +116,14 @@ def _readable(detector: FittedDetector, source: Source | None) -> tuple[Source |
     if source is None:
         return None, []
     first_of: dict[int, int] = {}
-    for index, content in enumerate(detector.reader.digests(source)):
+    for index, content in enumerate(detector.spec.input.digests(source)):
         if isinstance(content, NadsError):
             raise NadsError(f"Cannot read {source.names[index]}: {content}")
         first_of.setdefault(key_of(content), index)
     return source.subset(list(first_of.values())), list(first_of)
 
 
-def _copied_cache(folder: Path, out: Path) -> FeatureCache:
+def _copied_cache(folder: Path, out: Path) -> TileCache:
     """Tiles never change, so the two runs share them where the file system allows."""
 
     def copy(source: str, target: str) -> None:
@@ -142,35 +141,32 @@ def _copied_cache(folder: Path, out: Path) -> FeatureCache:
             shutil.copyfile(folder / name, out / name)
     except OSError as error:
         raise NadsError(f"Cannot copy the cache of {folder} to {out}: {error}") from error
-    return FeatureCache(Run.open(out), Plan.read(out / "plan.json"))
+    runs.upgrade(out)
+    return TileCache(Run.open(out), Plan.read(out / "plan.json"))
 
 
-def _learn_photos(
-    detector: FittedDetector, normal: Source, cache: FeatureCache | None, watch: Watcher
+def _accept_photos(
+    detector: FittedDetector, normal: Source, cache: TileCache | None, watch: Watcher
 ) -> None:
-    inspector, reader = detector.scorer.inspector, detector.reader
-    assert inspector is not None and isinstance(reader, PhotoReader)
-    if cache is None:
-        photos = (observed.examples[PHOTO] for observed in reader.observe(normal))
-    else:  # so that members chosen later can learn them too
-        earlier, wanted = cache.accepted(), inspector.spec.wanted
-        names = [f"accepted-{len(earlier) + k}" for k in range(len(normal))]
-        cache.add_all(names, normal, list(wanted), watch)
-        cache.extract_all(names, list(wanted), watch)
-        write_json(cache.folder / "judged.json", cache.judged() | {"accepted": earlier + names})
-        photos = (cache.looks(name, wanted) for name in names)
-    correct(inspector, photos, len(normal))
+    photos = (batch.features for batch in detector.batches(normal))
+    if cache:  # so that members chosen later can learn them too
+        listing, wanted = cache.listing(), detector.spec.wanted
+        new = numbered("accepted", range(first := len(listing["accepted"]), first + len(normal)))
+        cache.add(new, normal, list(wanted), watch)
+        cache.write_listing(listing | {"accepted": listing["accepted"] + new})
+        photos = (cache.features(entry, wanted) for entry in new)
+    accept_patches(detector.scorer.members, photos, len(normal))
 
 
 def _accept_items(detector: FittedDetector, normal: Source, watch: Watcher) -> None:
     """Only those near or over the threshold: any other would hide outliers to no purpose."""
     scored, scorer = detector.score(normal, watch, embeddings=True), detector.scorer
     is_alarming = detector.p_values(scored) <= 2 * detector.spec.false_alarm_rate
-    embeddings = torch.cat(scored.embeddings)[torch.from_numpy(is_alarming)]
+    embeddings = scored.embeddings[torch.from_numpy(is_alarming)]
     if scorer.accepted is not None:
         embeddings = torch.cat([scorer.accepted.embeddings.cpu(), embeddings])
     if len(embeddings):
         distances = torch.tensor(detector.neighbour_distances(), dtype=torch.float64)
         scores = torch.from_numpy(detector.calibration()).quantile(QUANTILES)
-        accepted = Accepted(embeddings, distances, scores)
+        accepted = AcceptedItems(embeddings, distances, scores)
         scorer.accepted = accepted.to(hardware.device())

@@ -46,7 +46,8 @@ class Board:
             self._figure("likeliest_cells", figure, step)
 
     def choices(self, probabilities: Probabilities, members: Sequence[str]) -> None:
-        self._figure("choices", choice_bars(probabilities))
+        if probabilities:
+            self._figure("choices", choice_bars(probabilities))
         self._write(summary=summary.text("members", "\n".join(f"- {own}" for own in members)))
 
     def images(self, name: str, images: Tensor) -> None:

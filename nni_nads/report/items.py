@@ -11,7 +11,7 @@ from PIL import Image
 from ..data.source import Source
 from ..detection.findings import Finding, findings
 from ..detection.fitted import FittedDetector
-from ..detection.gallery import picture, unpacked
+from ..detection.gallery import picture
 from ..progress import Progress, Watcher
 from .pictures import data_url, png
 
@@ -62,7 +62,8 @@ def items_of(detector: FittedDetector, name: str, source: Source, watch: Watcher
 
 def pictures_of(detector: FittedDetector, ranked: Sequence[Item], watch: Watcher) -> dict[str, Any]:
     """For the page's script. The most unusual items get large pictures, and the next small ones."""
-    stored = unpacked(detector.gallery.references) if detector.gallery else []
+    gallery = detector.gallery
+    stored = gallery.pictures("references") if gallery else {}
     items: list[dict[str, Any]] = []
     references: dict[int, dict[str, str]] = {}
     size = 0
@@ -72,10 +73,10 @@ def pictures_of(detector: FittedDetector, ranked: Sequence[Item], watch: Watcher
         if item.error or size > _BYTES:
             continue
         own["nearest"] = item.nearest
-        if item.nearest is not None and item.nearest not in references:
-            image = data_url(stored[item.nearest]) if stored else ""
+        if gallery and item.nearest is not None and item.nearest not in references:
+            image = data_url(stored[item.nearest]) if item.nearest in stored else ""
             references[item.nearest] = {
-                "name": detector.spec.references[item.nearest],
+                "name": gallery.references[item.nearest],
                 "image": image,
             }
             size += len(image)
@@ -90,15 +91,14 @@ def pictures_of(detector: FittedDetector, ranked: Sequence[Item], watch: Watcher
 
 
 def suspects_of(detector: FittedDetector) -> Iterable[dict[str, Any]]:
-    if detector.gallery is None:
+    if (gallery := detector.gallery) is None:
         return
-    spec, heat = detector.spec, detector.gallery.suspect_heat
-    images = unpacked(detector.gallery.suspects)
-    for k in range(len(spec.suspects)):
+    heat, images = gallery.tensors.get("suspect_heat"), gallery.pictures("suspects")
+    for k in range(len(gallery.suspects)):
         own = None if heat is None else heat[k].float().numpy() / detector.heat_threshold()
         yield {
-            "score": spec.suspect_scores[k] if spec.suspect_scores else None,
-            "image": data_url(images[k]) if images else None,
+            "score": gallery.suspect_scores[k] if gallery.suspect_scores else None,
+            "image": data_url(images[k]) if k in images else None,
             "heat": None if own is None else data_url(_in_8_bits(own)),
         }
 

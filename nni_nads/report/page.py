@@ -74,6 +74,7 @@ def render(
         "date": now(),
         "facts": summary(detector.spec),
         "spec": detector.spec,
+        "gallery": detector.gallery,
         "noun": "images" if len(detector.spec.input.shape) == 3 else "rows",
         "has_heat": detector.has_heat,
         "rates": rates,
@@ -92,10 +93,10 @@ def render(
     }
     if known:
         names = list(detector.spec.calibration)
-        usual = {s: normal.scores(s) if normal else detector.calibration(s) for s in names}
+        good = {s: normal.scores(s) if normal else detector.calibration(s) for s in names}
         bad = {own.name: {score: own.scores(score) for score in names} for own in known}
-        context["metrics"] = at_thresholds(detector, usual, bad, rate)
-        curves = plots.roc_and_pr(usual["default"], {k: v["default"] for k, v in bad.items()})
+        context["metrics"] = at_thresholds(detector, good, bad, rate)
+        curves = plots.roc_and_pr(good["default"], {k: v["default"] for k, v in bad.items()})
         context["curves"] = data_url(curves)
         context["against"] = normal.name if normal else "the calibration items"
     templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)

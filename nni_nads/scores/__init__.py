@@ -1,4 +1,4 @@
-"""Scores: each is a formula over what an ensemble saw, with its parameters and fitted state."""
+"""Scores: each is a formula over an ensemble's evidence, with its parameters and fitted state."""
 
 from typing import Annotated
 
@@ -32,7 +32,7 @@ StoredScore = Annotated[
 
 
 def planned_scores(settings: Settings, form: Form) -> dict[str, Score]:
-    """Ours and the user's, as far as they apply to a view of that form."""
+    """Ours and the user's, as far as they apply to an ensemble over features of that form."""
     kinds = {name: find("score", name, _OURS) for name in (*_OURS, *settings.extra_scores)}
     return {
         name: kind.plan(settings).model_copy(update={"kind": name})

@@ -15,14 +15,23 @@ State = Mapping[str, Tensor]
 
 
 class Evidence(NamedTuple):
-    """What the members over one view saw in a batch."""
+    """What the members of one ensemble make of a batch.
 
-    log_likelihoods: Tensor  # (batch, members), in nats
-    statistics: Tensor  # (batch, members, 2, levels): log-determinants, and log latent norms
-    surprise: Tensor  # (batch, height, width): the negative log-density of each position
+    Flows over whole items have exact likelihoods, in nats. Those of other members do not compare,
+    so each is the mean over an item's positions, in deviations of normal items' positions.
+    """
+
+    log_likelihoods: Tensor  # (batch, members)
+    statistics: Tensor  # (batch, members, 2, levels): see `Output`; else a map's mean and maximum
+    anomaly_map: Tensor  # (batch, height, width): the members' mean negative log-density
     peak: Tensor  # (batch,): how hot the hottest place is
     weights: Tensor  # (members,), which sum to one
     dimensions: int  # of one example
+
+    @property
+    def surprise(self) -> Tensor:
+        """The `anomaly_map`, as the plug-in scores of stored detectors call it."""
+        return self.anomaly_map
 
     def in_unit(self, unit: Unit) -> Tensor:
         """The log-likelihoods as (members, batch)."""
@@ -44,7 +53,7 @@ class Score(Part):
         return cls()
 
     def fit(self, normal: Evidence) -> State:
-        """What is usual, from normal items that training never saw."""
+        """What it learns from normal items that training never saw."""
         return {}
 
     def forward(self, evidence: Evidence, state: State) -> Tensor:
@@ -52,7 +61,7 @@ class Score(Part):
         raise NotImplementedError
 
     def scale(self, normal: Evidence, state: State) -> Tensor:
-        """The centre and the spread by which it is joined with other views and scores."""
+        """The centre and the spread by which it is joined with other ensembles and scores."""
         return centre_and_spread(self.forward(normal, state).double())
 
 

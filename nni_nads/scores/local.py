@@ -12,12 +12,12 @@ class Local(Score):
     takes = ("image", "map", "photo")
 
     def fit(self, normal: Evidence) -> State:
-        std, mean = torch.std_mean(normal.surprise)
-        return {"usual": torch.stack([mean, std.clamp_min(1e-6)])}
+        std, mean = torch.std_mean(normal.anomaly_map)
+        return {"moments": torch.stack([mean, std.clamp_min(1e-6)])}
 
     def heat(self, evidence: Evidence, state: State) -> Tensor:
-        """How unlikely each position is, in deviations above the usual."""
-        return (evidence.surprise - state["usual"][0]) / state["usual"][1]
+        """How unlikely each position is, in deviations above normal items."""
+        return (evidence.anomaly_map - state["moments"][0]) / state["moments"][1]
 
     def forward(self, evidence: Evidence, state: State) -> Tensor:
         heat = self.heat(evidence, state).flatten(1)

@@ -8,7 +8,7 @@ from .base import Evidence, Score, State, centre_and_spread
 
 
 class Typicality(Score):
-    """The log distance to the nearest normal items, in deviations above the usual one.
+    """The log distance to the nearest normal items, in deviations above their own.
 
     Neighbours, because the statistics of a mixed normal set are far from Gaussian. The
     log-determinants tell apart images that are too simple. Among the other statistics, whose tails
@@ -24,8 +24,8 @@ class Typicality(Score):
             mean, whitening = _whitening(statistics)
             points = (statistics - mean) @ whitening
             # The nearest normal item of a normal item is itself, which does not count.
-            usual = centre_and_spread(self._log_distance(points, points, skip=1))
-            own = {"mean": mean, "whitening": whitening, "normal": points, "usual": usual}
+            scale = centre_and_spread(self._log_distance(points, points, skip=1))
+            own = {"mean": mean, "whitening": whitening, "normal": points, "moments": scale}
             state |= {f"{name}_{key}": tensor for key, tensor in own.items()}
         return state
 
@@ -33,9 +33,9 @@ class Typicality(Score):
         verdicts = []
         for name, statistics in _summaries(evidence).items():
             points = (statistics - state[f"{name}_mean"]) @ state[f"{name}_whitening"]
-            usual = state[f"{name}_usual"]
+            centre, spread = state[f"{name}_moments"]
             distance = self._log_distance(points, state[f"{name}_normal"])
-            verdicts.append((distance - usual[0]) / usual[1])
+            verdicts.append((distance - centre) / spread)
         return torch.stack(verdicts).amax(0)
 
     def scale(self, normal: Evidence, state: State) -> Tensor:

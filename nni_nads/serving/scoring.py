@@ -54,7 +54,9 @@ def score(request: Request, watch: Watcher = unwatched, keep_journal: bool = Fal
     source, out, discovery = open_data(request.data), request.out, request.false_discovery_rate
     check_file(out, request.run, [source])
     detector = FittedDetector.load(request.run)
-    source.read([], detector.reader.shape)  # rows for images, or the reverse: before any output
+    source.read(
+        [], detector.spec.input.typical_shape
+    )  # rows for images, or the reverse: before any output
     threshold = detector.threshold(request.score, request.false_alarm_rate)
     if (request.masks or request.overlays) and not detector.has_heat:
         raise NadsError("This detector has no heat, so it gives no masks or overlays.")

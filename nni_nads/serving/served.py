@@ -1,74 +1,147 @@
-"""A detector as one torch module from raw items to verdicts: what both exports are made of."""
+"""A detector as torch functions from raw items to verdicts, which is what an export traces.
 
-import logging
+Images are `(n, H, W, C)`, as a camera gives them. A verdict is scores, p-values and any heat.
+"""
+
+import math
+from collections.abc import Sequence
+from itertools import islice
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..data.masks import region_at
+from ..densities.base import Output
 from ..detection.conformal import tensor_p_values
 from ..detection.fitted import FittedDetector
-from ..detection.inspector import on_grid
+from ..detection.heat import resampled
+from ..detection.member import Member
+from ..detection.scorer import Prediction
+from ..extractors.extraction import Features
+from ..extractors.tiling import UNTILED, Span, Tile, kept_positions, stitch
+from .resizing import length_of, pillow_lengths
 
-log = logging.getLogger(__name__)
-
-LUMA = (19595 / 2**16, 38470 / 2**16, 7471 / 2**16)  # Pillow's; the sums are exact
+_LUMA = (19595 / 2**16, 38470 / 2**16, 7471 / 2**16)  # Pillow's; the sums are exact
 
 
 class Served(nn.Module):
-    calibration: Tensor
-
-    def __init__(self, detector: FittedDetector, score: str, with_heat: bool = False) -> None:
+    def __init__(self, detector: FittedDetector, score: str) -> None:
         super().__init__()
-        precision = detector.spec.input.precision
-        if precision != "float32" and not detector.spec.float32_calibration:
-            log.warning(
-                f"This detector was calibrated in {precision} alone, and an export computes in "
-                "float32. For exact p-values, run `nads calibrate` first."
-            )
         detector = detector.in_float32()  # the serving machine is unknown
-        self.score, self.with_heat = score, with_heat
-        self.reader, self.scorer = detector.reader.cpu(), detector.scorer.cpu()
-        ascending = torch.from_numpy(detector.calibration(score)).sort().values
-        self.register_buffer("calibration", ascending)
-        reading = detector.spec.input.reading
-        self.levels, self.grey = reading.levels, reading.grey
-        self.offsets = (
-            torch.tensor(reading.offsets, dtype=torch.float64) if reading.offsets else None
-        )
-        self.region = torch.tensor(region_at(reading.region)) if reading.region else None
+        self.extraction, self.scorer = detector.extraction.cpu(), detector.scorer.cpu()
+        self.spec, self.wanted, self.score = detector.spec.input, detector.spec.wanted, score
+        self.calibration = torch.from_numpy(detector.calibration(score)).sort().values
+        self.channels = 1 if self.spec.reading.grey or self.spec.shape[0] == 1 else 3
+        region = self.spec.reading.region
+        self.region = torch.tensor(region_at(region)) if region else None
 
-    def example(self) -> Tensor:
-        """A batch of the shape and the type that it takes."""
-        shape = self.reader.shape
-        dtype = torch.uint8 if len(shape) == 3 and self.levels is None else torch.float32
-        return torch.zeros(2, *shape, dtype=dtype)
+    def score_rows(self, rows: Tensor) -> list[Tensor]:
+        if offsets := self.spec.reading.offsets:
+            rows = (rows - rows.new_tensor(offsets)).float()
+        return self._verdict(self._predict(rows), rows)
 
-    def as_read(self, values: Tensor) -> Tensor:
-        if self.offsets is not None:
-            return (values - self.offsets).float()
-        if self.levels is None:
-            return values
-        scaled = (values - self.levels.low) * (255 / (self.levels.high - self.levels.low))
-        return scaled.clamp(0, 255).round().to(torch.uint8)
+    def read(self, images: Tensor) -> list[Tensor]:
+        """Their pixels `(n, C, H, W)`, and the lengths that `resize_last_axis` is to give them.
 
-    def forward(self, items: Tensor) -> tuple[Tensor, ...]:
-        items, inside = self.as_read(items), items.new_ones(items.shape[2:], dtype=torch.bool)
-        if self.grey and items.shape[1] == 3:
-            luma = (items * torch.tensor(LUMA).view(3, 1, 1)).sum(1, keepdim=True)
-            items = (luma + 0.5).to(torch.uint8).expand_as(items)
+        It follows `data`, which reads files and arrays with numpy and Pillow.
+        """
+        colours = torch.arange(3) * (torch.tensor(images.shape[3]) > 1)  # never a fourth channel
+        pixels = images.permute(0, 3, 1, 2).index_select(1, colours)
+        if levels := self.spec.reading.levels:
+            scaled = (pixels - levels.low) * (255 / (levels.high - levels.low))
+            pixels = scaled.clamp(0, 255).round().to(torch.uint8)
+        if self.channels == 1:
+            luma = (pixels * torch.tensor(_LUMA).view(3, 1, 1)).sum(1, keepdim=True)
+            pixels = (luma + 0.5).to(torch.uint8)
         if self.region is not None:
-            region = self.region[None, None].float()
-            inside = F.interpolate(region, items.shape[2:], mode="nearest-exact")[0, 0] > 0
-            items = items * inside
-        found = self.scorer(self.reader(items))
+            pixels = torch.where(_stretched(self.region, pixels.shape[2:]), pixels, 0)
+        size = torch.tensor(pixels.shape[2:])
+        if (tiling := self.spec.tiling) is None:
+            return [pixels, *pillow_lengths(size, torch.tensor(self.spec.shape[1:]))]
+        sizes = [tiling.stride * tiling.grid(size, scale) for scale in self.wanted]
+        return [pixels, *(own[axis] for own in (tiling.read_size(size), *sizes) for axis in (1, 0))]
+
+    def score_images(self, images: Tensor, transposed: Tensor) -> list[Tensor]:
+        """Given their resized pixels, where all are read at one shape."""
+        return self._verdict(self._predict(transposed.mT.expand(-1, *self.spec.shape)), images)
+
+    # A tiled photo is scored in steps, so that the backbone can see one tile at a time.
+
+    def cut(self, pixels: Tensor) -> list[Tensor]:
+        """A resized photo's tiles, each one's place, and where they start down and across."""
+        tiling = self.spec.tiling
+        assert tiling is not None
+        grid = torch.tensor(pixels.shape[2:]) // tiling.stride
+        lengths, (tops, lefts) = tiling.layout(grid)
+        rows, columns = map(length_of, lengths)
+
+        def covered(starts: Tensor, length: int) -> Tensor:
+            """The indices `(tiles, length, stride)` of their pixels along one axis."""
+            patches = starts[:, None] + torch.arange(length)
+            return tiling.stride * patches[..., None] + torch.arange(tiling.stride)
+
+        tiles = pixels[0][:, covered(tops, rows)][..., covered(lefts, columns)]
+        tiles = tiles.permute(1, 4, 0, 2, 3, 5, 6).flatten(0, 1).expand(-1, 3, -1, -1, -1, -1)
+        # A place is a tile's top and left, and the height and width of the photo's grid.
+        places = torch.stack(torch.broadcast_tensors(tops[:, None], lefts, *grid), 2).flatten(0, 1)
+        return [tiles, places, tops, lefts]
+
+    def maps_of_tile(self, scale: int, tile: Tensor, place: Tensor) -> list[Tensor]:
+        """From `(1, 3, rows, stride, columns, stride)` to `(1, maps, rows, columns)`.
+
+        That shape tells the tracer that the tile's sides are whole numbers of patches.
+        """
+        (_, _, rows, stride, columns, _), (top, left, height, width) = tile.shape, place[0]
+        spans: Any = [(top, rows, height), (left, columns, width)]  # with tensors for numbers
+        pixels = tile.reshape(1, 3, rows * stride, columns * stride)
+        grids = self.extraction(pixels, self.wanted[scale])
+        features = Features(Tile(scale, *map(Span._make, spans)), grids)
+        outputs = [own(features) for own in self.scorer.members if own.spec.scale == scale]
+        return [torch.stack([x for own in outputs for x in own if x is not None], dim=1)]
+
+    def stitched(self, maps: Tensor, tops: Tensor, lefts: Tensor) -> list[Tensor]:
+        """From those of all tiles to `(maps, rows, columns)` of the photo."""
+        kept = [
+            kept_positions(starts, length, length_of(starts[-1] + length))
+            for starts, length in zip((tops, lefts), maps.shape[2:], strict=True)
+        ]
+        return [stitch(maps.unflatten(0, (tops.shape[0], lefts.shape[0])), *kept)]
+
+    def score_maps(self, photo: Tensor, *maps: Tensor) -> list[Tensor]:
+        """Given the stitched maps of each scale."""
+        left = {scale: iter(own.split(1)) for scale, own in zip(self.wanted, maps, strict=True)}
+        outputs = [Output(*islice(left[m.spec.scale], _count_maps(m))) for m in self.scorer.members]
+        return self._verdict(self.scorer.predict(self.scorer.evidence(outputs)), photo)
+
+    def count_maps(self, scale: int) -> int:
+        return sum(_count_maps(own) for own in self.scorer.members if own.spec.scale == scale)
+
+    def _predict(self, items: Tensor) -> Prediction:
+        return self.scorer([Features(UNTILED, self.extraction(items, self.wanted[UNTILED.scale]))])
+
+    def _verdict(self, found: Prediction, items: Tensor) -> list[Tensor]:
         scores = found.scores[self.score]
-        heat = [heat_on(found.heat, inside)] if self.with_heat else []
-        return scores, tensor_p_values(scores, self.calibration), *heat
+        if items.is_floating_point():  # NaN makes an item unreadable
+            scores = torch.where(items.isfinite().flatten(1).all(1), scores, math.inf)
+        verdict = [scores, tensor_p_values(scores, self.calibration)]
+        if found.heat is None:
+            return verdict
+        heat = resampled(found.heat.float(), size := items.shape[1:3])
+        if self.region is not None:
+            heat = torch.where(_stretched(self.region, size), heat, heat.amin((1, 2), keepdim=True))
+        return [*verdict, heat]
 
 
-def heat_on(heat: Tensor, inside: Tensor) -> Tensor:
-    """At the size of `inside`, and at its lowest where that is false."""
-    heat = on_grid(heat.float(), (inside.shape[0], inside.shape[1]))
-    return torch.where(inside, heat, heat.amin((1, 2), keepdim=True))
+def _count_maps(member: Member) -> int:
+    """Its `nll`, and that about its corrections."""
+    return 1 if member.accepted is None else 2
+
+
+def _stretched(mask: Tensor, size: Sequence[int]) -> Tensor:
+    """To the nearest pixel. Pillow adds up its steps, and their rounding decides the ties."""
+    for axis, length in enumerate(size):
+        step = torch.tensor(mask.shape[axis]).double() / torch.tensor(length)
+        centres = torch.cat([step[None] / 2, step.expand(length)]).cumsum(0)[:-1]
+        mask = mask.index_select(axis, centres.long())
+    return mask

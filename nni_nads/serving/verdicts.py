@@ -40,7 +40,7 @@ class Judge:
     watch: Watcher
 
     def verdicts(self, span: range, marked: bool = True) -> Iterator[Verdict]:
-        drifted, usual = is_drifted(self.detector.spec), self.detector.threshold()
+        drifted, threshold = is_drifted(self.detector.spec), self.detector.threshold()
         for found in self._findings(span, "score"):
             default = found.scores["default"]
             yield Verdict(
@@ -51,7 +51,7 @@ class Judge:
                 self.marks.add(found) if marked else [],
                 found.error,
                 bool(drifted(default, found.heat_figures)),
-                default > usual,
+                default > threshold,
             )
 
     def discoveries(self, verdicts: Iterable[Verdict], rate: float) -> Iterator[Verdict]:

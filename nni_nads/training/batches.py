@@ -2,34 +2,60 @@
 
 import math
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..data.row_file import RowFile
-from ..views import View
+from ..flow.features import smoothing_noise
+from ..flow.quantisation import bits_per_dimension, dequantise
 
 _MAX_VALUES = 2**25  # of the sample that a flow's start is fitted to
 
 
 class NormalExamples:
-    """One view of the normal items, made continuous: pixels dequantised, features smoothed."""
+    """Normal items' features for a flow: pixels of so many `bits` dequantised, others smoothed."""
 
-    def __init__(self, cache: RowFile | Tensor, training: range, view: View) -> None:
-        self.cache, self.training, self.view = cache, training, view
-        self.noisy = view.training_noise(self.sample)
+    def __init__(
+        self, cache: RowFile | Tensor, training: range, validation: range, bits: int = 0
+    ) -> None:
+        self.cache, self.training, self.validation, self.bits = cache, training, validation, bits
+        self.shape = tuple(cache[np.zeros(1, int)].shape[1:])
 
     def sample(self) -> Tensor:
         """As many training items as is cheap. They are stored in random order."""
-        return self.held_out(self.training[: max(16, _MAX_VALUES // math.prod(self.view.shape))])
+        return self.held_out(self.training[: max(16, _MAX_VALUES // math.prod(self.shape))])
 
     def held_out(self, rows: range) -> Tensor:
         """As scoring sees them: with no noise, or a fixed one."""
         x = self.cache[np.asarray(rows)]
-        uniform = torch.rand(x.shape, generator=torch.Generator().manual_seed(0))
-        return self.view.continuous(x, uniform)
+        return self.noisy(x, torch.Generator().manual_seed(0)) if self.bits else x.float()
+
+    def noisy(self, x: Tensor, generator: torch.Generator) -> Tensor:
+        """As training sees them."""
+        if self.bits:
+            return dequantise(x, torch.rand(x.shape, generator=generator), self.bits)
+        return x + self._deviation * torch.randn(x.shape, generator=generator)
+
+    def bits_per_dim(self, log_density: float) -> float:
+        return bits_per_dimension(log_density, math.prod(self.shape), self.bits)
+
+    @cached_property
+    def _deviation(self) -> Tensor:
+        return smoothing_noise(self.sample()).view(-1, *[1] * (len(self.shape) - 1))
+
+
+class LabelledExamples(NormalExamples):
+    """The table of a search by labels. It takes no noise, and its likelihood is of one label."""
+
+    def __init__(self, table: Tensor) -> None:
+        super().__init__(table, range(len(table)), range(len(table)))
+        self.shape = (1,)
+
+    def noisy(self, x: Tensor, generator: torch.Generator) -> Tensor:
+        return x
 
 
 class Batches:

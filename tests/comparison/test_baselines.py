@@ -10,7 +10,7 @@ from nni_nads.comparison.entries import compare
 from nni_nads.comparison.grid import Comparison
 from nni_nads.data.reader import open_data
 from nni_nads.evaluation import densenet
-from nni_nads.evaluation.made_outliers import made_outliers
+from nni_nads.evaluation.synthetic_outliers import synthetic_outliers
 
 baselines = pytest.importorskip("nni_nads.evaluation.baselines")
 
@@ -68,9 +68,9 @@ def test_odin_is_its_formula(classifier):
     assert baselines.scores(odin, images) == pytest.approx(expected.tolist(), abs=1e-5)
 
 
-def test_made_outliers_all_differ_from_their_images():
+def test_synthetic_outliers_all_differ_from_their_images():
     images = digits("digits:test")[0]
-    assert (made_outliers(images, torch.Generator()) != images).flatten(1).any(1).all()
+    assert (synthetic_outliers(images, torch.Generator()) != images).flatten(1).any(1).all()
 
 
 def test_no_baseline_learns_from_the_test_outliers(small, tmp_path):

@@ -6,7 +6,6 @@ import imagecodecs
 import numpy as np
 import pytest
 import tifffile
-import torch
 from PIL import Image
 from scipy.ndimage import gaussian_filter
 
@@ -135,7 +134,7 @@ def test_an_odd_exif_tag_does_not_stop_the_rotation(tmp_path):
 
 
 @pytest.mark.parametrize(("level", "step", "dtype"), [(29_500, 4, np.uint16), (21.0, 0.04, float)])
-def test_a_narrow_band_is_learned_stored_and_exported(level, step, dtype, tmp_path):
+def test_a_narrow_band_is_learned_and_stored(level, step, dtype, tmp_path):
     frames = (level + step * np.random.default_rng(0).normal(size=(120, 8, 8))).astype(dtype)
     frames[:, 0, 0] = frames[:, 0, 1]
     frames[0, 0, 0] = 0  # a dead pixel
@@ -145,11 +144,6 @@ def test_a_narrow_band_is_learned_stored_and_exported(level, step, dtype, tmp_pa
     detector = Detector.load(tmp_path)
     scores = detector.score_samples(frames[80:])
     assert scores[20:].max() < scores[:20].min()
-    detector.export(tmp_path / "d.pt2")
-    served, _ = torch.export.load(tmp_path / "d.pt2").module()(
-        torch.tensor(frames[80:, None]).float()
-    )
-    np.testing.assert_allclose(served, -scores, 0.05, 0.05)
 
 
 def test_a_detector_of_eight_bits_refuses_what_it_cannot_place(digits_run):

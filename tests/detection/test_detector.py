@@ -1,4 +1,3 @@
-import json
 import shutil
 import subprocess
 import sys
@@ -50,8 +49,9 @@ def test_simple_images_are_caught_where_likelihood_fails(tiny):
 
 def test_scores_follow_their_formulas(detector, images):
     ensemble = detector.ensemble_.scorer.ensembles["pixels"]
-    x = dequantise(images.to(ensemble.noise.device), ensemble.noise, 4)
-    log_p = np.stack([member(x).cpu().double() for member in ensemble.members])
+    noise = ensemble.flows[0].noise
+    x = dequantise(images.to(noise.device), noise, 4)
+    log_p = np.stack([own.flow(x).cpu().double() for own in ensemble.flows])
     expected = {
         "likelihood": log_p.mean(0),
         "waic": log_p.mean(0) - log_p.var(0),
@@ -129,7 +129,7 @@ def test_recalibration_changes_p_values_and_not_scores(digits_run, images, tmp_p
 
 def test_the_nearest_normal_item_of_a_training_item_is_itself(detector):
     source = open_data("digits:train@0-1")
-    name = detector.ensemble_.spec.references[3]
+    name = detector.ensemble_.gallery.references[3]
     explanation = detector.explain(source.subset([list(source.names).index(name)]))
     assert explanation.nearest[0][0] == name
     assert explanation.heat.shape == (1, 8, 8)
@@ -139,9 +139,9 @@ def test_the_nearest_normal_item_of_a_training_item_is_itself(detector):
 @pytest.mark.parametrize("kernel", [False, True])
 def test_bfloat16_keeps_the_ranking(kernel, digits_run, images, detector):
     half = Detector.load(digits_run)
-    half.ensemble_.scorer.ensembles["pixels"].rounded = True
-    for member in half.ensemble_.scorer.ensembles["pixels"].members:
-        member.accelerate(kernel=kernel)
+    half.ensemble_.scorer.use_bfloat16(True)
+    for density in half.ensemble_.scorer.ensembles["pixels"].flows:
+        density.flow.accelerate(kernel=kernel)
     scores = [d.score_samples(images, "likelihood") for d in (detector, half)]
     assert not np.array_equal(*scores)
     assert np.corrcoef(np.argsort(np.argsort(scores)))[0, 1] > 0.999
@@ -162,26 +162,11 @@ def test_scoring_imports_neither_nni_nor_lightning(digits_run):
     assert not {"nni", "pytorch_lightning", "search_spaces"} & set(modules)
 
 
-def test_an_exported_detector_is_served_by_torch_alone(detector, images, tmp_path):
-    detector.export(tmp_path / "detector.pt2")
-    np.save(tmp_path / "images.npy", images[:40])
-    served = run_python(
-        "import sys, numpy, torch; sys.modules['nni_nads'] = sys.modules['nni'] = None;"
-        f"model = torch.export.load({str(tmp_path / 'detector.pt2')!r}).module();"
-        f"x = torch.from_numpy(numpy.load({str(tmp_path / 'images.npy')!r}));"
-        "print([t.tolist() for t in (*model(x), model(x[:1])[0])])"
-    )
-    scores, p, alone = json.loads(served)
-    np.testing.assert_allclose(scores, -detector.score_samples(images[:40]), 1e-3, 1e-3)
-    np.testing.assert_allclose(p, detector.p_values(images[:40]))
-    np.testing.assert_allclose(alone, scores[:1], 1e-3, 1e-3)
-
-
 @pytest.mark.parametrize(
     ("file", "change", "message"),
     [
         ("detector.json", lambda b: b[:100], "detector.json is damaged"),
-        ("detector.json", lambda b: b.replace(b'"format": 3', b'"format": 99'), "newer"),
+        ("detector.json", lambda b: b.replace(b'"format": 4', b'"format": 99'), "newer"),
         ("detector.json", lambda b: b.replace(b'"ensembles"', b'"other"'), "damaged at ensembles"),
         ("detector.json", lambda b: b.replace(b'"width": 16', b'"width": 8'), "been edited"),
         ("detector.json", lambda b: b.replace(b'"bits": 4', b'"bits": 8'), "been edited"),

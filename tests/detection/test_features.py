@@ -57,14 +57,6 @@ def test_the_joined_score_is_calibrated(run):
     assert 0.3 < Detector.load(run).p_values(textures(300, 2)).mean() < 0.7
 
 
-def test_the_export_holds_the_backbone(run, tmp_path):
-    detector, images = Detector.load(run), textures(3, 3)
-    detector.export(tmp_path / "detector.pt2")
-    served = torch.export.load(tmp_path / "detector.pt2").module()
-    scores, _ = served(torch.from_numpy(images).permute(0, 3, 1, 2).contiguous())
-    np.testing.assert_allclose(scores, -detector.score_samples(images), 1e-2, 1e-2)
-
-
 @pytest.fixture
 def changed(run, backbone, tmp_path):
     """A copy of the backbone, which the detector in `tmp_path` uses."""
@@ -92,12 +84,12 @@ def test_another_configuration_of_the_same_weights_is_refused(changed, tmp_path)
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"space": "glow"}, "'glow' does not fit the view 'vector'.*--features none"),
-        ({"space": "feature-map"}, "does not fit the view 'vector'.*--views map"),
-        ({"space": "vector", "features": "none"}, "does not fit the view 'pixels'"),
+        ({"space": "glow"}, "'glow' does not fit the extractor 'vector'.*--features none"),
+        ({"space": "feature-map"}, "does not fit the extractor 'vector'.*--views map"),
+        ({"space": "vector", "features": "none"}, "does not fit the extractor 'pixels'"),
         ({"views": "map", "features": "none"}, "needs a backbone"),
-        ({"views": "pixels"}, "No view uses the backbone"),
-        ({"views": "mpa"}, "No view 'mpa'"),
+        ({"views": "pixels"}, "No extractor uses the backbone"),
+        ({"views": "mpa"}, "No extractor 'mpa'"),
         ({"views": "map", "extra_scores": "wiac"}, "No score 'wiac'"),
         ({"views": "map", "extra_operations": "conv"}, "No operation 'conv'"),
     ],
@@ -131,4 +123,4 @@ def test_outliers_hidden_among_the_normal_rows_are_the_suspects(tiny):
     rows = np.random.default_rng(0).normal(size=(200, 100))
     rows[:4] *= 1.6
     detector = Detector(**tiny | {"strategy": "uniform", "members": 1}).fit(rows)
-    assert set(detector.ensemble_.spec.suspects[:4]) == {"0", "1", "2", "3"}
+    assert set(detector.ensemble_.gallery.suspects[:4]) == {"0", "1", "2", "3"}

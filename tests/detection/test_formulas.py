@@ -5,7 +5,8 @@ import math
 import pytest
 import torch
 
-from nni_nads.detection.scorer import FittedScore, Scorer
+from nni_nads.detection.ensemble import FittedScore
+from nni_nads.detection.scorer import Scorer
 from nni_nads.detection.spec import Term
 from nni_nads.scores import Evidence
 from nni_nads.scores.likelihood import Likelihood
@@ -13,15 +14,15 @@ from nni_nads.scores.local import Local
 from nni_nads.scores.typicality import Typicality
 
 
-def evidence(log_likelihoods=None, log_dets=None, norms=None, surprise=None):
+def evidence(log_likelihoods=None, log_dets=None, norms=None, heat=None):
     """Of one member with one level."""
-    count = len(log_likelihoods or log_dets or surprise)
+    count = len(log_likelihoods or log_dets or heat)
     columns = [own or [0] * count for own in (log_likelihoods, log_dets, norms)]
     log_likelihoods, *statistics = torch.tensor(columns, dtype=torch.float64)
     return Evidence(
         log_likelihoods[:, None],
         torch.stack(statistics, dim=1).view(count, 1, 2, 1),
-        torch.tensor(surprise or [[[0.0]]] * count),
+        torch.tensor(heat or [[[0.0]]] * count),
         torch.zeros(count),
         torch.ones(1, dtype=torch.float64),
         dimensions=1,
@@ -55,18 +56,17 @@ def test_typicality_takes_the_worse_of_the_volume_and_all_statistics():
 
 
 def test_local_is_the_mean_of_the_hottest_share():
-    score = FittedScore.fit(Local(share=0.5), evidence(surprise=[[[8.0, 10, 12]]]))  # 10 ± 2
-    assert score(evidence(surprise=[[[10.0, 20], [6, 12]]])).item() == pytest.approx((5 + 1) / 2)
+    score = FittedScore.fit(Local(share=0.5), evidence(heat=[[[8.0, 10, 12]]]))  # 10 ± 2
+    assert score(evidence(heat=[[[10.0, 20], [6, 12]]])).item() == pytest.approx((5 + 1) / 2)
 
 
-def test_views_are_joined_by_the_largest_deviation_and_a_lone_term_keeps_its_unit():
+def test_ensembles_are_joined_by_the_largest_deviation_and_a_lone_term_keeps_its_unit():
     # From 0 to 100, the median is 50 and the quantiles lie 34 either side of it.
     normal = {"a": [-x for x in range(101)], "b": [-1000 - 10 * x for x in range(101)]}
-    scores = {
-        view: {"likelihood": FittedScore.fit(Likelihood(), evidence(values))}
-        for view, values in normal.items()
-    }
+    ensembles = {name: torch.nn.Module() for name in normal}
+    for name, own in ensembles.items():
+        own.scores = {"likelihood": FittedScore.fit(Likelihood(), evidence(normal[name]))}
     new = {"a": evidence([-118, -50, -16]), "b": evidence([-1840, -2520, -820])}
-    joined = Scorer({}, scores, [Term(view="b", score="likelihood")]).joined(new)
+    joined = Scorer(ensembles, [Term(ensemble="b", score="likelihood")], {}).predict(new).scores
     assert joined["likelihood"].tolist() == pytest.approx([max(2, 1), max(0, 3), max(-1, -2)])
     assert joined["default"].tolist() == [1840, 2520, 820]

@@ -12,7 +12,7 @@ from nni_nads.data.reader import open_data
 from nni_nads.data.repeats import Repeats
 from nni_nads.detection import conformal
 from nni_nads.pipeline.plan import Plan
-from nni_nads.pipeline.splits import split
+from nni_nads.pipeline.split import split
 
 FAST = {"strategy": "uniform", "members": 1, "member_steps": 10, "depth": 1, "width": 16}
 
@@ -46,7 +46,7 @@ def test_a_memory_keeps_the_rate_under_any_law_of_repeats(seed):
     for _ in range(40):
         drawn, scores = rng.choice(2000, 600, p=chances), rng.random(2000)
         repeats = Repeats(dict(enumerate(drawn.tolist())))
-        training, _, held = split(repeats.units, repeats.units, 0.05, seed)
+        training, _, held = split({unit: unit for unit in repeats.units}, 0.05, seed)
         scores[drawn[training]] = 0
         threshold = conformal.threshold(scores[drawn[repeats.weighted(held)]], 0.05)
         rates.append(chances[scores > threshold].sum())
@@ -61,7 +61,7 @@ def test_a_repeat_of_the_threshold_item_is_never_flagged(digits_run):
         assert (detector.predict(tied.expand(count, -1, -1, -1)) == 1).all()
 
 
-def test_offsets_and_scales_change_no_verdict(tmp_path):
+def test_offsets_and_scales_change_no_verdict():
     rows = np.random.default_rng(0).normal(size=(800, 4))
     rows[700:, 1] += 8
     moved = rows * [5, 2e-5, 1e-9, 1e9] + [1e7, 48.8584, 0, -1e15]
@@ -69,9 +69,6 @@ def test_offsets_and_scales_change_no_verdict(tmp_path):
     np.testing.assert_allclose(far.p_values(moved[400:]), plain.p_values(rows[400:]), atol=0.04)
     assert_keeps_the_rate(far, moved[400:700])
     assert (far.predict(moved[700:]) == -1).all()
-    far.export(tmp_path / "d.pt2")
-    served, _ = torch.export.load(tmp_path / "d.pt2").module()(torch.from_numpy(moved[690:710]))
-    np.testing.assert_allclose(served, -far.score_samples(moved[690:710]), 1e-3, 1e-3)
 
 
 def test_calibrate_leaves_out_training_items_and_counts_copies_as_fit_does(digits_run, caplog):
@@ -98,15 +95,11 @@ def test_whatever_computes_in_float32_has_a_float32_calibration(monkeypatch, tmp
         patch.setattr(hardware, "has_bfloat16", lambda: True)  # emulated, where it is not native
         settings = FAST | {"width": 8, "features": "none", "precision": "bfloat16"}
         rounded = Detector(out=tmp_path / "run", **settings).fit(images)
-        rounded.export(tmp_path / "d.pt2")
     held = images[Plan.read(tmp_path / "run/plan.json").calibration]
-    served, p = torch.export.load(tmp_path / "d.pt2").module()(torch.from_numpy(held[:, None]))
+    exact = rounded.ensemble_.in_float32().score(open_data(held)).scores["default"]
     spec = rounded.ensemble_.spec
     assert spec.calibration["likelihood"] != spec.float32_calibration["likelihood"]
-    np.testing.assert_allclose(
-        served.sort().values, spec.float32_calibration["default"], 1e-3, 1e-3
-    )
-    assert p.sort().values.tolist() == pytest.approx(np.arange(2, 21) / 20)
+    np.testing.assert_allclose(np.sort(exact), spec.float32_calibration["default"], 1e-3, 1e-3)
     monkeypatch.setattr(hardware, "has_bfloat16", lambda: False)
     assert Detector.load(tmp_path / "run").ensemble_.spec.calibration == spec.float32_calibration
 

@@ -15,17 +15,15 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from nni_nads import Detector, NadsError
 from nni_nads.comparison.grid import Comparison
 from nni_nads.data.reader import open_data
-from nni_nads.pipeline import objective
-from nni_nads.pipeline.contest import Trial
-from nni_nads.pipeline.inspection import features, search
-from nni_nads.pipeline.inspection.features import FeatureCache
+from nni_nads.pipeline import recipe, selection, tile_cache
+from nni_nads.pipeline.candidates import Candidates
 from nni_nads.pipeline.measure import headline
 from nni_nads.pipeline.plan import Plan
 from nni_nads.pipeline.prepare import prepare
 from nni_nads.pipeline.run import Run
 from nni_nads.pipeline.stages import fit
+from nni_nads.pipeline.tile_cache import TileCache
 from nni_nads.settings import Settings
-from nni_nads.views.patches import Look
 
 
 def peak_of(heat, size):
@@ -34,8 +32,8 @@ def peak_of(heat, size):
 
 def test_it_is_the_default_for_photos_and_finds_and_places_a_spot(run, photos, spotted):
     detector, good = Detector.load(run), photos(10, 1)
-    members = detector.ensemble_.spec.inspection.members
-    assert len({(member.scale, member.layer) for member in members}) > 1
+    members = detector.ensemble_.spec.members
+    assert len({(member.scale, member.extractor) for member in members}) > 1
     assert detector.predict(spotted(good)).tolist() == [-1] * 10
     for score in ("likelihood", "waic", "typicality", "local"):
         scores = detector.score_samples(np.concatenate([good, spotted(good)]), score)
@@ -61,10 +59,10 @@ def test_a_photo_scores_alike_in_any_form_and_an_unreadable_one_is_flagged(run, 
         detector.predict(np.zeros((3, 5)))
 
 
-def test_flows_train_on_what_the_base_density_leaves(run):
+def test_flows_train_on_the_residuals(run):
     for stage in Run.open(run).members:
         result = json.loads((run / stage / "photo.json").read_text())
-        assert len(result["flow"]["architecture"]) == 5  # the edges of one cell
+        assert len(result["member"]["flow"]["architecture"]) == 5  # the edges of one cell
         assert result["held_out_bits_per_dim"] <= result["base_bits_per_dim"] + 1e-5
     metrics = json.loads((run / "metrics.json").read_text())["views"]["photo"]
     assert metrics["bits_per_dim"] < metrics["base_bits_per_dim"]
@@ -72,28 +70,16 @@ def test_flows_train_on_what_the_base_density_leaves(run):
 
 def test_the_default_metrics_are_of_what_the_detector_keeps(run):
     own, detector = Run.open(run), Detector.load(run).ensemble_
-    cache, scorer = FeatureCache.of_finished(run), detector.scorer
-    judged, wanted = cache.judged(), detector.spec.inspection.wanted
-    names, is_made = (
-        judged["good"] + judged["made"],
-        np.repeat([0, 1], [len(judged[k]) for k in ("good", "made")]),
+    cache, wanted = TileCache.of_finished(run), detector.spec.wanted
+    good, synthetic = (cache.listing()[kind] for kind in ("good", "synthetic"))
+    is_bad = np.repeat([0, 1], [len(good), len(synthetic)])
+    features = (
+        detector.extraction.features(cache.pixels(e, wanted), wanted) for e in good + synthetic
     )
-    looks = (
-        [
-            Look(t, cache.observer.features(cache.pixels(k), wanted[s]))
-            for s in wanted
-            for t, k in cache.tiles(name, s)
-        ]
-        for name in names
-    )
-    scores = np.array([scorer({"photo": own}).scores["default"].item() for own in looks])
-    scores = np.arcsinh((scores - scores[is_made == 0].mean()) / scores[is_made == 0].std())[
-        :, None
-    ]
-    p = LogisticRegression(class_weight="balanced").fit(scores, is_made).predict_proba(scores)
-    bits = log_loss(is_made, p, sample_weight=compute_sample_weight("balanced", is_made)) / np.log(
-        2
-    )
+    scores = np.array([detector.scorer(own).scores["default"].item() for own in features])
+    scores = np.arcsinh((scores - scores[is_bad == 0].mean()) / scores[is_bad == 0].std())[:, None]
+    p = LogisticRegression(class_weight="balanced").fit(scores, is_bad).predict_proba(scores)
+    bits = log_loss(is_bad, p, sample_weight=compute_sample_weight("balanced", is_bad)) / np.log(2)
     assert headline(json.loads(own.metrics_file.read_text()))["default"] == pytest.approx(
         -bits, abs=0.01
     )
@@ -108,21 +94,9 @@ def test_the_choices_reach_tensorboard_the_report_and_the_figures(run, nads, pho
     np.save(tmp_path / "new.npy", photos(3, 1))
     assert nads("report", run, tmp_path / "new.npy", "--out", tmp_path / "report.html")[0] == 0
     page = (tmp_path / "report.html").read_text()
-    assert all(str(m) in page for m in Detector.load(run).ensemble_.spec.inspection.members)
+    assert all(str(m) in page for m in Detector.load(run).ensemble_.spec.members)
     assert "sees defects from about" in page and "estimate" not in page.split("<h1>")[1][:999]
     assert "photo-choices.png" in nads("figures", run, "--out", tmp_path)[1]
-
-
-def test_the_export_takes_any_batch_and_size(run, photos, spotted, tmp_path):
-    detector, images = Detector.load(run), np.concatenate([photos(2, 4), spotted(photos(1, 5))])
-    detector.export(tmp_path / "detector.pt2")
-    served = torch.export.load(tmp_path / "detector.pt2").module()
-    batch = torch.from_numpy(images)[:, None].expand(-1, 3, -1, -1).contiguous()
-    scores, p = served(batch)
-    np.testing.assert_allclose(scores, -detector.score_samples(images), 1e-2, 1e-2)
-    assert p[2] == detector.p_values(images)[2]
-    squashed, _ = served(torch.nn.functional.interpolate(batch[1:], (224, 224), mode="bicubic"))
-    assert squashed[1] > max(squashed[0], detector.ensemble_.threshold())
 
 
 def test_the_search_and_the_members_never_see_the_calibration_photos(run):
@@ -137,9 +111,9 @@ def test_a_finished_run_keeps_no_features_and_no_more_photos_than_the_limit(
 ):
     assert not (digits_run / "cache").exists()
     assert {path.suffix for path in (run / "cache/tiles").iterdir()} == {".png"}
-    cache = FeatureCache.of_finished(shutil.copytree(run, tmp_path / "run"))
-    monkeypatch.setattr(features, "MAX_KEPT_BYTES", 10_000)
-    cache.shrink(cache.own.scales)
+    cache = TileCache.of_finished(shutil.copytree(run, tmp_path / "run"))
+    monkeypatch.setattr(tile_cache, "MAX_KEPT_BYTES", 10_000)
+    cache.shrink(cache.plan.scales)
     assert not cache.folder.exists()
 
 
@@ -188,7 +162,7 @@ def test_few_photos_all_train_and_the_threshold_is_said_to_be_an_estimate(
 ):
     out = tmp_path / "run"
     detector = Detector(out=out, strategy="fixed", **quick).fit(photos(count, 0))
-    assert len(detector.ensemble_.spec.references) == count
+    assert len(detector.ensemble_.gallery.references) == count
     assert detector.predict(spotted(photos(5, 1))).tolist() == [-1] * 5
     assert (detector.predict(photos(100, 2)) == -1).mean() <= 0.05
     stored = json.loads((out / "detector/detector.json").read_text())
@@ -214,8 +188,8 @@ def test_a_small_spot_on_a_large_photo_needs_smallest_defect(
         "from about 5 pixels" in nads(*words, "--out", tmp_path / "fine", "--smallest-defect", 5)[2]
     )
     detector = Detector.load(tmp_path / "fine")
-    optics = detector.ensemble_.spec.inspection.optics
-    assert len(optics.tiles((600, 800), optics.finest)) > 4
+    tiling = detector.ensemble_.spec.input.tiling
+    assert len(tiling.tiles((600, 800), tiling.finest)) > 4
     assert detector.predict(new).tolist() == [1, -1]
     assert np.abs(peak_of(detector.explain(new).heat[1], (600, 800)) - (403, 703)).max() < 12
 
@@ -224,7 +198,7 @@ def test_exposures_of_a_part_stay_on_one_side_with_no_flag(quick, photos, tmp_pa
     shots = np.concatenate([(photos(60, 0) * gain).astype(np.uint8) for gain in (0.6, 1, 1.3)])
     run = Run(Settings.parse(quick | {"out": tmp_path / "run", "size": 56}))
     with run.claimed():
-        plan = prepare(run, open_data(shots), lambda _: None)
+        plan = prepare(run, open_data(shots), lambda _: None).plan
     sides = [{i % 60 for i in part} for part in (plan.training, plan.validation, plan.calibration)]
     assert sum(map(len, sides)) == 60
     assert len(sides[2]) == 19
@@ -247,10 +221,12 @@ def test_overlapping_crops_do_not_flatter_the_threshold(quick, photos, crops):
 def test_on_overlapping_crops_the_search_keeps_to_densities_that_can_forget(
     quick, crops, monkeypatch
 ):
-    monkeypatch.setattr(Trial, "prefers", lambda *_: True)  # every change would be made
-    monkeypatch.setattr(search, "departures", lambda member: 100 * (member.base == "memory"))
+    monkeypatch.setattr(selection, "is_better", lambda *_: True)  # every change would be made
+    monkeypatch.setattr(
+        Candidates, "cost", lambda _, own: sum(100 * (m.density == "memory-bank") for m in own)
+    )
     detector = Detector(**quick | {"size": 112, "members": 2}).fit(crops)
-    assert {member.base for member in detector.ensemble_.spec.inspection.members} == {"memory"}
+    assert {member.density for member in detector.ensemble_.spec.members} == {"memory-bank"}
 
 
 def test_compare_races_the_searches_on_an_inspection_set(quick, photos, spotted, nads, tmp_path):
@@ -269,20 +245,20 @@ def test_compare_races_the_searches_on_an_inspection_set(quick, photos, spotted,
     assert list(cells) == ["nads", "fixed", "darts", "uniform"]
     assert cells["fixed"]["backbone's work"] == "0.25"  # every block, at half the side
     assert min(float(cells["nads"][f"{name}, all"]) for name in ("AUROC", "pixel AUROC")) > 0.9
-    darts = Detector.load(tmp_path / "out/darts/seed-0").ensemble_.spec.inspection
+    darts = Detector.load(tmp_path / "out/darts/seed-0").ensemble_.spec
     assert len(set(darts.members)) == 1
     with pytest.raises(NadsError, match="odin needs the settings `inliers`"):
         Comparison.parse({"data": "set", "out": "other", "methods": "odin"}, tmp_path)
 
 
 def test_photos_of_many_things_keep_the_likelihood(quick, photos, tmp_path, monkeypatch):
-    def backbone(**settings):
+    def chosen(**settings):
         run = Run(Settings.parse(quick | settings | {"out": tmp_path}))
-        return objective.backbone_for_defects(run, open_data(photos(40, 0)))
+        return recipe.choose_recipe(run, open_data(photos(40, 0)))[0].name
 
-    assert backbone() and not backbone(preset="paper") and not backbone(objective="likelihood")
-    monkeypatch.setattr(objective.Backbone, "forward", lambda _, x, layers: [torch.eye(len(x))])
-    assert not backbone() and backbone(objective="defects")
+    assert (chosen(), chosen(preset="paper")) == ("patches", "likelihood")
+    monkeypatch.setattr(recipe.Backbone, "forward", lambda _, x, layers: [torch.eye(len(x))])
+    assert (chosen(), chosen(objective="defects")) == ("likelihood", "patches")
 
 
 @pytest.mark.parametrize(
@@ -294,6 +270,8 @@ def test_photos_of_many_things_keep_the_likelihood(quick, photos, tmp_path, monk
         ({"defects": np.zeros((1, 96, 128), np.uint8)}, "also among the good photos, as 2"),
         ({"defects": np.ones((1, 96, 128), np.uint8)}, "needs 6 good photos .* there are 3"),
         ({"extra_scores": "wiac"}, "No score 'wiac'"),
+        ({"extractors": "block99"}, "No extractor 'block99' .* There are: block2, block3"),
+        ({"densities": "gausian"}, "No density 'gausian'"),
     ],
 )
 def test_what_cannot_work_is_named(settings, message, quick, photos):
@@ -311,7 +289,7 @@ def test_too_fine_a_scale_is_refused_with_the_finest_that_works(quick, photos):
 def test_a_member_that_was_edited_is_refused(run, tmp_path):
     spec = shutil.copytree(run / "detector", tmp_path / "copy") / "detector.json"
     stored = json.loads(spec.read_text())
-    stored["inspection"]["members"][0]["layer"] = "block99"
+    stored["ensembles"]["photo"]["members"][0]["extractor"] = "block99"
     spec.write_text(json.dumps(stored))
     with pytest.raises(NadsError, match="damaged"):
         Detector.load(spec.parent)

@@ -6,35 +6,41 @@ import torch
 from scipy import ndimage
 
 from nni_nads.data.duplicates import SIDE, near_duplicates
-from nni_nads.detection.inspector import stitched
-from nni_nads.evaluation.made_defects import FLAWS, with_flaw
-from nni_nads.views.optics import Optics
+from nni_nads.evaluation.synthetic_defects import DEFECTS, with_defect
+from nni_nads.extractors.tiling import Tiling, kept_positions, stitched
 
-OPTICS = Optics(typical=(300, 300), sides=(200, 400), finest=420, cell=14)
+TILING = Tiling(typical=(300, 300), sides=(200, 400), finest=420, stride=14)
+
+
+def grid(size, scale):
+    return tuple(TILING.grid(size, scale).tolist())
 
 
 def test_photos_keep_their_proportions_and_share_one_zoom():
-    assert OPTICS.grid((300, 300), 420) == (30, 30)  # 10 pixels a position
-    assert OPTICS.grid((120, 400), 420) == (12, 40)
-    assert OPTICS.grid((300, 500), 210) == (15, 25)
+    assert grid((300, 300), 420) == (30, 30)  # 10 pixels a position
+    assert grid((120, 400), 420) == (12, 40)
+    assert grid((300, 500), 210) == (15, 25)
 
 
 def test_a_photo_of_an_unseen_size_is_brought_to_the_nearest_seen():
-    assert OPTICS.grid((1000, 4000), 420) == OPTICS.grid((200, 800), 420) == (20, 80)
-    assert OPTICS.grid((1, 10**8), 420) == (2, 320)
+    assert grid((1000, 4000), 420) == grid((200, 800), 420) == (20, 80)
+    assert grid((1, 10**8), 420) == (2, 320)
 
 
-@pytest.mark.parametrize("size", [(49, 49), (20, 200), (61, 33), (97, 131)])
+@pytest.mark.parametrize("size", [(49, 49), (20, 200), (71, 33), (97, 131)])
 def test_tiles_stitch_to_the_whole_and_keep_away_from_their_cut_edges(size):
     side = (size[0] * size[1]) ** 0.5
-    optics = Optics(typical=size, sides=(side, side), finest=round(side), cell=1)
-    image = torch.randint(256, (1, 1, *optics.grid(size, optics.finest)), dtype=torch.uint8)
-    tiles = [(tile, pixels[0].float()) for tile, pixels in optics.cut(image, size, optics.finest)]
-    assert torch.equal(stitched(tiles), image[0].float())
-    for span in (span for tile, _ in tiles if len(tiles) > 1 for span in tile[1:]):
-        assert len(span.seen) <= 32
-        assert span.seen.start == 0 or span.kept.start - span.seen.start >= 2
-        assert span.seen.stop == span.whole or span.seen.stop - span.kept.stop >= 2
+    tiling = Tiling(typical=size, sides=(side, side), finest=round(side), stride=1)
+    image = torch.randint(256, (1, 1, *tiling.grid(size, tiling.finest)), dtype=torch.uint8)
+    tiles, pixels = zip(*tiling.cut(image, size, tiling.finest), strict=True)
+    assert torch.equal(stitched(tiles, [own[0] for own in pixels]), image[0])
+    for axis in (1, 2):
+        spans = sorted({tile[axis] for tile in tiles})
+        _, length, whole = spans[0]
+        within = (
+            kept_positions(torch.tensor([span.start for span in spans]), length, whole) % length
+        )
+        assert length <= 32 and within[2:-2].min() >= 2 and within[2:-2].max() < length - 2
 
 
 def thumbnails(images):
@@ -61,13 +67,13 @@ def test_one_product_among_several_is_no_group():
     assert np.bincount(near_duplicates(thumbnails(np.concatenate(products)))).max() <= 9
 
 
-@pytest.mark.parametrize("flaw", FLAWS, ids=lambda flaw: flaw.__name__)
+@pytest.mark.parametrize("defect", DEFECTS, ids=lambda defect: defect.__name__)
 @pytest.mark.parametrize("channels", [1, 3])
-def test_a_made_flaw_is_plain_and_stays_within_twice_its_size(flaw, channels):
+def test_a_synthetic_defect_is_plain_and_stays_within_twice_its_size(defect, channels):
     rng = np.random.default_rng(0)
     image = rng.integers(60, 200, (80, 120, channels), dtype=np.uint8)
     other = rng.integers(60, 200, (30, 30, 4 - channels), dtype=np.uint8)
     for size in (3, 20, 100):
-        change = np.abs(with_flaw(image, other, flaw, size, rng).astype(int) - image).max(2)
+        change = np.abs(with_defect(image, other, defect, size, rng).astype(int) - image).max(2)
         assert change.max() >= 20
         assert np.ptp(np.argwhere(change), axis=0).max() < 2 * size

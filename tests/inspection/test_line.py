@@ -6,7 +6,6 @@ import shutil
 import numpy as np
 import pytest
 import scipy.stats
-import torch
 from PIL import Image
 from sklearn.metrics import roc_auc_score
 
@@ -106,15 +105,9 @@ def test_nothing_outside_the_region_counts(quick, photos, spotted, tmp_path):
     Detector(**settings).fit(photos(4, 0)).save(tmp_path / "detector")
     (tmp_path / "region.png").unlink()
     detector, good = Detector.load(tmp_path / "detector"), photos(1, 1)
-    found = detector.inspect(
-        images := np.concatenate([good, spotted(good, left=20), spotted(good, left=64)])
-    )
+    found = detector.inspect(np.concatenate([good, spotted(good, left=20), spotted(good, left=64)]))
     assert found.score[0] == found.score[1] and found.outlier.tolist() == [False, False, True]
     assert found.mask[2, :, 64:].any() and not found.mask[2, :, :64].any()
-    detector.export(tmp_path / "d.pt2")
-    served = torch.export.load(tmp_path / "d.pt2").module()
-    scores, _ = served(torch.from_numpy(images)[:, None].repeat(1, 3, 1, 1))
-    np.testing.assert_allclose(scores, found.score, 0.02)
 
 
 def test_drift_is_told_apart_from_defects(run, photos, spotted, nads, tmp_path):
@@ -159,7 +152,7 @@ def test_known_defects_choose_other_members_in_an_update(run, photos, nads, tmp_
     aurocs = [roc_auc_score(is_good, own.score_samples(new)) for own in (old, updated)]
     assert aurocs[1] > aurocs[0] + 0.05
     assert updated.p_values(new[:40]).mean() > 0.35  # corrections may only raise them
-    assert len(updated.ensemble_.scorer.inspector.corrections) == 3
+    assert [own.accepted is not None for own in updated.ensemble_.scorer.members] == [True] * 3
 
 
 def test_other_members_are_calibrated_on_the_photos_of_the_last_calibration(

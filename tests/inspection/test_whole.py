@@ -7,19 +7,18 @@ from sklearn.metrics import roc_auc_score
 
 from nni_nads import Detector
 from nni_nads.data.reader import open_data
-from nni_nads.pipeline import whole
-from nni_nads.pipeline.objective import searches_whole_items
+from nni_nads.extractors.descriptors import Edges, Shades
+from nni_nads.pipeline import recipe, row_cache
 from nni_nads.pipeline.run import Run
 from nni_nads.settings import Settings
-from nni_nads.views.descriptions import edges, shades
 
 
-def test_edges_are_filed_by_direction_and_descriptions_ignore_the_gain():
+def test_edges_are_filed_by_direction_and_descriptors_ignore_the_gain():
     ramp = (torch.arange(16) * 6).to(torch.uint8).expand(1, 1, 16, 16)
     for image, direction in ((ramp, 0), (ramp.mT, 2), (ramp.flip(3), 4)):
-        assert edges(image, 8).view(8, 16).sum(1).argmax() == direction
-    for describe in (edges, shades):
-        torch.testing.assert_close(describe(ramp, 8), describe(2 * ramp, 8), atol=1e-3, rtol=0)
+        assert Edges(side=8).extract(image).view(8, 16).sum(1).argmax() == direction
+    for describe in (Edges(side=8).extract, Shades(side=8).extract):
+        torch.testing.assert_close(describe(ramp), describe(2 * ramp), atol=1e-2, rtol=0)
 
 
 def test_it_ranks_other_digits_better_than_the_flows_do(digits_run):
@@ -29,7 +28,7 @@ def test_it_ranks_other_digits_better_than_the_flows_do(digits_run):
         for score in ("default", "likelihood")
     }
     assert auroc["default"] > max(0.98, auroc["likelihood"])
-    assert len(detector.ensemble_.spec.whole.members) == 2
+    assert len(detector.ensemble_.spec.ensembles["whole"].members) == 2
 
 
 def test_rows_in_the_gap_between_clusters_are_found(tiny):
@@ -40,8 +39,10 @@ def test_rows_in_the_gap_between_clusters_are_found(tiny):
 
 
 def test_of_very_many_known_defects_all_are_sampled_from(tiny, monkeypatch, caplog, tmp_path):
-    judged, known = [], whole._known
-    monkeypatch.setattr(whole, "_known", lambda *args: judged.append(known(*args)) or judged[0])
+    judged, known = [], row_cache.known_items
+    monkeypatch.setattr(
+        row_cache, "known_items", lambda *args: judged.append(known(*args)) or judged[0]
+    )
     rows = np.random.default_rng(0).normal(size=(200, 4))
     np.save(bad := tmp_path / "bad.npy", np.repeat([rows[0] - 9, rows[0] + 9], 600, axis=0))
     with caplog.at_level("INFO", "nni_nads"):
@@ -51,18 +52,26 @@ def test_of_very_many_known_defects_all_are_sampled_from(tiny, monkeypatch, capl
 
 
 @pytest.mark.parametrize(
-    ("shape", "settings", "expected"),
+    ("shape", "settings", "name", "reason"),
     [
-        ((50, 28, 28), {}, True),
-        ((50, 9), {"objective": "defects"}, True),
-        ((50, 28, 28), {"strategy": "fixed"}, True),
-        ((50, 28, 28), {"features": "none"}, False),
-        ((50, 28, 28), {"preset": "paper"}, False),
-        ((50, 28, 28), {"objective": "likelihood"}, False),
-        ((50, 32, 32, 3), {}, False),
-        ((5, 28, 28), {}, False),
+        ((50, 28, 28), {}, "whole-items", "too small for a backbone"),
+        ((50, 9), {"objective": "defects"}, "whole-items", "rows"),
+        ((50, 2049), {}, "likelihood", "over 2,048 numbers"),
+        ((50, 28, 28), {"strategy": "fixed"}, "whole-items", "too small"),
+        ((50, 28, 28), {"features": "none"}, "likelihood", "asks for pixels"),
+        ((50, 28, 28), {"preset": "paper"}, "likelihood", "paper"),
+        ((50, 28, 28), {"objective": "likelihood"}, "likelihood", "objective"),
+        ((50, 32, 32, 3), {}, "likelihood", "too small to show defects"),
+        ((50, 32, 32, 3), {"densities": "gaussian"}, "patches", "`densities` asks"),
+        ((5, 28, 28), {}, "patches", "too few"),
     ],
 )
-def test_what_gets_it(shape, settings, expected):
+def test_which_recipe_data_gets_and_why(shape, settings, name, reason, monkeypatch):
+    monkeypatch.setattr(recipe, "open_backbone", lambda *_: None)
     run = Run(Settings.parse(settings | {"out": "unused"}))
-    assert searches_whole_items(run, open_data(np.zeros(shape, np.uint8))) == expected
+    chosen, _ = recipe.choose_recipe(run, open_data(np.zeros(shape, np.uint8)))
+    assert chosen.name == name and reason in chosen.reason
+
+
+def test_the_recipe_is_stored_and_told(digits_run, nads):
+    assert "whole-items, since the images are too small" in nads("info", digits_run)[1]

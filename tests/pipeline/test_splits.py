@@ -4,23 +4,22 @@ import numpy as np
 import pytest
 
 from nni_nads import Detector, NadsError, presets
-from nni_nads.pipeline.splits import split
+from nni_nads.pipeline.split import split
 from nni_nads.settings import Settings
-from nni_nads.views.pixels import Pixels
 
 
 @pytest.mark.parametrize(("count", "rate"), [(37, 0.05), (200, 0.01), (50_000, 0.05), (20, 0.5)])
 def test_parts_are_disjoint_whole_and_enough_for_the_rate(count, rate):
-    parts = split(range(count), range(count), rate, seed=0)
+    parts = split({i: i for i in range(count)}, rate, seed=0)
     assert sorted(item for part in parts for item in part) == list(range(count))
     assert 1 / (len(parts[2]) + 1) <= rate
 
 
 def test_groups_stay_together():
-    parts = split(range(300), [i // 10 for i in range(300)], 0.05, seed=0)
+    parts = split({i: i // 10 for i in range(300)}, 0.05, seed=0)
     assert sum(len({i // 10 for i in part}) for part in parts) == 30
     with pytest.raises(NadsError, match="2 subfolders"):
-        split(range(300), [i % 2 for i in range(300)], 0.05, seed=0)
+        split({i: i % 2 for i in range(300)}, 0.05, seed=0)
 
 
 def test_too_few_items_are_refused_with_the_number_needed():
@@ -40,7 +39,7 @@ def test_duplicates_count_once_and_a_huge_set_is_sampled(tiny, tmp_path):
 
 
 def test_a_given_key_beats_the_preset_and_little_data_takes_fewer_steps():
-    paper = presets.for_view(Settings(preset="paper", width=8), Pixels(shape=(3, 64, 64)), 100)
+    paper = presets.for_flows(Settings(preset="paper", width=8), "image", (3, 64, 64), 100)
     assert (paper.levels, paper.depth, paper.width, paper.member_steps) == (4, 32, 8, 150_000)
-    few, many = (presets.for_view(Settings(), Pixels(shape=(1, 28, 28)), n) for n in (100, 10**5))
+    few, many = (presets.for_flows(Settings(), "image", (1, 28, 28), n) for n in (100, 10**5))
     assert few.member_steps < many.member_steps

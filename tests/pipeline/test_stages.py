@@ -80,7 +80,7 @@ def test_a_run_interrupted_in_every_stage_ends_as_an_undisturbed_one(new_run, se
 
 
 @pytest.mark.parametrize(
-    "folder", sorted(Path(__file__).with_name("stored").glob("*")), ids=lambda p: p.name
+    "folder", sorted(Path(__file__).with_name("stored").glob("format-*")), ids=lambda p: p.name
 )
 def test_half_done_runs_of_every_released_format_end_as_they_would_have(
     folder, tmp_path, needs_backbone_of
@@ -94,6 +94,18 @@ def test_half_done_runs_of_every_released_format_end_as_they_would_have(
     assert resumed.figures["bits_per_dim"] == pytest.approx(expected["bits_per_dim"], abs=2e-3)
     for data, scores in expected.get("scores", {}).items():
         np.testing.assert_allclose(Detector.load(run.folder).score_samples(data), scores, 1e-2)
+
+
+def test_a_run_whose_steps_shared_their_cells_keeps_its_search(tmp_path):
+    folder = Path(__file__).with_name("stored") / "shared-cells"
+    shared = json.loads((folder / "search/pixels.json").read_text())["distribution"]
+    fit(run := Run.open(shutil.copytree(folder, tmp_path / "run")))
+    detector = Detector.load(run.folder)
+    learned = detector.ensemble_.spec.ensembles["pixels"].distribution
+    assert len(learned) == 10
+    for label, own in learned.items():
+        assert own["probabilities"] == pytest.approx(shared["level0" + label[-7:]]["probabilities"])
+    assert (detector.predict("digits:test@1") == -1).mean() > 0.9
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM])
@@ -173,10 +185,10 @@ def test_a_nan_loss_is_named_and_finished_stages_stay(new_run):
 
 def test_darts_gives_seeds_of_one_architecture_and_nads_gives_several(new_run, digits_run):
     fit(darts := new_run(strategy="darts", member_steps=5))
-    first, second = Detector.load(darts.folder).ensemble_.spec.ensembles["pixels"].architectures
+    first, second = Detector.load(darts.folder).ensemble_.spec.ensembles["pixels"].flows
     assert first == second
     assert len({darts.weights(stage, "pixels").read_bytes() for stage in darts.members}) == 2
-    first, second = Detector.load(digits_run).ensemble_.spec.ensembles["pixels"].architectures
+    first, second = Detector.load(digits_run).ensemble_.spec.ensembles["pixels"].flows
     assert first != second
 
 
@@ -184,7 +196,12 @@ def test_the_papers_weights_are_normalised_probabilities(new_run):
     metrics = fit(run := new_run(weighting="probability", members=3, member_steps=5))
     spec = Detector.load(run.folder).ensemble_.spec.ensembles["pixels"]
     table = learned_distribution(run, "pixels").probabilities
-    p = np.array([np.prod([table[k][v] for k, v in a.items()]) for a in spec.architectures])
+    p = np.array(
+        [
+            np.prod([table[k][v] for k, v in a.items()])
+            for a in [flow.architecture for flow in spec.flows]
+        ]
+    )
     assert spec.weights == pytest.approx(p / p.sum())
     assert metrics["views"]["pixels"]["effective_size"] == pytest.approx(p.sum() ** 2 / (p @ p))
 
@@ -223,7 +240,7 @@ def test_recomputing_starts_by_itself_when_memory_is_short(new_run, monkeypatch)
     )
     for name, memory in (("roomy", 2**34), ("tight", 2**16)):
         monkeypatch.setattr(hardware, "memory", lambda memory=memory: memory)
-        monkeypatch.setattr("nni_nads.pipeline.prepare.check_memory", lambda *_: None)
+        monkeypatch.setattr("nni_nads.pipeline.limits.check_memory", lambda *_: None)
         with (run := new_run(name)).claimed():
             run_stage(run, "search")
         assert bool(chosen) == (name == "tight")
@@ -232,14 +249,14 @@ def test_recomputing_starts_by_itself_when_memory_is_short(new_run, monkeypatch)
 DDP = """
 import sys, torch
 from nni_nads import Detector
-from nni_nads.pipeline import search
+from nni_nads.pipeline import job
 
-class SaveLogits(search.OrderLogits):
+class SaveLogits(job.OrderLogits):
     def on_train_end(self, trainer, module):
         torch.save(module.sampler.logits.data.cpu(), f"logits{trainer.global_rank}.pt")
 
 if __name__ == "__main__":
-    search.OrderLogits = SaveLogits
+    job.OrderLogits = SaveLogits
     Detector(out="run", devices=2, features="none", **SETTINGS).fit("digits:train@0")
 """
 

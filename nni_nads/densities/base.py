@@ -1,0 +1,79 @@
+"""The contract of a density."""
+
+from collections.abc import Sequence
+from typing import ClassVar, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+
+from .neighbours import nearest
+
+MAX_FOR_COVARIANCE = 12_000  # patches
+_AXES = 96
+
+
+class Sample(NamedTuple):
+    """Normal patches in random order, less their mean. A row or a small image is one patch."""
+
+    patches: Tensor  # (N, C)
+    groups: Tensor  # (N,): the group of near duplicates that each was taken from
+    axes: Tensor  # (C, fewer): their main directions
+    capacity: int  # how many of them a density may store
+    is_private: bool  # whether a patch that is stored as it is would give its item away
+
+    @classmethod
+    def of(cls, patches: Tensor, groups: Tensor, capacity: int, is_private: bool = False) -> Self:
+        axes = principal_axes(patches[:MAX_FOR_COVARIANCE])[1][:, -_AXES:].float()
+        return cls(patches, groups, axes, capacity, is_private)
+
+
+class Output(NamedTuple):
+    """What a density makes of a batch."""
+
+    nll: Tensor  # (batch, h, w): the negative log-density at each position
+    corrected: Tensor | None = None  # the same about the patches of corrected false alarms
+    # Only a flow over whole items has these:
+    log_likelihood: Tensor | None = None  # (batch,), exact and in nats
+    statistics: Tensor | None = None  # (batch, 2, levels): log-determinants, and log latent norms
+
+
+class Density(nn.Module):
+    """Define `fit` and `nll`. A detector stores the tensors that the constructor is given."""
+
+    can_forget: ClassVar[bool] = False  # whether `forward` heeds `without`
+
+    def __init__(self, **tensors: Tensor) -> None:
+        super().__init__()
+        for name, tensor in tensors.items():
+            self.register_buffer(name, tensor)
+
+    @classmethod
+    def fit(cls, normal: Sample) -> Self:
+        raise NotImplementedError
+
+    def nll(self, grid: Tensor) -> Tensor:
+        """From `(batch, C, h, w)` to `(batch, h, w)`: minus the log-density, but for a constant."""
+        raise NotImplementedError
+
+    def forward(self, grid: Tensor, without: Sequence[int] = ()) -> Output:
+        """`without` names groups of the sample, which it is to score as if it never saw."""
+        return Output(self.nll(grid))
+
+    def nll_about(self, grid: Tensor, centres: Tensor) -> Tensor:
+        """As if the density's mean lay at whichever of `centres` is nearest."""
+        patches, centres = patches_of(grid), centres.float()
+        return self.nll(grid_of(patches - centres[nearest(patches, centres)], grid))
+
+
+def patches_of(grid: Tensor) -> Tensor:
+    """From `(batch, C, h, w)` to `(batch, h * w, C)`."""
+    return grid.flatten(2).transpose(1, 2)
+
+
+def grid_of(patches: Tensor, like: Tensor) -> Tensor:
+    return patches.transpose(1, 2).unflatten(2, like.shape[2:])
+
+
+def principal_axes(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The variances about zero, ascending, and their directions."""
+    return torch.linalg.eigh((rows.T @ rows).double() / len(rows))

@@ -1,0 +1,139 @@
+"""The densities that are fitted in closed form, or nearly. All have one form.
+
+A patch is measured from its nearest centre, and the residual is scaled to be standard normal. A
+Gaussian has one centre, a mixture has a few dozen, and a memory bank has thousands of normal
+patches. A flow may then model the residuals.
+"""
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from ..flow import Flow
+from .base import (
+    MAX_FOR_COVARIANCE,
+    Density,
+    Output,
+    Sample,
+    grid_of,
+    patches_of,
+    principal_axes,
+)
+from .neighbours import nearest
+
+_COMPONENTS, _PATCHES_A_COMPONENT = 64, 32
+_SHRINKAGE = 0.05  # of the mean variance, added in every direction
+_MIN_AVERAGED = 3  # a stored centre that was one row or small image would give that item away
+
+
+class CentredDensity(Density):
+    centres: Tensor  # (K, C), in float16
+    groups: Tensor  # (K,): the group of items that a centre was taken from, or -1
+    axes: Tensor  # (C, fewer): the directions along which the nearest centre is sought
+    scaling: Tensor  # (C, C), or one number
+    keys: Tensor
+
+    def __init__(self, centres: Tensor, groups: Tensor, axes: Tensor, scaling: Tensor) -> None:
+        super().__init__(centres=centres.half(), groups=groups.int(), axes=axes, scaling=scaling)
+        self.register_buffer("keys", self.centres.float() @ axes, persistent=False)
+        self.flow: Flow | None = None
+
+    def with_flow(self, flow: Flow | None) -> Self:
+        other = type(self)(self.centres, self.groups, self.axes, self.scaling)
+        other.flow = flow
+        return other
+
+    def residuals(self, grid: Tensor, without: Sequence[int] = ()) -> Tensor:
+        barred = torch.isin(self.groups, self.groups.new_tensor(without)) if without else None
+        return self._residuals(grid, self.centres, self.keys, barred)
+
+    def nll(self, grid: Tensor) -> Tensor:
+        return self(grid).nll
+
+    def forward(self, grid: Tensor, without: Sequence[int] = ()) -> Output:
+        return Output(self._nll(self.residuals(grid, without)))
+
+    def nll_about(self, grid: Tensor, centres: Tensor) -> Tensor:
+        return self._nll(self._residuals(grid, centres, centres.float() @ self.axes))
+
+    def _residuals(
+        self, grid: Tensor, centres: Tensor, keys: Tensor, barred: Tensor | None = None
+    ) -> Tensor:
+        x = patches_of(grid)
+        x = x - centres[nearest(x @ self.axes, keys, barred)]
+        return grid_of(x @ self.scaling if self.scaling.ndim else x * self.scaling, grid)
+
+    def _nll(self, z: Tensor) -> Tensor:
+        if self.flow is None:
+            return 0.5 * z.square().sum(1)
+        return -self.flow.encode(z)[0].log_density()
+
+    @classmethod
+    def _whitened(cls, normal: Sample, centres: Tensor) -> Self:
+        patches = normal.patches[: 2 * MAX_FOR_COVARIANCE]
+        residuals = patches - centres[nearest(patches @ normal.axes, centres @ normal.axes)]
+        variances, axes = principal_axes(residuals)
+        shrunk = variances + (_SHRINKAGE * variances.mean()).clamp_min(1e-6)
+        groups = torch.full((len(centres),), -1)
+        return cls(centres, groups, normal.axes, (axes * shrunk.rsqrt()).float())
+
+
+class Gaussian(CentredDensity):
+    @classmethod
+    def fit(cls, normal: Sample) -> Self:
+        return cls._whitened(normal, torch.zeros_like(normal.patches[:1]))
+
+
+class Mixture(CentredDensity):
+    """Centres by k-means, with one covariance for all."""
+
+    @classmethod
+    def fit(cls, normal: Sample) -> Self:
+        from sklearn.cluster import KMeans  # takes a second, which scoring does without
+        from sklearn.exceptions import ConvergenceWarning
+
+        patches = normal.patches[:MAX_FOR_COVARIANCE]
+        count = max(1, min(_COMPONENTS, len(patches) // _PATCHES_A_COMPONENT))
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # blank photos
+            means = KMeans(count, init="random", n_init=1, max_iter=10, random_state=0)
+            labels = torch.from_numpy(means.fit_predict(patches @ normal.axes))
+        kept = (labels.bincount() >= min(_MIN_AVERAGED, len(labels))).nonzero()[:, 0]
+        return cls._whitened(normal, torch.stack([patches[labels == k].mean(0) for k in kept]))
+
+
+class MemoryBank(CentredDensity):
+    """The distance to the nearest normal patch, with one variance for all directions.
+
+    Whitening would stress the directions in which harmless marks differ as much as the others.
+    """
+
+    can_forget = True
+
+    @classmethod
+    def fit(cls, normal: Sample) -> Self:
+        patches, groups, axes, capacity, _ = (
+            _microaggregated(normal) if normal.is_private else normal
+        )
+        centres, some = patches[:capacity], patches[-1024:]
+        others = nearest(some @ axes, centres @ axes, groups[:capacity] == groups[-1024:, None])
+        scaling = (some - centres[others]).square().mean().clamp_min(1e-4).rsqrt()
+        return cls(centres, groups[:capacity], axes, scaling)
+
+
+def _microaggregated(sample: Sample) -> Sample:
+    """The means of disjoint sets of near neighbours, in place of the patches themselves."""
+    keys = sample.patches @ sample.axes
+    sets: list[Tensor] = []
+    lengths = keys.square().sum(1)  # infinite once a patch is taken
+    for patch in lengths.argsort(descending=True, stable=True).tolist():  # far ones choose first
+        if lengths[patch] < math.inf and len(sets) < len(keys) // _MIN_AVERAGED:
+            distances = torch.addmv(lengths, keys, keys[patch], alpha=-2)
+            sets.append(distances.topk(_MIN_AVERAGED, largest=False).indices)
+            lengths[sets[-1]] = math.inf
+    indices = torch.stack(sets)
+    indices = indices[indices[:, 0].argsort()]  # in random order again
+    return sample._replace(patches=sample.patches[indices].mean(1), groups=indices[:, 0])

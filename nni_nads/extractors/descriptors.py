@@ -1,0 +1,54 @@
+"""A small image as one vector, with no backbone. Near vectors mean alike images."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .base import Extractor
+
+_DIRECTIONS = 8
+
+
+class Shades(Extractor):
+    """A smaller copy, whatever its brightness."""
+
+    side: int = 14
+
+    def extract(self, items: Tensor) -> Tensor:
+        return _normalised(_pooled((items.float() / 255).sqrt(), self.side))
+
+
+class Edges(Extractor):
+    """How much edge of each direction lies in each cell of a grid, whatever the contrast."""
+
+    side: int = 14  # twice the cells
+
+    def extract(self, items: Tensor) -> Tensor:
+        grey = F.pad((items.float() / 255).mean(1, keepdim=True), (1, 1, 1, 1), mode="replicate")
+        down = grey[..., 2:, 1:-1] - grey[..., :-2, 1:-1]
+        across = grey[..., 1:-1, 2:] - grey[..., 1:-1, :-2]
+        strength = (down.square() + across.square()).sqrt() + 1e-6
+        angles = torch.arange(_DIRECTIONS).to(grey)[:, None, None] * 2 * math.pi / _DIRECTIONS
+        cosines = (across * angles.cos() + down * angles.sin()) / strength
+        cells = _pooled(cosines.relu() ** 3 * strength, max(1, self.side // 2))
+        return _normalised((cells + 1e-9).sqrt())
+
+
+def _normalised(maps: Tensor) -> Tensor:
+    """As vectors whose mean square is one."""
+    vectors = F.normalize(maps.flatten(1))
+    return vectors * vectors.shape[1] ** 0.5
+
+
+def _pooled(maps: Tensor, side: int) -> Tensor:
+    """Each cell takes in part of its neighbours, so that a small shift changes little."""
+
+    def weights(length: int) -> Tensor:
+        cells = min(side, length)
+        positions = (torch.arange(length).to(maps) + 0.5) * cells / length
+        tents = (1 - (positions - torch.arange(cells).to(maps)[:, None] - 0.5).abs()).relu()
+        return tents / tents.sum(1, keepdim=True)
+
+    return weights(maps.shape[2]) @ maps @ weights(maps.shape[3]).T

@@ -1,0 +1,39 @@
+"""Rows of numbers: as they are, or with each column in its own deviations."""
+
+from typing import Self
+
+from torch import Tensor
+
+from ..flow.features import spread_of
+from .base import Extractor
+
+_FAR = 1e4  # deviations; a memory bank is kept in float16
+
+
+class Rows(Extractor):
+    def extract(self, items: Tensor) -> Tensor:
+        return items
+
+
+class Standardised(Extractor):
+    centre: tuple[float, ...] = (0.0,)
+    spread: tuple[float, ...] = (1.0,)
+
+    def fit(self, normal: Tensor) -> Self:
+        rows = normal.flatten(1).float()
+        fields = {"centre": rows.median(0).values, "spread": spread_of(rows)}
+        return self.model_copy(update={name: tuple(own.tolist()) for name, own in fields.items()})
+
+    def extract(self, items: Tensor) -> Tensor:
+        return self.deviations(items).clamp(-_FAR, _FAR)
+
+    def deviations(self, items: Tensor) -> Tensor:
+        rows = items.flatten(1).float()
+        return (rows - rows.new_tensor(self.centre)) / rows.new_tensor(self.spread)
+
+
+class Damped(Standardised):
+    """For columns with heavy tails, whose few large values would decide every distance."""
+
+    def extract(self, items: Tensor) -> Tensor:
+        return (self.deviations(items) / 0.5).asinh()

@@ -1,0 +1,213 @@
+"""Detectors. Their weights stay in the format that they were fitted in, whatever their JSON's."""
+
+import io
+import re
+from collections.abc import Mapping
+from itertools import pairwise
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from ..tensors import under
+from . import records
+from .records import Record
+
+Tensors = dict[str, Tensor]
+
+_SCALE_COLUMNS_1 = ("default", "likelihood", "waic", "disagreement", "typicality", "local")
+_TENSOR_NAMES_1 = {
+    r"views\.vector\.usual_surprise": None,  # stored, but never used
+    r"views\.(\w+)\.usual_surprise": r"fitted.\1.local.state_usual",
+    r"views\.(\w+)\.(volume|joint)_typicality\.(\w+)": r"fitted.\1.typicality.state_\2_\3",
+    r"views\.(.+)": r"flows.\1",
+    r"scales": None,
+}
+_TENSOR_NAMES_3 = {
+    r"fitted\.([^.]+)\.(local|typicality)\.(\w+)_usual": r"ensembles.\1.scores.\2.\3_moments",
+    r"fitted\.([^.]+)\.(.+)": r"ensembles.\1.scores.\2",
+    r"flows\.([^.]+)\.members\.(\d+)\.(.+)": r"ensembles.\1.members.\2.density.flow.\3",
+    r"inspector\.corrections\.(\d+)\.centres": r"ensembles.photo.members.\1.accepted",
+    r"(flows|inspector|whole|gallery)\..+": None,  # the rest of these is rebuilt
+}
+
+
+def also_sealed(record: Record) -> tuple[str, ...]:
+    return ("whole",) if record["format"] < 4 else ()
+
+
+def upgraded(
+    record: Record, tensors: Tensors, weights_format: int
+) -> tuple[Record, Tensors, Record]:
+    """The JSON, the tensors, and the gallery if the detector's own files hold one."""
+    fields = {key: record.get(key, []) for key in ("references", "suspects", "suspect_scores")}
+    shown = fields | {"tensors": gallery(tensors)} if fields["references"] else {}
+    if record["format"] == 1:
+        record = _record_1(record)
+    if record["format"] < 4:
+        record = _record_3(record, tensors)
+    if weights_format == 1:
+        tensors = _tensors_1(tensors, record)
+    return record, _tensors_3(tensors, record) if weights_format < 4 else tensors, shown
+
+
+def gallery(tensors: Tensors) -> Tensors:
+    """Its pictures were raw thumbnails in format 1, and then files laid end to end."""
+    if not (own := under("gallery.", tensors)):
+        return tensors
+    for kind in ("references", "suspects"):
+        if (pictures := own.pop(kind)).ndim == 4:
+            files = [_png(picture) for picture in pictures]
+        else:
+            content = pictures.numpy().tobytes()
+            count = int.from_bytes(content[:8], "little")
+            ends = 8 * (count + 1) + np.frombuffer(content[8 : 8 * (count + 1)], "<i8")
+            files = [content[a:b] for a, b in pairwise([8 * (count + 1), *ends.tolist()])]
+        for k, file in enumerate(files):
+            own[f"{kind}.{k}"] = torch.from_numpy(np.frombuffer(file, np.uint8).copy())
+    return own | {name: tensors[name] for name in tensors.keys() & {"json"}}
+
+
+def member_state(state: Mapping[str, Tensor], moments: Tensor | None = None) -> Tensors:
+    """Of a member of the search for defects."""
+    names = {"trend": "trend", "owners": "density.groups"}
+    renamed = {names.get(name, f"density.{name}"): tensor for name, tensor in state.items()}
+    return renamed | {"moments": identity() if moments is None else moments}
+
+
+def identity() -> Tensor:
+    return torch.tensor([[0.0, 1.0], [0.0, 1.0]])
+
+
+def _record_1(record: Record) -> Record:
+    """To format 3."""
+    _check_unedited_1(record)
+    ensembles = {}
+    for view, own in record["ensembles"].items():
+        unit = {"unit": own["score_unit"]}
+        scores: dict[str, Record] = {
+            "likelihood": unit,
+            "waic": unit | {"penalty": own["score_lambda"]},
+            "disagreement": unit,
+            "typicality": {"neighbours": 5, "closest": 1e-9},
+        }
+        scores |= {} if view == "vector" else {"local": {"share": 0.01}}
+        scores = {name: {"kind": name} | fields for name, fields in scores.items()}
+        ensembles[view] = own | {"smoothing": 0.5, "scores": scores}
+    shapes = records.input_1(record["input"], record["ensembles"])
+    return record | {"version": None, "fitted": None, "input": shapes, "ensembles": ensembles}
+
+
+def _check_unedited_1(record: Record) -> None:
+    """Format 1 has no hash of its own, but says its shape and its bits twice."""
+    given, own = record["settings"], record["input"]
+    shape = next(iter(own["views"].values()))
+    if own["backbone"]:
+        shape = [own["shape"][0], *(given.get("size") or (224, 224))]
+    if own["shape"] != shape:
+        raise LookupError("input.shape")
+    if "pixels" in own["views"] and record["ensembles"]["pixels"]["bits"] != given.get("bits", 8):
+        raise LookupError("ensembles.pixels.bits")
+
+
+def _record_3(record: Record, tensors: Tensors) -> Record:
+    """Formats 2 and 3 kept flows, an inspection and densities over whole items apart."""
+    inspection, whole = record.get("inspection"), record.get("whole")
+    ensembles = {}
+    for view, own in record["ensembles"].items():
+        flow = (view, own["space"], own["sizes"])
+        members = [records.flow_member(*flow, a, own["smoothing"]) for a in own["architectures"]]
+        distribution = records.unshared(own["distribution"], own["sizes"])
+        ensembles[view] = own | {"members": members, "distribution": distribution}
+    new: Record = record | {
+        "format": 4,
+        "recipe": {"name": "patches" if inspection else "whole-items" if whole else "likelihood"},
+        "settings": records.settings(record["settings"]),
+        "input": records.input_spec(record["input"], inspection),
+        "ensembles": ensembles,
+        "default": [
+            {"ensemble": term["view"], "score": term["score"], "offset": term.get("handicap", 0)}
+            for term in record["default"]
+        ],
+    }
+    if "local" in record["calibration"] and not record.get("heat_calibration"):
+        new["heat_calibration"] = {"hottest": record["calibration"]["local"]}  # it is nearly that
+    if whole:
+        ensembles["whole"] = _ensemble_3(whole)
+        described = records.descriptors(record["input"]["views"][whole["view"]]["shape"])
+        if len(columns := tensors["whole.columns"].tolist()):
+            fields = {"centre": columns[0], "spread": columns[1]}
+            described = {name: own | fields for name, own in described.items()}
+        new["input"]["extractors"] |= described
+    if inspection:
+        heat = {"size": inspection["heat_size"], "surround": inspection.get("surround", 0.0)}
+        ensembles["photo"] = _ensemble_3(inspection) | {"heat": heat | {"cap": 4.0}}
+        if lowered := inspection.get("faint"):
+            _raise_heat(new, lowered / tensors["fitted.photo.local.state_usual"][1].item())
+    return new
+
+
+def _ensemble_3(record: Record) -> Record:
+    members = [records.member(own) for own in record["members"]]
+    return record | {
+        "members": members,
+        "weights": [1 / len(members)] * len(members),
+        "distribution": records.choices(record["distribution"]),
+    }
+
+
+def _raise_heat(record: Record, by: float) -> None:
+    """Some builds before the release of format 2 lowered all hot places by a constant."""
+    hottest = [value + by for value in record["heat_calibration"]["hottest"]]
+    record["heat_calibration"] = {"hottest": hottest}
+    for field in ("calibration", "float32_calibration"):
+        if scores := record.get(field):
+            record[field] = scores | {"local": [value + by for value in scores["local"]]}
+
+
+def _tensors_1(stored: Tensors, record: Record) -> Tensors:
+    """To format 3."""
+    renamed = _renamed(stored, _TENSOR_NAMES_1)
+    for row, (view, ensemble) in enumerate(record["ensembles"].items()):
+        for score in ensemble["scores"]:
+            scale = stored["scales"][row, _SCALE_COLUMNS_1.index(score)]
+            renamed[f"fitted.{view}.{score}.scale"] = scale
+    return renamed
+
+
+def _tensors_3(stored: Tensors, record: Record) -> Tensors:
+    renamed = _renamed(stored, _TENSOR_NAMES_3)
+    for name, ensemble in record["ensembles"].items():
+        for k, member in enumerate(ensemble["members"]):
+            if member["density"] == "flow":
+                state = {"moments": identity()}
+                if record["input"]["extractors"][name]["kind"] == "pixels":
+                    state["density.noise"] = stored[f"flows.{name}.noise"]
+            elif name == "photo":
+                state = member_state(
+                    under(f"inspector.members.{k}.", stored), stored["inspector.usual"][k]
+                )
+            else:
+                moments = torch.stack([identity()[0], stored["whole.usual"][:, k]])
+                state = member_state(under(f"whole.members.{k}.", stored), moments)
+            renamed |= {f"ensembles.{name}.members.{k}.{key}": own for key, own in state.items()}
+    return renamed
+
+
+def _renamed(tensors: Tensors, names: Mapping[str, str | None]) -> Tensors:
+    """By the first pattern that matches. None drops a tensor, and no match keeps its name."""
+    renamed = {}
+    for name, tensor in tensors.items():
+        old = next((pattern for pattern in names if re.fullmatch(pattern, name)), None)
+        if old is None:
+            renamed[name] = tensor
+        elif new := names[old]:
+            renamed[re.sub(f"^{old}$", new, name)] = tensor
+    return renamed
+
+
+def _png(picture: Tensor) -> bytes:
+    content = io.BytesIO()
+    Image.fromarray(picture.permute(1, 2, 0).squeeze(2).numpy()).save(content, "png")
+    return content.getvalue()

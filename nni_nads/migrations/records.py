@@ -1,0 +1,110 @@
+"""The pieces of JSON that old detectors and old runs share. No torch, since a tuner needs them."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+Record = dict[str, Any]
+
+_REMOVED_SETTINGS = ("warmup", "prune_below", "shared_cells")
+_CHOICES = {"layer": "extractor", "description": "extractor", "base": "density"}
+_CANDIDATES = {"memory": "memory-bank", "standard": "standardised"}
+
+
+def settings(record: Record) -> Record:
+    return {key: value for key, value in record.items() if key not in _REMOVED_SETTINGS}
+
+
+def input_1(record: Record, by_view: Mapping[str, Record]) -> Record:
+    """From format 1, which had only the views' shapes."""
+
+    def view(name: str) -> Record:
+        if name == "pixels":
+            return {"kind": "pixels", "bits": by_view[name]["bits"], "compared_side": 16}
+        if name == "map":
+            return {"kind": "map", "depth": 5 / 12, "stride": 16}
+        return {"kind": "vector" if record["backbone"] else "rows"}
+
+    views = {name: view(name) | {"shape": shape} for name, shape in record["views"].items()}
+    return record | {"views": views}
+
+
+def input_spec(record: Record, inspection: Record | None) -> Record:
+    """Views and an inspection's layers are extractors, and its optics are the tiling."""
+    extractors = {
+        name: {
+            k: v
+            for k, v in view.items()
+            if k != "normalised" or view["kind"] not in ("map", "vector")
+        }
+        for name, view in record["views"].items()
+    }
+    new = record | {"extractors": extractors}
+    if inspection:
+        new["tiling"] = inspection["optics"] | {"stride": inspection["optics"]["cell"]}
+        for name, (depth, stride) in inspection["layers"].items():
+            extractors[name] = {"kind": "backbone-layer", "depth": depth, "stride": stride}
+    if record["backbone"] and not record["backbone"].get("config_digest"):  # fitted in format 1
+        new["backbone"] = record["backbone"] | {"preprocessor_keys": ["image_mean", "image_std"]}
+    return new
+
+
+def descriptors(shape: list[int]) -> dict[str, Record]:
+    """The extractors that stand for the descriptions of whole items of this shape."""
+    if len(shape) == 1:
+        return {kind: {"kind": kind, "shape": shape} for kind in ("standardised", "damped")}
+    (channels, height, width), extractors = shape, {}
+    for side in sorted({min(14, max(height, width)), min(8, max(height, width))}, reverse=True):
+        cells = max(1, side // 2)
+        edges, shades = (
+            8 * min(cells, height) * min(cells, width),
+            channels * min(side, height) * min(side, width),
+        )
+        extractors[f"edges-{side}"] = {"kind": "edge-histograms", "side": side, "shape": [edges]}
+        extractors[f"shades-{side}"] = {"kind": "shades", "side": side, "shape": [shades]}
+    return extractors
+
+
+def member(record: Record) -> Record:
+    """Of the search for defects, on photos or on whole items."""
+    new = {_CHOICES.get(key, key): value for key, value in record.items()}
+    new |= {key: _CANDIDATES.get(new[key], new[key]) for key in ("extractor", "density")}
+    if "description" not in record:
+        return new | {"flow": record.get("flow") and flow(**record["flow"])}
+    if record["description"] in ("edges", "shades"):
+        new["extractor"] = f"{record['description']}-{record['scale']}"
+    return new | {"scale": 0, "context": "flat", "pooling": "log"}
+
+
+def choices(distribution: Record) -> Record:
+    """The distribution of the search for defects."""
+    return {
+        _CHOICES.get(label, label): own | {"values": [_CANDIDATES.get(v, v) for v in own["values"]]}
+        for label, own in distribution.items()
+    }
+
+
+def flow(space: str, sizes: Record, architecture: Record, smoothing: float = 0.0) -> Record:
+    architecture, sizes = unshared(architecture, sizes), settings(sizes)
+    return {"space": space, "sizes": sizes, "architecture": architecture, "smoothing": smoothing}
+
+
+def flow_member(
+    view: str, space: str, sizes: Record, architecture: Record, smoothing: float
+) -> Record:
+    return {
+        "extractor": view,
+        "density": "flow",
+        "flow": flow(space, sizes, architecture, smoothing),
+    }
+
+
+def unshared(by_label: Record, sizes: Record) -> Record:
+    """With `shared_cells`, a level's choices held for each of its steps."""
+    if not sizes.get("shared_cells"):
+        return by_label
+    return {
+        re.sub(r"^(level\d+)(?!\d|_step)", rf"\1_step{step}", label): own
+        for step in range(sizes["depth"])
+        for label, own in by_label.items()
+    }

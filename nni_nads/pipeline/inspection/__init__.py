@@ -1,1 +1,0 @@
-"""The stages of the search for defects, which photos get by default. See docs/defects.md."""

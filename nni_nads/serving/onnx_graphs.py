@@ -1,0 +1,151 @@
+"""Torch functions as ONNX graphs, and the loop between them that torch cannot export.
+
+`traced` makes a graph, and `wired` names its inputs and outputs. Graphs are joined by those names.
+"""
+
+import io
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stderr
+from typing import Any, NamedTuple
+
+import onnx
+import onnx_ir
+import torch
+from onnx import GraphProto, TensorProto, helper
+from onnx_ir.passes import common as passes
+from onnxscript import opset20
+from torch import Tensor, nn
+
+from ..errors import NadsError
+
+OPSET, _IR_VERSION = 20, 10
+Shape = Sequence[int | str]  # a name stands for any length
+
+
+class Example(NamedTuple):
+    tensor: Tensor
+    free: Sequence[int] = ()  # the axes that may have any length
+
+
+class _Function(nn.Module):
+    def __init__(self, function: Callable[..., Any], owner: nn.Module | None) -> None:
+        super().__init__()
+        self.function, self.owner = function, owner
+
+    def forward(self, *inputs: Tensor) -> Any:
+        return self.function(*inputs)
+
+
+def traced(
+    function: Callable[..., Any], *examples: Example, owner: nn.Module | None = None
+) -> GraphProto:
+    """The graph of a function of tensors. `owner` holds its weights, if it has any."""
+    tensors, free = zip(*examples, strict=True)
+    shapes = tuple(dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for axes in free)
+    try:
+        with _quiet(), torch.no_grad():
+            module = _Function(function, owner).eval()
+            program = torch.onnx.export(
+                torch.export.export(module, tensors, dynamic_shapes=(shapes,), strict=False),
+                opset_version=OPSET,
+                custom_translation_table={torch.ops.aten.log_sigmoid.default: _log_sigmoid},
+                verbose=False,
+            )
+    except Exception as error:  # the tracer has many kinds, and a plug-in's code may meet any
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise NadsError(f"This detector cannot be written as ONNX: {cause}") from error
+    assert program is not None
+    return program.model_proto.graph
+
+
+def wired(graph: GraphProto, inputs: Sequence[str], outputs: Sequence[str]) -> GraphProto:
+    """A copy that reads and writes these names, and shares no other name with any graph."""
+    own = onnx.compose.add_prefix_graph(graph, f"{outputs[0]}/")
+    takes, gives = zip(inputs, own.input, strict=True), zip(own.output, outputs, strict=True)
+    nodes = [helper.make_node("Identity", [name], [value.name]) for name, value in takes]
+    nodes += own.node
+    nodes += [helper.make_node("Identity", [value.name], [name]) for value, name in gives]
+    # No shapes: each trace names its free lengths alike, and a runtime would take them as equal.
+    types = [value.type.tensor_type.elem_type for value in own.output]
+    results = map(helper.make_tensor_value_info, outputs, types, [None] * len(types))
+    return helper.make_graph(nodes, outputs[0], [], list(results), own.initializer)
+
+
+def chained(*graphs: GraphProto) -> GraphProto:
+    """One after another, with the outputs of the last."""
+    nodes = [node for graph in graphs for node in graph.node]
+    weights = [weight for graph in graphs for weight in graph.initializer]
+    return helper.make_graph(nodes, graphs[-1].name, [], graphs[-1].output, weights)
+
+
+def in_batches(
+    body: GraphProto, size: int, inputs: Mapping[str, str], outputs: Sequence[str]
+) -> GraphProto:
+    """Run `body` on `size` items at a time, and concatenate its results as `outputs`.
+
+    `inputs` has, for each name that the body reads, the name of the whole that it is cut from.
+    """
+    at, node, declared = f"{outputs[0]}/loop/", helper.make_node, helper.make_tensor_value_info
+    step, turn, going, start, stop = (at + x for x in ("size", "turn", "going", "start", "stop"))
+    before = [
+        node("Constant", [], [step], value_ints=[size]),
+        node("Constant", [], [at + "spare"], value_ints=[size - 1]),
+        node("Shape", [next(iter(inputs.values()))], [at + "items"], end=1),
+        node("Add", [at + "items", at + "spare"], [at + "rounded_up"]),
+        node("Div", [at + "rounded_up", step], [at + "count"]),
+        node("Squeeze", [at + "count"], [at + "turns"]),
+    ]
+    within = [node("Mul", [turn, step], [start]), node("Add", [start, step], [stop])]
+    within += [node("Slice", [whole, start, stop], [part]) for part, whole in inputs.items()]
+    within += [*body.node, node("Identity", [going], [going + "_on"])]
+    takes = [declared(turn, TensorProto.INT64, []), declared(going, TensorProto.BOOL, [])]
+    gives, after, results = [declared(going + "_on", TensorProto.BOOL, [])], [], []
+    for name, part in zip(outputs, body.output, strict=True):  # each gathers in a sequence
+        own, dtype = at + name, part.type.tensor_type.elem_type
+        before.append(node("SequenceEmpty", [], [own + "/empty"], dtype=dtype))
+        takes.append(helper.make_tensor_sequence_value_info(own + "/old", dtype, None))
+        within.append(node("SequenceInsert", [own + "/old", part.name], [own + "/new"]))
+        gives.append(helper.make_tensor_sequence_value_info(own + "/new", dtype, None))
+        after.append(node("ConcatFromSequence", [own], [name], axis=0))
+        results.append(declared(name, dtype, None))
+    loop = node(
+        "Loop",
+        [at + "turns", "", *(f"{at}{name}/empty" for name in outputs)],
+        [at + name for name in outputs],
+        body=helper.make_graph(within, at + "body", takes, gives),
+    )
+    return helper.make_graph([*before, loop, *after], at, [], results, body.initializer)
+
+
+def as_model(graph: GraphProto, given: Tensor, shapes: Mapping[str, Shape]) -> onnx.ModelProto:
+    """`shapes` are those of the input, which has the type of `given`, and then of the outputs."""
+    types = [helper.np_dtype_to_tensor_dtype(given.numpy().dtype)]
+    types += [own.type.tensor_type.elem_type for own in graph.output]
+    first, *results = map(helper.make_tensor_value_info, shapes, types, shapes.values())
+    graph = helper.make_graph(graph.node, "detector", [first], results, graph.initializer)
+    opsets = [helper.make_opsetid("", OPSET)]
+    model = onnx_ir.from_proto(
+        helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
+    )
+    passes.ClearMetadataAndDocStringPass()(model)  # stack traces, with this machine's paths
+    passes.DeduplicateHashedInitializersPass()(model)  # each scale's trace has the backbone
+    return onnx_ir.to_proto(model)
+
+
+def _log_sigmoid(x: Any) -> Any:
+    """The exporter's own takes the logarithm of a sigmoid that has rounded to zero."""
+    return opset20.Neg(opset20.Softplus(opset20.Neg(x)))
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter tells much that asks nothing of a user."""
+    level = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(level)
