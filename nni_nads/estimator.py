@@ -14,9 +14,9 @@ from .data.layouts import open_normal, open_photos
 from .data.reader import open_data
 from .data.source import Source
 from .detection import conformal
-from .detection.calibration import recalibrate
 from .detection.findings import Inspection, inspect
 from .detection.fitted import Explanation, FittedDetector
+from .detection.operating_point import set_rate
 from .detection.scoring import Scored
 from .errors import NadsError, require_nni
 from .settings import Settings
@@ -107,7 +107,7 @@ class Detector(OutlierMixin, BaseEstimator):
         settings = {
             k: v
             for k, v in ensemble.spec.settings.items()
-            if k not in ("data", "inliers", "outliers", "defects", "exclude")
+            if k not in ("data", "inliers", "outliers", "defects", "exclude", "trust", "recall")
         }
         settings["false_alarm_rate"] = ensemble.spec.false_alarm_rate
         detector = cls(**settings)
@@ -156,23 +156,32 @@ class Detector(OutlierMixin, BaseEstimator):
 
     def p_values(self, X: Any, score: str = "default") -> np.ndarray:
         """The chance that a normal item is at least as unusual."""
-        return conformal.p_values(-self.score_samples(X, score), self._fitted.calibration(score))
+        return self._fitted.p_values(-self.score_samples(X, score), score)
 
     def explain(self, X: Any, neighbours: int = 3) -> Explanation:
         """Each item's `heat` map, and the names of its `nearest` normal items."""
         return self._fitted.explain(self._opened(X), neighbours)
 
     def inspect(self, X: Any) -> Inspection:
-        """In one pass: `score`, `p_value`, `outlier`, and each photo's `heat`, `mask` and `boxes`.
+        """In one pass: `score`, `p_value`, `outlier`, `heat`, `mask`, `boxes`, `kind` and `cause`.
 
-        The last three are in the photo's own pixels. A higher score is more unusual.
+        Heat, masks and boxes are in the photo's own pixels. A higher score is more unusual.
         """
         return inspect(self._fitted, self._opened(X), self._rate)
 
-    def calibrate(self, X: Any, *, add: bool = False) -> "Detector":
-        """Take p-values from the new normal items `X`, or `add` those to the present ones."""
-        source = open_photos(self._opened(X)).source
-        log.info(recalibrate(self._fitted, source, self._rate, add)[0])
+    def calibrate(self, X: Any = None, *, add: bool = False, defects: Any = None) -> "Detector":
+        """Take p-values from the new normal items `X`, or `add` those to the present ones.
+
+        With known `defects`, the threshold is then set for the parameter `recall`.
+        """
+        from .pipeline.recalibrate import Request
+
+        normal, bad = (
+            None if own is None else open_photos(self._opened(own)).source for own in (X, defects)
+        )
+        rate, recall = (self._rate, None) if bad is None else (None, self.recall)
+        trust = Settings.parse({"trust": self.trust}).trust
+        log.info(Request(normal, rate, add, recall, bad, trust).apply(self._fitted)[0])
         return self
 
     def __sklearn_is_fitted__(self) -> bool:
@@ -184,8 +193,7 @@ class Detector(OutlierMixin, BaseEstimator):
         return self.ensemble_
 
     def _at_its_rate(self) -> FittedDetector:
-        self._fitted.threshold(rate=self._rate)  # refuses a rate that the calibration cannot keep
-        self._fitted.spec.false_alarm_rate = self._rate
+        set_rate(self._fitted, self._rate)
         return self._fitted
 
     def _scored(self, X: Any) -> Scored:
@@ -193,6 +201,8 @@ class Detector(OutlierMixin, BaseEstimator):
 
     @property
     def _rate(self) -> float:
+        if self.recall and self._fitted.spec.recall:
+            return self._fitted.spec.false_alarm_rate
         return Settings.parse({"false_alarm_rate": self.false_alarm_rate}).false_alarm_rate
 
     def _adopt(self, ensemble: FittedDetector) -> None:

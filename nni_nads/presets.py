@@ -65,27 +65,25 @@ DEFECTS: Presets = {
     "standard": _DEFECTS | {"search_steps": 600},
     "paper": _DEFECTS,
 }
-# Each member's flow, over crops of its density's residuals.
-_RESIDUALS = _MAP | {"estimator": "hard", "search_batch_size": 2, "batch_size": 4}
-RESIDUALS: Presets = {
-    "quick": _RESIDUALS | {"search_steps": 20, "member_steps": 150},
-    "standard": _RESIDUALS | {"depth": 4, "width": 64, "search_steps": 200, "member_steps": 1500},
-    "paper": MAP["paper"],
-}
 
 
 class Budget(NamedTuple):
     """What the search for defects spends."""
 
-    training_patches: int  # at each scale
+    training_patches: int  # at each scale, for the search
     validation_patches: int  # at the finest
     synthetic: int  # anomalies
-    memory_bank: int  # patches, of a member
+    memory_bank: int  # patches, of a member for each kind
+    reference_patches: int  # at the members' finest scale, to fit and calibrate them
 
 
-_STANDARD = Budget(400_000, 150_000, 280, 32_768)
+_STANDARD = Budget(400_000, 150_000, 280, 32_768, 2_000_000)
 _OF_FORM = {"image": PIXELS, "vector": VECTOR, "map": MAP}
-BUDGETS = {"quick": Budget(128_000, 50_000, 70, 8192), "standard": _STANDARD, "paper": _STANDARD}
+BUDGETS = {
+    "quick": Budget(128_000, 50_000, 70, 8192, 512_000),
+    "standard": _STANDARD,
+    "paper": _STANDARD,
+}
 
 _MIN_SYNTHETIC, _MAX_SYNTHETIC_PATCHES = 14, 2_000_000  # the search holds many maps of each
 _WHOLE_ITEMS, _WHOLE_NUMBERS, _WHOLE_LABELLED = 16_384, 8_000_000, 512
@@ -121,8 +119,9 @@ def budget(settings: Settings, shape: tuple[int, ...], patches: int) -> Budget:
     """For photos of so many `patches`, or with none for whole items of that shape."""
     if not patches:
         items = min(_WHOLE_ITEMS, _WHOLE_NUMBERS // max(shape))
-        return Budget(items, _WHOLE_LABELLED, _WHOLE_LABELLED, _WHOLE_ITEMS)
-    own = BUDGETS[settings.preset]
+        return Budget(items, _WHOLE_LABELLED, _WHOLE_LABELLED, _WHOLE_ITEMS, items)
+    own, needed = BUDGETS[settings.preset], math.ceil(1.2 / settings.false_alarm_rate)
+    own = own._replace(reference_patches=max(own.reference_patches, needed * patches))
     return own._replace(
         synthetic=min(own.synthetic, max(_MIN_SYNTHETIC, _MAX_SYNTHETIC_PATCHES // patches))
     )

@@ -57,6 +57,8 @@ class Settings(BaseModel):
     region: Text | None = about(None, "A picture that is white where the detector is to look.")
     exclude: tuple[Text, ...] = about((), "Files or folders to leave out, such as '*_raw.png'.")
     false_alarm_rate: Rate = about(0.05, "The share of normal items to flag.")
+    recall: Rate | None = about(None, "Or the share of defects to flag, by the known `defects`.")
+    trust: tuple[Text, ...] = about((), "Files or folders that are good, however odd they look.")
     preset: Preset = about("quick", "The budget: minutes, an hour, or the paper's days on GPUs.")
     inliers: Text | None = about(None, "Normal data to evaluate on.")
     outliers: tuple[Text, ...] = about((), "Outlier data to evaluate on.")
@@ -120,7 +122,7 @@ class Settings(BaseModel):
     )
     recompute: bool | None = about(None, "Recover activations by inversion, to save memory.")
 
-    @field_validator("outliers", "exclude", mode="before")
+    @field_validator("outliers", "exclude", "trust", mode="before")
     @classmethod
     def _one_or_many(cls, value: Any) -> Any:
         values = [value] if isinstance(value, str | Path) else value or ()
@@ -129,7 +131,7 @@ class Settings(BaseModel):
         texts = [_text(own) for own in values]
         return [text for k, text in enumerate(texts) if text not in texts[:k]]
 
-    @field_validator("false_alarm_rate", mode="before")
+    @field_validator("false_alarm_rate", "recall", mode="before")
     @classmethod
     def _as_typed(cls, value: Any) -> Any:
         """In float32, 0.01 is a little less, and would ask for one more calibration item."""

@@ -10,7 +10,7 @@ from .files import is_stream, writing
 
 _READ = 4096  # bytes at each end of a file
 _START = re.compile(
-    rb"item,score,p_value,outlier\r?\n"  # nads score
+    rb"item,score,p_value,outlier(,kind)?\r?\n"  # nads score
     rb'|\{"items": \[(\{"item": |\], "threshold": )'  # with --json
     rb"|(?s:<!doctype html>.*<title>NADS report</title>)"
     rb"|Means over seeds, with 95% intervals"  # the three files of nads compare

@@ -84,7 +84,7 @@ def test_calibration_items_far_above_the_rest_are_named(nads, digits_run, tmp_pa
     images[17] = 255
     np.save(tmp_path / "new.npy", images)
     messages = nads("calibrate", digits_run, tmp_path / "new.npy", "--out", tmp_path / "out")[2]
-    assert "far above the rest: 17" in messages
+    assert "look defective: 17." in messages
 
 
 def test_update_accepts_whole_items_and_raises_no_score(nads, digits_run, tmp_path):

@@ -19,9 +19,10 @@ from nni_nads import Detector, NadsError, densities, extractors, hardware, score
 from nni_nads.data.masks import packed_region
 from nni_nads.data.reader import open_data
 from nni_nads.data.reading import Levels
-from nni_nads.detection.corrections import accept_patches
 from nni_nads.detection.member import Member, moments_of, outputs_of
 from nni_nads.extractors.tiling import resized
+from nni_nads.pipeline.accepting import accept_photos
+from nni_nads.progress import unwatched
 from nni_nads.serving import onnx_model
 from nni_nads.serving.resizing import pillow_lengths
 from nni_nads.signatures import check_replaceable
@@ -74,7 +75,8 @@ def serve(bare_python, tmp_path):
 
 
 def assert_alike(detector, batches, outputs, score="default"):
-    normal = detector.ensemble_.calibration(score)
+    thresholds = detector.ensemble_.thresholds
+    normal, step = thresholds.reference(score), 1.01 / sum(thresholds.groups)
     for batch, served in zip(batches, outputs, strict=True):
         batch = batch[..., :3] if batch.ndim == 4 else batch
         found = detector.inspect(batch)
@@ -83,8 +85,10 @@ def assert_alike(detector, batches, outputs, score="default"):
             values = -detector.score_samples(batch, score)
             p_values = detector.p_values(batch, score)
         np.testing.assert_allclose(served["score"], values, 1e-4, 0.01 * normal.std())
-        np.testing.assert_allclose(served["p_value"], p_values, 0, 1.01 / len(normal))
+        np.testing.assert_allclose(served["p_value"], p_values, 0, step)
         assert np.median(np.abs(served["p_value"] - p_values)) == 0
+        rate = detector.ensemble_.spec.false_alarm_rate
+        np.testing.assert_array_equal(served["outlier"], served["p_value"] <= rate + 1e-9)
         assert ("heat" in served) == (found.heat is not None)
         if found.heat is not None:
             np.testing.assert_allclose(served["heat"], found.heat, 1e-3, 0.05)
@@ -201,8 +205,7 @@ def test_tiled_photos_with_a_region_and_corrections(serve, toy_backbone, tmp_pat
     marked = photos[:2].copy()
     marked[:, 80:120, 100:160] = 255
     before = detector.score_samples(marked)
-    false_alarms = (own.features for own in fitted.batches(open_data(marked[:1])))
-    accept_patches(fitted.scorer.members, false_alarms, 1)
+    accept_photos(fitted, lambda: fitted.batches(open_data(marked[:1])), 1, unwatched)
     assert detector.score_samples(marked)[0] > before[0]
 
     batches = [marked, noise(1, 2000, 1700, 3), noise(1, 5, 90, 4)]
@@ -210,6 +213,19 @@ def test_tiled_photos_with_a_region_and_corrections(serve, toy_backbone, tmp_pat
     facts = {own.key: own.value for own in onnx.load(tmp_path / "d.onnx").metadata_props}
     assert "threshold is an estimate" in facts["estimate"] and facts["false_alarm_rate"] == "0.1"
     assert facts["backbone"].startswith("Backbone: model\nLicence: ")
+
+
+def test_two_products_and_a_black_frame(serve, toy_backbone):
+    def products(count, seed):
+        colours = np.repeat([(110, 70, 50), (120, 170, 200)], count, 0)[:, None, None]
+        return np.random.default_rng(seed).normal(colours, 8, (2 * count, 64, 64, 3)).astype("u1")
+
+    settings = {"members": 1, "size": 112, "strategy": "fixed", "false_alarm_rate": 0.1}
+    detector = Detector(features=toy_backbone, **settings).fit(products(12, 0))
+    assert detector.ensemble_.thresholds.groups == [12, 12]
+    batches = [products(4, 1), products(1, 2) // 40]
+    assert_alike(detector, batches, outputs := serve(detector, batches))
+    assert not outputs[0]["outlier"].all() and outputs[1]["outlier"].all()
 
 
 @pytest.mark.parametrize("as_pillow", [False, True])

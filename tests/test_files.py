@@ -18,7 +18,7 @@ from PIL import Image, PngImagePlugin
 from nni_nads import Detector, NadsError
 from nni_nads.data.reader import open_data
 from nni_nads.files import atomic, locked, write_text
-from nni_nads.pipeline.recalibrate import calibrate_in_place
+from nni_nads.pipeline.recalibrate import Request, calibrate_in_place
 
 
 def test_links_pipes_and_modes_survive(tmp_path):
@@ -188,7 +188,7 @@ def test_two_calibrations_at_once_both_count(digits_run, tmp_path):
             both_have_loaded.wait(0.5)
 
     def add(items):
-        calibrate_in_place(run, new.subset(items), None, True, meet)
+        calibrate_in_place(run, Request(new.subset(items), add=True), meet)
 
     with ThreadPoolExecutor() as pool:
         list(pool.map(add, [range(30), range(30, 70)]))

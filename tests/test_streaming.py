@@ -53,9 +53,9 @@ def batches(monkeypatch):
     """The sizes of those that are scored."""
     sizes, score = [], fitted.score_batches
 
-    def counted(scorer, batches, count, **keep):
+    def counted(scorer, batches, count, *rest, **keep):
         sizes.append(count)
-        return score(scorer, batches, count, **keep)
+        return score(scorer, batches, count, *rest, **keep)
 
     monkeypatch.setattr(fitted, "score_batches", counted)
     return sizes

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 from ..errors import NadsError, require_nni
 from ..files import write_text
@@ -95,23 +95,34 @@ def update(
 
 def calibrate(
     run: RunFolder,
-    data: Data,
+    data: Annotated[
+        str | None, Argument(help="New normal items; else the present ones stay.")
+    ] = None,
     false_alarm_rate: Rate = None,
+    recall: Annotated[
+        float | None, Option(help="Or the share of defects to flag, such as 0.95,")
+    ] = None,
+    defects: Annotated[str | None, Option(metavar="DATA", help="by these known bad items.")] = None,
     add: Annotated[bool, Option("--add", help="Add to the present calibration items.")] = False,
     out: Annotated[Path | None, Option(help="A folder for the result; else RUN changes.")] = None,
     exclude: Exclude = None,
+    trust: Annotated[
+        list[str] | None, Option(metavar="GLOB", help="Good, however odd they look.")
+    ] = None,
 ) -> None:
-    """Take the p-values from new normal items, without retraining."""
+    """Set the threshold, without retraining: by new normal items, another rate, or a recall."""
     from .. import hardware
-    from ..data.layouts import open_normal
-    from ..pipeline.recalibrate import calibrate_copy, calibrate_in_place
+    from ..data.layouts import open_normal, open_photos
+    from ..pipeline.recalibrate import Request, calibrate_copy, calibrate_in_place
 
-    source = open_normal(data, exclude or ())
+    normal = open_normal(data, exclude or ()) if data else None
+    bad = open_photos(defects).source if defects else None
+    request = Request(normal, false_alarm_rate, add, recall, bad, tuple(trust or ()))
     hardware.keep_freed_memory()
     with progress_bars() as watch:
         if out is None:
-            told = calibrate_in_place(run, source, false_alarm_rate, add, watch)
+            told = calibrate_in_place(run, request, watch)
         else:
             check_new_folder(out)
-            told = calibrate_copy(run, out, source, false_alarm_rate, add, watch)
+            told = calibrate_copy(run, out, request, watch)
     print(told)

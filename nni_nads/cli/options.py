@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_origin
 
 from typer import Argument, Option
 
+from ..errors import NadsError
 from ..presets import VARIES
 from ..settings import Settings
 
@@ -24,9 +25,26 @@ Exclude = Annotated[list[str] | None, Option(metavar="GLOB", help="Files or fold
 Score = Annotated[str, Option(help="default, likelihood, waic, disagreement, typicality or local.")]
 
 
-_MAIN = ("defects", "smallest_defect", "region", "exclude", "false_alarm_rate", "preset", "inliers")
+_MAIN = (
+    "defects",
+    "smallest_defect",
+    "region",
+    "exclude",
+    "trust",
+    "false_alarm_rate",
+    "recall",
+    "preset",
+    "inliers",
+)
 _TYPES = {int: "INTEGER", float: "NUMBER"}
-_FORMS = {"defects": "DATA", "inliers": "DATA", "region": "MASK", "size": "HxW", "exclude": "GLOB"}
+_FORMS = {
+    "defects": "DATA",
+    "inliers": "DATA",
+    "region": "MASK",
+    "size": "HxW",
+    "exclude": "GLOB",
+    "trust": "GLOB",
+}
 
 
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
@@ -44,7 +62,7 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
             rich_help_panel=None if name in _MAIN else "More settings (docs/settings.md)",
         )
         # They arrive as typed, so that `Settings` judges them as it does YAML and Python.
-        kind = bool if is_switch else list[str] if name == "exclude" else str
+        kind = bool if is_switch else list[str] if name in ("exclude", "trust") else str
         annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
         own.append(Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation))
     command.__signature__ = inspect.Signature(own)  # type: ignore[attr-defined]
@@ -68,4 +86,6 @@ def load_detector(run: Path) -> "FittedDetector":
 
 
 def settings_from(**given: Any) -> Settings:
+    if given.get("recall") and given.get("false_alarm_rate"):
+        raise NadsError("Give --false-alarm-rate or --recall, not both.")
     return Settings.parse(given).anchored(Path.cwd())

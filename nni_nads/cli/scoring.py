@@ -59,6 +59,8 @@ def score(
     with progress_bars(hidden=out is None and sys.stdout.isatty()) as watch:
         tally = scoring.score(request, watch)
     console.print(f"Flagged {tally.flagged} of {tally.items}, {tally.unreadable} as unreadable.")
+    if causes := ", ".join(f"{n} {cause}" for cause, n in tally.causes.most_common()):
+        console.print(f"Of the flagged: {causes}.")
     estimate = tally.detector.spec.estimate
     for note in filter(None, [tally.drift.advice, estimate and estimate.note]):
         console.print(note, style="yellow")
@@ -140,6 +142,11 @@ def info(run: RunFolder, as_json: AsJson = False) -> None:
     facts["scores"], facts["columns"] = (
         ", ".join(facts[key] or ()) for key in ("scores", "columns")
     )
+    if expected := facts["expected_rate"]:
+        facts["expected_rate"] = "{:.1%} to {:.1%}".format(*expected)
+    if recall := facts["recall"]:
+        facts["recall"] = "{asked:.0%} by {defects} defects; expect {low:.0%}".format(**recall)
+    facts["kinds"] = [f"{k}: {n} groups" for k, n in enumerate(facts["kinds"] or (), 1)]
     facts["updates"] = [
         "{date}: {normal} good, {defects} bad".format(**u) for u in facts["updates"]
     ]

@@ -53,7 +53,7 @@ def print_metrics(results: dict[str, dict[str, dict[str, float]]]) -> None:
     """One table, of the `default` score."""
     rows = {name: scores["default"] for name, scores in results.items()}
     columns = {"recall": "recall (95% interval)", "auroc": "AUROC"}
-    columns |= {"pixel_auroc": "pixel AUROC", "aupro": "AUPRO"}
+    columns |= {"pixel_auroc": "pixel AUROC", "aupro": "AUPRO", "mask_iou": "mask IoU"}
     columns = {k: text for k, text in columns.items() if any(k in row for row in rows.values())}
 
     def cell(row: dict[str, float], key: str) -> str:

@@ -1,4 +1,4 @@
-"""Finding photos of the same thing: another exposure, the next frame, a copy saved again."""
+"""Finding items of the same thing: another exposure, the next frame, a copy saved again."""
 
 import numpy as np
 import torch
@@ -7,9 +7,12 @@ from scipy.cluster.hierarchy import DisjointSet
 from torch import Tensor
 
 SIDE = 48  # of the grey thumbnails that are compared
-_ALIKE, _ALIKE_IN_A_CROWD = 0.5, 0.95  # the correlation of their detail
+_ALIKE, _SURELY_ALIKE = 0.5, 0.95  # the correlation of their detail
+_ABOVE_THE_CROWD = 0.35
 _MIN_CAP, _MAX_SHARE = 6, 0.05
 _NEIGHBOURS = 8
+_MAX_BURST, _GAP = 32, 3  # the next item lies so many times as far as the last one of a burst
+_PROBES, _MIN_SHARE = 256, 0.25  # of the items; by chance, an eighth have a gap in two dimensions
 _SHIFTS = [(y, x) for y in (-1, 0, 1) for x in (-1, 0, 1)]
 
 
@@ -24,9 +27,9 @@ def near_duplicates(thumbnails: Tensor) -> list[int]:
     for rows in torch.arange(count).split(512):
         shifted = (detail[rows].roll(shift, (1, 2)).flatten(1) for shift in _SHIFTS)
         alike = torch.stack([own @ detail.flatten(1).T for own in shifted]).amax(0)
-        # The photos of a regular weave all correlate, and then only the closest are duplicates.
-        is_crowded = (alike > _ALIKE).sum(1, keepdim=True) > 2 * cap
-        least = torch.where(is_crowded, _ALIKE_IN_A_CROWD, _ALIKE)
+        # Parts in a fixture all correlate, as do photos of a weave. A duplicate stands out of that.
+        crowd = alike.topk(min(count, 1 + 2 * cap)).values[:, -1:]
+        least = (crowd + _ABOVE_THE_CROWD).clamp(_ALIKE, _SURELY_ALIKE)
         values, others = alike.topk(min(count, 1 + _NEIGHBOURS))
         for row, column in (values > least).nonzero().tolist():
             links.append((values[row, column].item(), int(rows[row]), int(others[row, column])))
@@ -36,6 +39,30 @@ def near_duplicates(thumbnails: Tensor) -> list[int]:
         if len(groups.subset(first) | groups.subset(second)) <= cap:
             groups.merge(first, second)
     return np.unique([groups[i] for i in range(count)], return_inverse=True)[1].tolist()
+
+
+def bursts(points: Tensor) -> list[int]:
+    """A group number for each point, where many lie in tight bunches with a wide gap around.
+
+    It serves small images and rows, of which two different ones may be as alike as two photos of
+    one part.
+    """
+    most = min(_MAX_BURST, max(_MIN_CAP, len(points) // 8), len(points) - 2)
+    points, groups = (points - points.median(0).values).double(), DisjointSet(range(len(points)))
+
+    def bunches(rows: Tensor) -> list[list[int]]:
+        distances, others = torch.cdist(points[rows], points).topk(most + 1, largest=False)
+        is_gap = distances[:, 2:] > _GAP * distances[:, 1:-1]
+        sizes = (is_gap * torch.arange(2, most + 1)).amax(1)
+        return [own[:size] for own, size in zip(others.tolist(), sizes.tolist(), strict=True)]
+
+    probes = torch.linspace(0, len(points) - 1, min(len(points), _PROBES)).long()
+    if most > 1 and np.mean([bool(own) for own in bunches(probes)]) >= _MIN_SHARE:
+        for rows in torch.arange(len(points)).split(_PROBES):
+            for first, *others in filter(None, bunches(rows)):
+                for other in others:
+                    groups.merge(first, other)
+    return [groups[i] for i in range(len(points))]
 
 
 def own_detail(thumbnails: Tensor) -> Tensor:

@@ -7,6 +7,8 @@ from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..errors import NadsError
 from .decoding import READABLE
 from .folder import ImageFiles, open_folder
@@ -99,6 +101,11 @@ def recognised(data: Any) -> Layout | None:
             f"Name one, such as {root / inner[0]}."
         )
     return None
+
+
+def matching(names: Sequence[str], patterns: Sequence[str]) -> np.ndarray:
+    """For each name, whether any of the patterns matches it as those of `exclude` do."""
+    return np.array([any(_matches(name, own) for own in patterns) for name in names], bool)
 
 
 def _matches(name: str, pattern: str) -> bool:

@@ -14,17 +14,24 @@ _MOST = 0.75  # of the others, so that some are always left
 _BAND = 0.3  # cycles a pixel; finer grain does not survive a shift by half a pixel
 
 
-def overlapped(thumbnails: Tensor, others: int) -> list[list[int]]:
-    """For each of the uint8 thumbnails `(n, 1, SIDE, SIDE)`, which of the first `others` it
-    overlaps. None does, unless nearly all overlap another in part.
+def overlapped(thumbnails: Tensor) -> list[list[int]]:
+    """For each of the uint8 thumbnails `(n, 1, SIDE, SIDE)`, which of them it overlaps.
+
+    None does, unless nearly all overlap another in part.
     """
     spectra = torch.fft.rfft2(_grain(thumbnails), (2 * SIDE, 2 * SIDE))
     probes = torch.linspace(0, len(spectra) - 1, min(_PROBES, len(spectra))).long()
-    shares = torch.stack([_shares(spectra[k], spectra[:others]) for k in probes])
+    shares = _shares(torch.stack([_shifts(spectra[k], spectra) for k in probes]))
     if ((shares > _PARTLY[0]) & (shares < _PARTLY[1])).any(1).float().mean() < _NEARLY_ALL:
         return [[] for _ in spectra]
-    largest = (_shares(own, spectra[:others]).topk(int(_MOST * others)) for own in spectra)
-    return [indices[values > 0].tolist() for values, indices in largest]
+    shifts, found = torch.stack([_shifts(own, spectra) for own in spectra]), []
+    for own in shifts:
+        # A corner is too small to match, but the way through a photo between the two finds it.
+        between = _shares(own) > 0
+        shares = _shares(own[between, None] + shifts[between]).sum(0)
+        values, indices = (shares + len(own) * _shares(own)).topk(int(_MOST * len(own)))
+        found.append(indices[values > 0].tolist())
+    return found
 
 
 def _grain(thumbnails: Tensor) -> Tensor:
@@ -35,14 +42,20 @@ def _grain(thumbnails: Tensor) -> Tensor:
     return grain / grain.norm(dim=(1, 2), keepdim=True).clamp_min(1e-6)
 
 
-def _shares(spectrum: Tensor, others: Tensor) -> Tensor:
-    """The part of a photo's area that each of the others shows too, or zero."""
-    left = 1 - 2 * torch.fft.fftfreq(2 * SIDE).abs()
-    areas = (left[:, None] * left).flatten()  # at each shift
+def _shares(shifts: Tensor) -> Tensor:
+    """The part of a photo's area that another shows too, at these shifts."""
+    return (1 - shifts.abs()).clamp_min(0).prod(-1).nan_to_num()
+
+
+def _shifts(spectrum: Tensor, others: Tensor) -> Tensor:
+    """Of each of the others, down and across in a photo's sides. NaN where none matches."""
+    shifts = torch.cartesian_prod(*[2 * torch.fft.fftfreq(2 * SIDE)] * 2)
+    areas = _shares(shifts)
     by_chance = torch.where(areas < _LEAST_SHARE, torch.inf, areas.sqrt())
-    shares = []
+    found = []
     for some in others.split(16):
         products = torch.fft.irfft2(some * spectrum.conj()).flatten(1)
-        strength, shift = (products / by_chance).max(1)
-        shares.append(areas[shift] * (strength / by_chance[shift] > _ALIKE))
-    return torch.cat(shares)
+        strength, best = (products / by_chance).max(1)
+        matches = strength / by_chance[best] > _ALIKE
+        found.append(shifts[best].where(matches[:, None], torch.nan))
+    return torch.cat(found)

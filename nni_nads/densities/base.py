@@ -26,6 +26,13 @@ class Sample(NamedTuple):
         axes = principal_axes(patches[:MAX_FOR_COVARIANCE])[1][:, -_AXES:].float()
         return cls(patches, groups, axes, capacity, is_private)
 
+    def of_rows(self, is_taken: Tensor) -> Self:
+        """A part of it, with the same share of its capacity."""
+        capacity = max(1, int(is_taken[: self.capacity].sum()))
+        return self._replace(
+            patches=self.patches[is_taken], groups=self.groups[is_taken], capacity=capacity
+        )
+
 
 class Output(NamedTuple):
     """What a density makes of a batch."""

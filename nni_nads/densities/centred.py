@@ -2,7 +2,7 @@
 
 A patch is measured from its nearest centre, and the residual is scaled to be standard normal. A
 Gaussian has one centre, a mixture has a few dozen, and a memory bank has thousands of normal
-patches. A flow may then model the residuals.
+patches. A stored detector may have a flow over the residuals.
 """
 
 import math
@@ -42,20 +42,12 @@ class CentredDensity(Density):
         self.register_buffer("keys", self.centres.float() @ axes, persistent=False)
         self.flow: Flow | None = None
 
-    def with_flow(self, flow: Flow | None) -> Self:
-        other = type(self)(self.centres, self.groups, self.axes, self.scaling)
-        other.flow = flow
-        return other
-
-    def residuals(self, grid: Tensor, without: Sequence[int] = ()) -> Tensor:
-        barred = torch.isin(self.groups, self.groups.new_tensor(without)) if without else None
-        return self._residuals(grid, self.centres, self.keys, barred)
-
     def nll(self, grid: Tensor) -> Tensor:
         return self(grid).nll
 
     def forward(self, grid: Tensor, without: Sequence[int] = ()) -> Output:
-        return Output(self._nll(self.residuals(grid, without)))
+        barred = torch.isin(self.groups, self.groups.new_tensor(without)) if without else None
+        return Output(self._nll(self._residuals(grid, self.centres, self.keys, barred)))
 
     def nll_about(self, grid: Tensor, centres: Tensor) -> Tensor:
         return self._nll(self._residuals(grid, centres, centres.float() @ self.axes))

@@ -1,12 +1,13 @@
-"""Which normal items' scores a detector takes its p-values from, and what is told about them."""
+"""Which normal items' scores a detector takes its p-values from."""
 
 import logging
-import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 
+from ..data.groups import groups_of, summaries
+from ..data.layouts import matching
 from ..data.repeats import Repeats, key_of
 from ..data.source import Source
 from ..errors import NadsError
@@ -14,61 +15,68 @@ from ..progress import Watcher, unwatched
 from . import conformal
 from .fitted import FittedDetector
 from .gallery import Gallery
+from .operating_point import expectation, set_rate, warn_if_useless
 from .scoring import Scored
+from .screening import are_blank, are_too_high, tell_left_out
 from .spec import now
 
 log = logging.getLogger(__name__)
 
-_FAR = 5  # times the span of the middle half of the scores, above its top
-_MAX_NAMED = 10
-_QUANTILES = 999
-_PRIOR_SPREAD, _PRIOR_ITEMS = 0.2, 2  # what is assumed of the scores' spread, as a share of them
+ScoreAgain = Callable[[FittedDetector], Scored]
 
 
 def calibrate(
     detector: FittedDetector,
     scored: Scored,
-    score_again: Callable[[FittedDetector], Scored] | None,
+    groups: Sequence[int],
+    rate: float,
+    score_again: ScoreAgain | None,
     add: bool = False,
 ) -> None:
-    """Take the detector's p-values from the items of `scored`, or `add` those to its own.
+    """Take the detector's p-values from the readable items of `scored`, or `add` those to its own.
 
     One that computes in bfloat16 or int8 also needs those items' scores in float32, for an export
     or another machine, and gets them by `score_again`.
     """
-    spec, exact = detector.spec, None
-    if spec.input.precision != "float32" and score_again:
-        exact = score_again(detector.in_float32()).readable()
-    new = {
-        "calibration": scored.readable(),
-        "heat_calibration": scored.readable(scored.heat_figures),
-        "float32_calibration": exact,
-    }
-    changes: dict[str, dict[str, list[float]] | None] = {}
+    spec, count = detector.spec, len(detector.spec.calibration["default"]) if add else 0
+    is_rounded = spec.input.precision != "float32"
+    exact = score_again(detector.in_float32()).raw if is_rounded and score_again else None
+    new = {"calibration": scored.raw, "figures": scored.figures, "float32_calibration": exact}
+    changes: dict[str, object] = {}
     for field, columns in new.items():
         old = getattr(spec, field) if add else {name: [] for name in columns or ()}
-        if columns is None or old is None:
-            changes[field] = None
-        else:
-            changes[field] = {name: sorted(old[name] + columns[name].tolist()) for name in old}
-    detector.spec = spec.model_copy(update=changes)
+        is_known = columns is not None and old is not None
+        changes[field] = (
+            {k: old[k] + columns[k].tolist() for k in old} if columns and is_known else None
+        )
+    changes["figures"] = changes["figures"] or {}
+    numbers = count + np.unique(groups, return_inverse=True)[1]
+    earlier = (spec.calibration_groups or list(range(count)), spec.calibration_kinds or [0] * count)
+    changes["calibration_groups"] = earlier[0] * add + numbers.tolist()
+    changes["calibration_kinds"] = kinds = earlier[1] * add + scored.kinds.tolist()
+    if missing := set(range(detector.scorer.kind_count)) - set(kinds):
+        raise NadsError(
+            f"None of the items is of kind {1 + min(missing)}, and each of the detector's "
+            f"{detector.scorer.kind_count} kinds needs some. Give those too, or pass --add."
+        )
+    detector.spec = spec.model_copy(update=changes | {"lowest_rate": None})
+    set_rate(detector, rate, may_estimate=True)
 
 
-def estimated(scores: np.ndarray, rate: float) -> np.ndarray:
-    """Calibration scores. Too few for `rate` give way to quantiles of a law fitted to them.
-
-    The law is Student's predictive one, so the fewer the scores, the higher the threshold.
-    """
-    import scipy.stats  # takes a second, which `nads calibrate` does without
-
-    count, mean = len(scores), scores.mean()
-    if count >= conformal.items_needed(rate):
-        return scores
-    freedom = count - 1 + _PRIOR_ITEMS
-    squares = np.square(scores - mean).sum() + _PRIOR_ITEMS * (_PRIOR_SPREAD * mean) ** 2
-    law = scipy.stats.t(freedom, mean, math.sqrt(max(1e-6, squares) / freedom * (1 + 1 / count)))
-    points = max(_QUANTILES, conformal.items_needed(rate))
-    return law.ppf(np.arange(1, points + 1) / (points + 1))
+def screened(
+    detector: FittedDetector,
+    scored: Scored,
+    is_trusted: np.ndarray,
+    names: Sequence[str],
+    bad: int = 0,
+) -> list[int]:
+    """The rows of those items that calibrate: all but the ones that plainly are not good."""
+    scores, inputs = scored.raw["default"], detector.spec.input
+    is_far = are_too_high(scores, scored.kinds, bool(inputs.tiling), bad)
+    is_suspect = (is_far | are_blank(scored.figures, len(names), inputs)) & ~is_trusted
+    worst_first = [row for row in np.argsort(-scores) if is_suspect[row]]
+    tell_left_out([names[row] for row in worst_first], len(names), "the threshold")
+    return np.flatnonzero(~is_suspect).tolist()
 
 
 def recalibrate(
@@ -76,64 +84,89 @@ def recalibrate(
     source: Source,
     rate: float | None = None,
     add: bool = False,
+    trust: Sequence[str] = (),
     watch: Watcher = unwatched,
 ) -> tuple[str, Source]:
     """Take the p-values from new normal items, or `add` those.
 
     Gives what changed, in words, and the items that were taken.
     """
-    spec, before = detector.spec, detector.calibration()
+    spec, before = detector.spec, detector.thresholds
     rate = spec.false_alarm_rate if rate is None else rate
-    if add and spec.estimate:
+    if add and spec.estimate and not spec.calibration_groups:
         raise NadsError("This detector's threshold is an estimate, so there is nothing to add to.")
-    source, keys = _fresh(detector, source, spec.calibration_keys * add)
-    conformal.threshold(np.zeros(len(keys) + len(before) * add), rate)  # refuses too few
-
-    scored = detector.score(source, watch, embeddings=not spec.seen)
+    source = source.as_read(spec.input.reading)
+    repeats, group_of = _fresh(detector, source, spec.calibration_keys * add)
+    # Too few groups give an estimate of its present rate, which beats a stale threshold.
+    count = len(group_of) if rate == spec.false_alarm_rate else len(set(group_of.values()))
+    if (count := count + sum(before.groups) * add) < conformal.items_needed(rate):
+        raise conformal.too_few(rate, count)
+    items = repeats.weighted(list(group_of))
+    scored = detector.score(source.subset(items), watch, embeddings=not spec.seen)
     if not spec.seen and detector.gallery:
-        _warn_of_references(detector.gallery, scored, source)
-    warn_of_far_items(scored, source.names)
-    old_threshold = detector.threshold()
-    calibrate(detector, scored, lambda other: other.score(source), add)
-    calibrated = {"calibration_keys": spec.calibration_keys * add + keys, "calibrated": now()}
-    changes = {**calibrated, "false_alarm_rate": rate, "estimate": None}
-    detector.spec = detector.spec.model_copy(update=changes)
-    scores, threshold = scored.readable()["default"], detector.threshold()
-    earlier = "an estimate" if spec.estimate else f"{len(before):,}"
+        _warn_of_references(detector.gallery, scored, source.subset(items))
+    rows = [row for row in range(len(items)) if row not in scored.errors]
+    scored, items = scored.of(rows), [items[row] for row in rows]
+    names = source.subset(items).names
+    is_trusted = np.isin(items, list(repeats.common)) | matching(names, trust)
+    rows = screened(detector, scored, is_trusted, names)
+    scored, taken = scored.of(rows), source.subset(items := [items[row] for row in rows])
+
+    keys = [key_of(repeats.contents[item]) for item in items if item in group_of]
+    changes = {
+        "calibration_keys": spec.calibration_keys * add + keys,
+        "calibrated": now(),
+        "overlaps": spec.overlaps and add,
+        "cross_fitted": spec.cross_fitted and add,
+        "recall": None,
+    }
+    detector.spec, groups = spec.model_copy(update=changes), [group_of.get(i, i) for i in items]
+    try:
+        calibrate(detector, scored, groups, rate, lambda own: own.score(taken), add)
+    except NadsError:
+        detector.spec = spec
+        raise
+    earlier = "an estimate" if spec.estimate else f"{len(spec.calibration['default']):,}"
+    count = len(detector.spec.calibration["default"])
+    flagged = scored.scores["default"] > before.threshold()
     told = (
-        f"Calibrated on {len(detector.calibration()):,} items, in place of {earlier}. The "
-        f"threshold for {100 * rate:g}% false alarms is {threshold:.4g}; it was "
-        f"{old_threshold:.4g} for {100 * spec.false_alarm_rate:g}%, which flagged "
-        f"{(scores > old_threshold).sum():,} of the {len(scores):,} new items."
+        f"Calibrated on {count:,} items, in place of {earlier}. The threshold for {100 * rate:g}% "
+        f"false alarms is {detector.threshold():.4g}; it was {before.threshold():.4g} for "
+        f"{100 * spec.false_alarm_rate:g}%, which flagged {flagged.sum():,} of the {len(items):,} "
+        "new items."
     )
-    if not add and not spec.estimate:
-        told += f" The new one flags {(before > threshold).mean():.0%} of the earlier items."
-    return told, source.as_read(spec.input.reading)
+    if not add and not spec.estimate and len(before.groups) == 1:
+        share = (before.reference() > detector.threshold()).mean()
+        told += f" The new one flags {share:.0%} of the earlier items."
+    warn_if_useless(detector, taken.names, scored.raw["default"])
+    return f"{told}\n{expectation(detector)}", taken
 
 
-def _fresh(detector: FittedDetector, source: Source, held: list[int]) -> tuple[Source, list[int]]:
-    """The items that the detector has not seen, with their copies as `fit` counts them."""
-    contents = {}
-    read = detector.spec.input.digests(source.as_read(detector.spec.input.reading))
-    for index, content in enumerate(read):
-        if isinstance(content, NadsError):
-            log.warning(f"Cannot read {source.names[index]}: {content}")
+def _fresh(
+    detector: FittedDetector, source: Source, held: list[int]
+) -> tuple[Repeats, dict[int, int]]:
+    """The groups of the items that the detector has not seen, as `fit` finds them."""
+    spec, found = detector.spec, {}
+    shape = None if spec.input.tiling else spec.input.shape
+    for index, summary in enumerate(summaries(source, shape)):
+        if isinstance(summary, NadsError):
+            log.warning(f"Cannot read {source.names[index]}: {summary}")
         else:
-            contents[index] = content
-    repeats = Repeats(contents)
-    units = repeats.units
-    for keys, what in ((detector.spec.seen, "learned from"), (held, "is calibrated on")):
+            found[index] = summary
+    if not found:
+        raise NadsError("None of the items can be read.")
+    repeats = Repeats({index: own.content for index, own in found.items()})
+    groups = groups_of(repeats, found, source.groups if spec.settings.get("keep_folders") else None)
+    for keys, what in ((spec.seen, "learned from"), (held, "is calibrated on")):
         known = set(keys)
-        old = {u for u in units if key_of(contents[u]) in known and u not in repeats.common}
+        old = {u for u in groups if key_of(found[u].content) in known and u not in repeats.common}
         cause = f"the detector {what} them already, such as {source.names[min(old, default=0)]}"
-        if units and len(old) == len(units):
+        if len(old) == len(groups):
             raise NadsError(f"None of the items is new: {cause}. Give items that it never saw.")
         if old:
             log.warning(f"Left out {len(old):,} items: {cause}.")
-        units = [unit for unit in units if unit not in old]
-    if not units:
-        raise NadsError("None of the items can be read.")
-    return source.subset(repeats.weighted(units)), [key_of(contents[unit]) for unit in units]
+        groups = {unit: group for unit, group in groups.items() if unit not in old}
+    return repeats, groups
 
 
 def _warn_of_references(gallery: Gallery, scored: Scored, source: Source) -> None:
@@ -145,18 +178,4 @@ def _warn_of_references(gallery: Gallery, scored: Scored, source: Source) -> Non
         log.warning(
             f"{len(seen):,} of these items seem to be ones that the detector learned from, such as "
             f"{source.names[seen[0]]}. With them, it will raise more false alarms than it says."
-        )
-
-
-def warn_of_far_items(scored: Scored, all_names: Sequence[str]) -> None:
-    scores = scored.readable()["default"]
-    names = np.delete(np.array(all_names, object), list(scored.errors))
-    low, high = np.quantile(scores, [0.25, 0.75])
-    far = np.flatnonzero(scores > high + _FAR * (high - low))
-    if len(far) and len(far) <= max(2, len(scores) / 10):
-        worst = far[np.argsort(-scores[far])][:_MAX_NAMED]
-        log.warning(
-            f"{len(far)} of the {len(scores):,} calibration items score far above the rest: "
-            f"{', '.join(names[worst])}. If they are not good, they raise the threshold and hide "
-            "defects: leave them out with --exclude."
         )

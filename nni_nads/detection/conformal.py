@@ -1,4 +1,4 @@
-"""Split-conformal p-values, and the decisions that they license."""
+"""Conformal p-values, and the decisions that they license."""
 
 import math
 
@@ -10,6 +10,8 @@ from torch import Tensor
 from ..errors import NadsError
 
 _ROUNDING = 1e-9
+_POINTS = 999
+_PRIOR_SPREAD, _PRIOR_ITEMS = 0.2, 2  # what is assumed of few scores' spread, as a share of them
 
 
 def p_values(scores: ArrayLike, calibration: ArrayLike) -> np.ndarray:
@@ -47,13 +49,52 @@ def threshold(calibration: ArrayLike, rate: float) -> float:
     """A score above this has a p-value of at most `rate`."""
     normal = np.sort(calibration)
     if len(normal) < items_needed(rate):
-        lowest = math.ceil(1000 / (len(normal) + 1)) / 1000
-        raise NadsError(
-            f"A false-alarm rate of {rate:g} needs at least {items_needed(rate)} calibration "
-            f"items, and there are {len(normal)}. Ask for {lowest:g} or more, or calibrate on "
-            "more normal items with `nads calibrate`."
-        )
+        raise too_few(rate, len(normal))
     return float(normal[-rank(len(normal), rate)])
+
+
+def too_few(rate: float, count: int, lowest: float | None = None) -> NadsError:
+    lowest = lowest or math.ceil(1000 / (count + 1)) / 1000
+    return NadsError(
+        f"A false-alarm rate of {rate:g} needs at least {items_needed(rate)} calibration items, "
+        f"and there are {count}, with near duplicates counted once. Ask for {lowest:g} or more, or "
+        "calibrate on more normal items with `nads calibrate`."
+    )
+
+
+def levels(points: int) -> np.ndarray:
+    """The p-value of a score just above each of so many ascending ones."""
+    return np.arange(points, 0, -1) / (points + 1)
+
+
+def smoothed(scores: np.ndarray, groups: np.ndarray, points: int, lowest: float) -> np.ndarray:
+    """Quantiles of the score of an item from a new group, to stand in for calibration scores.
+
+    Each group has the weight of one item (Lee, Barber and Willett, 2023), and ranks are
+    interpolated (Beran and Hall, 1993), which keeps the rate wherever the scores thin out upwards.
+    A `lowest` rate that the groups cannot show comes from Student's predictive law.
+    """
+    _, group, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    order, count, p = np.argsort(-scores), len(sizes), levels(max(_POINTS, points))
+    scores, weights = scores[order], 1 / sizes[group[order]]
+    quantiles = np.interp(p, (1 + weights.cumsum() - weights) / (count + 1), scores)
+    if lowest * (count + 1) >= 1 - _ROUNDING:
+        return quantiles
+    from scipy.special import stdtrit
+
+    mean, freedom = np.average(scores, weights=weights), count - 1 + _PRIOR_ITEMS
+    squares = weights @ np.square(scores - mean) + _PRIOR_ITEMS * (_PRIOR_SPREAD * mean) ** 2
+    spread = math.sqrt(max(1e-6, squares) / freedom * (1 + 1 / count))
+    beyond = np.maximum(scores[0], mean - spread * stdtrit(freedom, p))
+    return np.where(p * (count + 1) < 1, beyond, quantiles)
+
+
+def expected_range(count: int, rate: float) -> tuple[float, float]:
+    """Within which the true rate lies for nine in ten sets of so many calibration items."""
+    from scipy.special import betaincinv
+
+    low, high = betaincinv(rate * (count + 1), (1 - rate) * (count + 1), [0.05, 0.95])
+    return float(low), float(high)
 
 
 def above_rounding(calibration: ArrayLike) -> np.ndarray:

@@ -1,11 +1,15 @@
 """Telling a change of camera or light, which touches all of most photos, from defects."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
+from . import frames
 from .spec import DetectorSpec
+from .thresholds import Thresholds
 
 _FEWEST = 8  # items; with fewer, most may be odd by chance
 _COMMON, _MOST = 0.9, 0.5
@@ -14,6 +18,14 @@ _RECALIBRATE = (
     "If the change is meant, run `nads calibrate` on good items taken since; `nads update` or a "
     "new fit wins back more."
 )
+_OF_THE_CAMERA = {
+    frames.BLACK: "are black. Check the light, the lens cap and the trigger.",
+    frames.BLOWN_OUT: "are blown out. Check the exposure.",
+    frames.EMPTY: "are empty. Check the trigger and the focus.",
+    frames.SWAPPED: "have red and blue swapped. OpenCV gives BGR: convert it to RGB.",
+    frames.DARKER: f"are darker than any good one. Check the light. {_RECALIBRATE}",
+    frames.BRIGHTER: f"are brighter than any good one. Check the light. {_RECALIBRATE}",
+}
 
 
 class Drift(NamedTuple):
@@ -22,47 +34,62 @@ class Drift(NamedTuple):
     advice: str | None
 
 
-def drift_of(
-    spec: DetectorSpec, scores: np.ndarray, flags: np.ndarray, heat: Mapping[str, np.ndarray]
-) -> Drift:
-    """Given the readable items' `default` scores, verdicts and heat figures."""
-    is_odd = is_drifted(spec)(scores, heat) if len(scores) else flags
-    return drift_among(spec, len(scores), int(is_odd.sum()), int((flags & is_odd).sum()))
-
-
-def is_drifted(spec: DetectorSpec) -> Callable[[Any, Mapping[str, Any]], Any]:
-    """The test of an item's `default` score and heat figures, or of arrays of those."""
-    if not (backgrounds := spec.heat_calibration.get("background")):
-        limit = np.quantile(spec.calibration["default"], _COMMON)
-        return lambda score, heat: score > limit
+def is_drifted(thresholds: Thresholds) -> Callable[[float, Mapping[str, float]], bool]:
+    """The test of an item's `default` score and figures."""
+    spec = thresholds.spec
+    if not (backgrounds := spec.figures.get("background")):
+        limit = np.quantile(thresholds.reference(), _COMMON)
+        return lambda score, figures: bool(score > limit)
     low, median, high = np.quantile(backgrounds, [0.02, 0.5, 0.98])
     if spec.input.tiling:  # only to a flow is a blurred or dim image likelier than any other
         low = -np.inf
-    hottest = np.median(spec.heat_calibration["hottest"])
+    hottest = np.median(spec.figures["hottest"])
 
-    def test(score: Any, heat: Mapping[str, Any]) -> Any:
-        background, spill = heat["background"], _SPILL * (heat["hottest"] - hottest)
-        return (background > high) & (background - median > spill) | (background < low)
+    def test(score: float, figures: Mapping[str, float]) -> bool:
+        background, spill = figures["background"], _SPILL * (figures["hottest"] - hottest)
+        return bool((background > high and background - median > spill) or background < low)
 
     return test
 
 
-def drift_among(spec: DetectorSpec, items: int, drifted: int, drifted_alarms: int) -> Drift:
-    if items < _FEWEST:
-        return Drift(False, None, None)
-    share = drifted / items
-    # A change that raises no alarms needs no advice.
-    if share <= _MOST or drifted_alarms / items <= min(_MOST, 3 * spec.false_alarm_rate):
-        return Drift(False, share, None)
-    if spec.heat_calibration.get("background"):
-        cause = (
-            f"Drift: {share:.0%} of the images differ from the good ones all over, and not in a "
-            "spot. Check the camera, the focus, the light and the material, and that the files "
-            "have the good ones' bit depth and are grey or colour as those were."
-        )
-    else:
-        cause = (
-            f"Drift: {share:.0%} of the items are unusual. Unless most really are bad, check how "
-            "they were recorded."
-        )
-    return Drift(True, share, f"{cause} {_RECALIBRATE}")
+@dataclass
+class DriftCount:
+    spec: DetectorSpec
+    items: int = 0  # readable ones
+    drifted: int = 0
+    drifted_alarms: int = 0
+    causes: Counter[str] = field(default_factory=Counter)
+
+    def add(self, is_drifted: bool, is_alarm: bool, cause: str | None) -> None:
+        self.items += 1
+        self.drifted += is_drifted
+        self.drifted_alarms += is_drifted and is_alarm
+        self.causes.update(filter(None, [cause]))
+
+    @property
+    def drift(self) -> Drift:
+        for cause, remedy in _OF_THE_CAMERA.items():
+            if self.causes[cause] > max(1, _MOST * self.items):
+                share = self.causes[cause] / self.items
+                advice = (
+                    f"This is the camera, and not the parts: {share:.0%} of the images {remedy}"
+                )
+                return Drift(True, share, advice)
+        if self.items < _FEWEST:
+            return Drift(False, None, None)
+        share, alarms = self.drifted / self.items, self.drifted_alarms / self.items
+        # A change that raises no alarms needs no advice.
+        if share <= _MOST or alarms <= min(_MOST, 3 * self.spec.false_alarm_rate):
+            return Drift(False, share, None)
+        if self.spec.figures.get("background"):
+            cause = (
+                f"Drift: {share:.0%} of the images differ from the good ones all over, and not in "
+                "a spot. Check the camera, the focus, the light and the material, and that the "
+                "files have the good ones' bit depth and are grey or colour as those were."
+            )
+        else:
+            cause = (
+                f"Drift: {share:.0%} of the items are unusual. Unless most really are bad, check "
+                "how they were recorded."
+            )
+        return Drift(True, share, f"{cause} {_RECALIBRATE}")

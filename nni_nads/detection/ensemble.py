@@ -71,7 +71,7 @@ class Ensemble(nn.Module):
             self.scores[name] = FittedScore(score, under("state_", own), own["scale"])
         return self
 
-    def fit(self, normal: Sequence[Sequence[Output]]) -> Evidence:
+    def fit(self, normal: Sequence[Sequence[Output]]) -> None:
         """Learn from the members' outputs on batches of normal items that they never saw."""
         for member, outputs in zip(self.members, zip(*normal, strict=True), strict=True):
             if outputs[0].log_likelihood is None:  # an exact likelihood keeps its nats
@@ -79,7 +79,6 @@ class Ensemble(nn.Module):
         evidence = Evidence.join([self(outputs) for outputs in normal])
         for name, score in self.spec.scores.items():
             self.scores[name] = FittedScore.fit(score, evidence)
-        return evidence
 
     @property
     def flows(self) -> list[FlowDensity]:

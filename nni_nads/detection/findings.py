@@ -13,11 +13,14 @@ from ..data.masks import region_at
 from ..data.source import Source
 from ..extractors.tiling import Size
 from ..progress import Progress, Watcher, unwatched
-from . import conformal
+from .drift import is_drifted
 from .fitted import FittedDetector
+from .frames import AS_A_WHOLE, OF_THE_CAMERA
 from .heat import resampled
 
 log = logging.getLogger(__name__)
+
+_MASK_LEVEL = 0.6  # of the way from the background to the photo's hottest place
 
 
 @dataclass
@@ -28,9 +31,13 @@ class Finding:
     outlier: bool
     error: str | None
     embedding: Tensor
-    heat_figures: dict[str, float]
+    kind: int  # counted from 1
+    fault: str | None  # of its frame as a whole, flagged or not
+    is_drifted: bool
+    is_alarm: bool  # by the `default` score at the detector's own rate, as drift is judged
     grid: Tensor | None  # the heat as the detector gives it; None for rows and unreadable items
-    heat_threshold: float
+    heat_threshold: float  # which a good image passes anywhere only at the chosen rate
+    typical_heat: tuple[float, float]  # of a good image: its background, and its hottest place
     source: Source  # that `index` is of
     seen_size: Size | None  # where the photo was read at the size that it was taken
 
@@ -56,12 +63,38 @@ class Finding:
         return np.where(region_at(self.region, size), heat, heat.min()) if self.region else heat
 
     @cached_property
+    def mask_threshold(self) -> float:
+        """A defect's edge lies part of the way up its own peak, however high that is."""
+        if self.grid is None or self.fault in OF_THE_CAMERA:
+            return np.inf
+        (background, hottest), peak = self.typical_heat, float(self.heat.max())
+        if peak <= hottest:  # nothing stands out
+            return np.inf
+        return min(self.heat_threshold, background + _MASK_LEVEL * (peak - background))
+
+    @property
+    def tinted_from(self) -> float:
+        """The heat that a picture shows in yellow. Nothing in a mask goes without."""
+        return (
+            min(self.heat_threshold, self.mask_threshold) if self.outlier else self.heat_threshold
+        )
+
+    @cached_property
     def mask(self) -> np.ndarray:
         """Empty unless the item is flagged, so a good one has a mask only at the chosen rate."""
         if not self.outlier or self.grid is None:
             return np.zeros(self.size, bool)
-        mask = self.heat > self.heat_threshold
+        mask = self.heat > self.mask_threshold
         return mask & region_at(self.region, self.size) if self.region else mask
+
+    @property
+    def cause(self) -> str | None:
+        """Why a readable item is flagged, where no mask shows that by itself."""
+        if not self.outlier or self.error:
+            return None
+        return self.fault or (
+            AS_A_WHOLE if self.grid is not None and self.mask_threshold == np.inf else None
+        )
 
     @property
     def boxes(self) -> np.ndarray:
@@ -83,6 +116,8 @@ class Inspection(NamedTuple):
     heat: np.ndarray | list[np.ndarray] | None  # a list, if the photos differ in size
     mask: np.ndarray | list[np.ndarray] | None
     boxes: list[np.ndarray] | None
+    kind: np.ndarray  # counted from 1
+    cause: list[str | None]
 
 
 def findings(
@@ -98,7 +133,10 @@ def findings(
     span = range(len(source)) if span is None else span
     if not span:
         return
-    threshold, normal = detector.threshold(score, rate), detector.calibration(score)
+    threshold, drifted = detector.threshold(score, rate), is_drifted(detector.thresholds)
+    good = detector.spec.figures
+    background, hottest = (float(np.median(good.get(k, 0.0))) for k in ("background", "hottest"))
+    alarming = detector.threshold()
     hot = detector.heat_threshold(rate) if detector.has_heat else np.inf
     source = source.as_read(detector.spec.input.reading)
     # The last digits depend on the batch, so a part is scored in the batches of the whole.
@@ -111,12 +149,14 @@ def findings(
         scored = detector.score_batches(
             [alone], len(batch), unwatched, task, heat=True, embeddings=True
         )
-        p_values = conformal.p_values(scored.scores[score], normal)
+        p_values = detector.p_values(scored.scores[score], score)
         for k, index in enumerate(range(first + batch.start, first + batch.stop)):
             if index not in span:
                 continue
             if k in errors:
                 log.warning(f"Cannot read {source.names[index]}: {errors[k]}")
+            figures = {name: float(own[k]) for name, own in scored.figures.items()}
+            has_drifted = drifted(default := scored.scores["default"][k], figures)
             yield Finding(
                 index=index,
                 scores={name: float(own[k]) for name, own in scored.scores.items()},
@@ -124,9 +164,15 @@ def findings(
                 outlier=bool(scored.scores[score][k] > threshold),
                 error=errors.get(k),
                 embedding=scored.embeddings[k],
-                heat_figures={name: float(own[k]) for name, own in scored.heat_figures.items()},
+                kind=1 + int(scored.kinds[k]),
+                fault=None
+                if k in errors
+                else detector.thresholds.frames.cause(figures, has_drifted),
+                is_drifted=has_drifted,
+                is_alarm=bool(default > alarming),
                 grid=scored.heat[k] if scored.heat and k not in errors else None,
                 heat_threshold=hot,
+                typical_heat=(background, hottest),
                 source=source,
                 seen_size=read.size,
             )
@@ -137,8 +183,11 @@ def inspect(detector: FittedDetector, source: Source, rate: float | None = None)
     found = list(findings(detector, source, rate=rate))
     columns = [(own.scores["default"], own.p_value, own.outlier) for own in found]
     score, p_value, outlier = map(np.array, zip(*columns, strict=True))
+    kind, cause = np.array([own.kind for own in found]), [own.cause for own in found]
     if not detector.has_heat:
-        return Inspection(score, p_value, outlier, None, None, None)
+        return Inspection(score, p_value, outlier, None, None, None, kind, cause)
     joined = np.stack if len({own.size for own in found}) == 1 else list
     heat, mask = joined([own.heat for own in found]), joined([own.mask for own in found])
-    return Inspection(score, p_value, outlier, heat, mask, [own.boxes for own in found])
+    return Inspection(
+        score, p_value, outlier, heat, mask, [own.boxes for own in found], kind, cause
+    )

@@ -18,11 +18,12 @@ from ..errors import NadsError
 from ..extractors.extraction import Batch, Extraction
 from ..flow.quantisation import quantise
 from ..progress import Watcher, unwatched
-from . import conformal, storage
+from . import storage
 from .gallery import Gallery
 from .scorer import Scorer
 from .scoring import Scored, score_batches
 from .spec import DetectorSpec
+from .thresholds import Thresholds
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +42,7 @@ class FittedDetector:
     gallery: Gallery | None  # a detector that was handed on has none
     # The JSON that each folder held when it was last read or written, to notice another's change.
     seen_on_disk: dict[Path, bytes] = field(default_factory=dict)
+    _thresholds: Thresholds | None = None
 
     def __post_init__(self) -> None:
         self.scorer.use_bfloat16(hardware.uses_bfloat16(self.spec.input.precision))
@@ -126,7 +128,8 @@ class FittedDetector:
         self, batches: Iterable[Batch], count: int, watch: Watcher, task: str, **keep: bool
     ) -> Scored:
         region = self.spec.input.reading.region
-        return score_batches(self.scorer, batches, count, region, watch, task, **keep)
+        thresholds = self.thresholds if self.spec.calibration else None
+        return score_batches(self.scorer, batches, count, region, thresholds, watch, task, **keep)
 
     def score(
         self, source: Source, watch: Watcher = unwatched, task: str = "score", **keep: bool
@@ -140,32 +143,27 @@ class FittedDetector:
         """As the detector reads it, but with what lies outside its region."""
         return source.as_read(self.spec.input.reading.model_copy(update={"region": None}))
 
-    def calibration(self, score: str = "default") -> np.ndarray:
-        if score not in self.spec.calibration:
-            raise NadsError(
-                f"Unknown score {score!r}. There are: {', '.join(self.spec.calibration)}."
-            )
-        return conformal.above_rounding(self.spec.calibration[score])
+    @property
+    def thresholds(self) -> Thresholds:
+        if self._thresholds is None or self._thresholds.spec is not self.spec:
+            self._thresholds = Thresholds(self.spec)
+        return self._thresholds
 
-    def p_values(self, scored: Scored, score: str = "default") -> np.ndarray:
-        normal = self.calibration(score)
-        return conformal.p_values(scored.scores[score], normal)
+    def calibration(self, score: str = "default") -> np.ndarray:
+        return self.thresholds.reference(score)
+
+    def p_values(self, scores: np.ndarray, score: str = "default") -> np.ndarray:
+        return self.thresholds.p_values(torch.tensor(scores, dtype=torch.float64), score).numpy()
 
     def threshold(self, score: str = "default", rate: float | None = None) -> float:
-        rate = self.spec.false_alarm_rate if rate is None else rate
-        return conformal.threshold(self.calibration(score), rate)
+        return self.thresholds.threshold(score, rate)
 
     @property
     def has_heat(self) -> bool:
         return "local" in self.spec.calibration
 
     def heat_threshold(self, rate: float | None = None) -> float:
-        """What the heat of a normal image exceeds anywhere only at that rate."""
-        rate = self.spec.false_alarm_rate if rate is None else rate
-        return conformal.threshold(self.heat_calibration(), rate)
-
-    def heat_calibration(self) -> np.ndarray:
-        return conformal.above_rounding(self.spec.heat_calibration["hottest"])
+        return self.thresholds.heat_threshold(rate)
 
     def explain(self, source: Source, neighbours: int = 3) -> Explanation:
         scored = self.score(source, heat=True, embeddings=True)

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from ..densities import Density, find_density
 from ..densities.base import Output, grid_of, patches_of
-from ..densities.centred import CentredDensity
 from ..densities.flow import FlowDensity, bounded
 from ..densities.neighbours import box_mean
 from ..densities.spaces import build_flow
@@ -82,12 +81,6 @@ class Member(nn.Module):
     def channels(self) -> int:
         assert self.trend is not None
         return self.trend.shape[1]
-
-    def with_flow(self, flow: Flow | None = None, spec: FlowSpec | None = None) -> "Member":
-        """The same, but with this flow over its density's residuals, or with none."""
-        density = self.density
-        density = density.with_flow(flow) if isinstance(density, CentredDensity) else density
-        return Member(self.spec.model_copy(update={"flow": spec}), density, self.trend)
 
     def centred(self, features: Features) -> Tensor:
         """Its grid as the density takes it: in its context, and less the trend."""

@@ -10,11 +10,13 @@ from torch import Tensor, nn
 from ..densities.base import Output
 from ..extractors import Extractor
 from ..extractors.extraction import Features
+from ..extractors.frame import FIGURES, FRAME
 from ..scores import Evidence
 from ..scores.local import Local
 from ..tensors import under
 from .corrections import AcceptedItems
 from .ensemble import Ensemble
+from .kinds import Kinds
 from .member import Member, outputs_of
 from .spec import DetectorSpec, Term
 
@@ -22,10 +24,12 @@ from .spec import DetectorSpec, Term
 class Prediction(NamedTuple):
     """All that one pass tells of a batch."""
 
-    scores: dict[str, Tensor]  # by name; higher is more unusual
+    scores: dict[str, Tensor]  # raw, by name; higher is more unusual
     heat: Tensor | None  # (batch, height, width), in deviations above normal items
-    embedding: Tensor | None  # (batch, length), in which the nearest normal items are found
+    embedding: Tensor  # (batch, length), in which the nearest normal items are found
     log_likelihoods: dict[str, Tensor]  # (batch, members), by ensemble
+    kind: Tensor  # (batch,)
+    figures: dict[str, Tensor]  # its "distance" from that kind, and those of its frame
 
 
 class Scorer(nn.Module):
@@ -43,6 +47,7 @@ class Scorer(nn.Module):
         self.add_module("ensembles", nn.ModuleDict(ensembles))
         self.extractors = extractors
         self.accepted: AcceptedItems | None = None
+        self.kinds: Kinds | None = None
         self.terms = {"default": list(default)}
         for name, ensemble in ensembles.items():
             for score in ensemble.scores:
@@ -58,6 +63,8 @@ class Scorer(nn.Module):
         self = cls(ensembles, spec.default, spec.input.extractors)
         if accepted := under("accepted.", state):
             self.accepted = AcceptedItems(**accepted)
+        if kinds := under("kinds.", state):
+            self.kinds = Kinds(**kinds)
         self.load_state_dict(state)  # refuses tensors that are missing or left over
         return self
 
@@ -65,42 +72,58 @@ class Scorer(nn.Module):
     def members(self) -> list[Member]:
         return [member for ensemble in self.ensembles.values() for member in ensemble.members]
 
+    @property
+    def kind_count(self) -> int:
+        return 1 if self.kinds is None else len(self.kinds)
+
     def use_bfloat16(self, is_used: bool) -> None:
         for ensemble in self.ensembles.values():
             for flow in ensemble.flows:
                 flow.is_bfloat16 = is_used
 
-    def forward(self, features: Iterable[Features], without: Sequence[int] = ()) -> Prediction:
-        embeddings = []
+    def forward(
+        self, features: Iterable[Features], without: Sequence[int] = (), maps: Sequence[Tensor] = ()
+    ) -> Prediction:
+        """If the members' `maps` are known, the first one's features and the frame's are enough."""
+        descriptions = []
 
-        def embedded() -> Iterator[Features]:  # they can be gone through only once
+        def described() -> Iterator[Features]:  # they can be gone through only once
             for own in features:
-                embeddings.extend(self.embed(own))
+                descriptions.extend(self.describe(own))
                 yield own
 
-        outputs = outputs_of(self.members, embedded(), without)
-        return self.predict(self.evidence(outputs), torch.stack(embeddings).mean(0))
+        outputs = outputs_of(() if maps else self.members, described(), without)
+        evidence = self.evidence(outputs or map(Output, maps))
+        return self.predict(evidence, torch.stack(descriptions).mean(0))
 
-    def embed(self, features: Features) -> list[Tensor]:
-        """The tile's part in the embedding, if it has one."""
+    def describe(self, features: Features) -> list[Tensor]:
+        """A tile's embedding, followed by its frame's figures. Only one scale's tiles have them."""
         first = self.members[0].spec
         if features.tile.scale != first.scale:
             return []
-        return [self.extractors[first.extractor].embed(features.grids[first.extractor])]
+        names = [first.extractor, *self.extractors.keys() & {FRAME}]
+        return [torch.cat([self.extractors[k].embed(features.grids[k]) for k in names], dim=1)]
 
     def evidence(self, outputs: Iterable[Output]) -> dict[str, Evidence]:
         """Each ensemble's, given the output of each of the `members`."""
         left = iter(outputs)
         return {name: e(list(islice(left, len(e.members)))) for name, e in self.ensembles.items()}
 
-    def predict(
-        self, evidence: Mapping[str, Evidence], embedding: Tensor | None = None
-    ) -> Prediction:
-        scores = self._joined(evidence)
+    def predict(self, evidence: Mapping[str, Evidence], description: Tensor) -> Prediction:
+        scores, heat, embedding = self._joined(evidence), self._heat(evidence), description
+        figures, kind = {}, torch.zeros_like(scores["default"]).long()
+        if FRAME in self.extractors:
+            embedding, frame = description[:, : -len(FIGURES)], description[:, -len(FIGURES) :]
+            figures = dict(zip(FIGURES, frame.unbind(1), strict=True))
+        if self.kinds is not None:
+            kind, figures["distance"] = self.kinds(embedding)
+            if heat is not None:
+                gain, offset = self.kinds.heat[kind][..., None, None].unbind(1)
+                heat = gain * heat + offset
         if self.accepted is not None:
             scores["default"] = self.accepted(embedding, scores["default"])
         log_likelihoods = {name: own.log_likelihoods for name, own in evidence.items()}
-        return Prediction(scores, self._heat(evidence), embedding, log_likelihoods)
+        return Prediction(scores, heat, embedding, log_likelihoods, kind, figures)
 
     def _joined(self, evidence: Mapping[str, Evidence]) -> dict[str, Tensor]:
         """A score of several terms is the largest of them, each on the scale of normal items."""

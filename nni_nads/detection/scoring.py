@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,29 +14,30 @@ from ..data.masks import region_at
 from ..extractors.extraction import Batch
 from ..progress import Progress, Watcher, unwatched
 from .scorer import Scorer
+from .thresholds import Thresholds
 
 Columns = dict[str, np.ndarray]  # a number for each item, by name
 
 
 class Scored(NamedTuple):
     scores: Columns  # higher is more unusual, and unreadable is infinite
-    heat_figures: Columns  # see `figures_of`
+    raw: Columns  # the same, before `Thresholds.scores`
+    figures: Columns  # see `Prediction` and `heat_figures`
+    kinds: np.ndarray
     errors: Mapping[int, str] = {}  # why each unreadable item is so, by index
     log_likelihoods: Mapping[str, Tensor] = {}  # (items, members), by ensemble
     heat: Sequence[Tensor] = ()  # of each item, on request
     embeddings: Tensor = torch.zeros(0)  # on request
 
-    def readable(self, columns: Columns | None = None) -> Columns:
-        """The scores, or other `columns`, without the unreadable items."""
-        columns = self.scores if columns is None else columns
-        return {name: np.delete(values, list(self.errors)) for name, values in columns.items()}
+    def readable(self) -> Columns:
+        """The scores, without the unreadable items."""
+        return {name: np.delete(own, list(self.errors)) for name, own in self.scores.items()}
 
     def of(self, rows: Sequence[int]) -> "Scored":
-        """The scores and heat figures of some readable items."""
-        scores, figures = (
-            {k: v[rows] for k, v in own.items()} for own in (self.scores, self.heat_figures)
-        )
-        return Scored(scores, figures)
+        """The numbers of some readable items."""
+        columns = (self.scores, self.raw, self.figures)
+        scores, raw, figures = ({k: v[list(rows)] for k, v in own.items()} for own in columns)
+        return Scored(scores, raw, figures, self.kinds[list(rows)])
 
     def readable_log_likelihoods(self, ensemble: str) -> Tensor:
         """Of shape (members, items)."""
@@ -43,7 +45,7 @@ class Scored(NamedTuple):
         return values[np.delete(np.arange(len(values)), list(self.errors))].T
 
 
-def figures_of(heat: Tensor | None, region: str | None) -> dict[str, Tensor]:
+def heat_figures(heat: Tensor | None, region: str | None) -> dict[str, Tensor]:
     """A defect raises the hottest place, and drift raises the background too."""
     if heat is None:
         return {}
@@ -61,6 +63,7 @@ def score_batches(
     batches: Iterable[Batch],
     count: int,
     region: str | None,
+    thresholds: Thresholds | None,  # None before it is calibrated
     watch: Watcher = unwatched,
     task: str = "score",
     *,
@@ -68,17 +71,24 @@ def score_batches(
     embeddings: bool = False,
 ) -> Scored:
     """Every score of `count` items, in memory that grows only with the results."""
-    scores, figures = {name: np.empty(count) for name in scorer.terms}, {}
+    scores, raw, figures = (
+        defaultdict[str, np.ndarray](partial(np.empty, count)) for _ in range(3)
+    )
     errors: dict[int, str] = {}
-    log_likelihoods, maps, vectors = defaultdict(list), [], [torch.zeros(0)]
+    kinds, log_likelihoods = np.zeros(count, int), defaultdict(list)
+    maps, vectors = [], [torch.zeros(0)]
     for batch in batches:
-        found, rows = scorer(batch.features, batch.without), batch.indices
+        found = scorer(batch.features, batch.without, batch.maps)
+        rows, kind = slice(batch.indices.start, batch.indices.stop), found.kind.cpu()
+        own = {k: v.cpu() for k, v in (found.figures | heat_figures(found.heat, region)).items()}
+        for name, values in own.items():
+            figures[name][rows] = values
         for name, values in found.scores.items():
-            scores[name][rows.start : rows.stop] = values.cpu()
-        for name, values in figures_of(found.heat, region).items():
-            if name not in figures:
-                figures[name] = np.empty(count)
-            figures[name][rows.start : rows.stop] = values.cpu()
+            raw[name][rows] = values = values.cpu()
+            scores[name][rows] = (
+                thresholds.scores(values, kind, own, name) if thresholds else values
+            )
+        kinds[rows] = kind
         for name, values in found.log_likelihoods.items():
             log_likelihoods[name].append(values.cpu())
         if heat and found.heat is not None:
@@ -90,4 +100,6 @@ def score_batches(
     for column in scores.values():
         column[list(errors)] = np.inf
     joined = {name: torch.cat(own) for name, own in log_likelihoods.items()}
-    return Scored(scores, figures, errors, joined, maps, torch.cat(vectors))
+    return Scored(
+        dict(scores), dict(raw), dict(figures), kinds, errors, joined, maps, torch.cat(vectors)
+    )

@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, Field, model_validator
 
 from ..extractors.extraction import InputSpec, Wanted
+from ..extractors.frame import FRAME
 from ..scores import StoredScore
 
 FORMAT = 4
@@ -89,6 +90,13 @@ class Estimate(BaseModel):
     note: str
 
 
+class Recall(BaseModel):
+    asked: float
+    defects: int  # different ones, that the threshold was set by
+    low: float  # the range to expect
+    high: float
+
+
 class Term(BaseModel):
     """One part of a joined score, which is the largest of its parts."""
 
@@ -118,9 +126,17 @@ class DetectorSpec(BaseModel):
     inspection: InspectionSpec | None = None  # of tiled photos
     default: list[Term]
     false_alarm_rate: float = Field(gt=0, lt=1)
-    calibration: dict[str, list[float]]  # each score of the calibration items
+    recall: Recall | None = None  # where that set the rate
+    calibration: dict[str, list[float]]  # each raw score of the calibration items
     float32_calibration: dict[str, list[float]] | None = None  # the same, if those are rounded
-    heat_calibration: dict[str, list[float]] = {}  # their heat's "hottest" and "background"
+    figures: dict[str, list[float]] = {}  # of their heat, their frames and their "distance"
+    calibration_groups: list[int] = []  # of near duplicates; else each is its own
+    calibration_kinds: list[int] = []  # else all are of one
+    cross_fitted: bool = False  # whether they also trained, and were scored as if they had not
+    overlaps: bool = False  # whether they show pieces of the photos that trained
+    lowest_rate: float | None = None  # if that is lower than they can show
+    accepted_figures: dict[str, list[float]] = {}  # of the items that updates have added
+    anomalies: dict[str, list[tuple[float, int]]] = {}  # raw scores and kinds: "synthetic", "known"
     calibrated: str | None = None  # when, if that was after fitting
     calibration_keys: list[int] = []  # of those items
     seen: list[int] = []  # the keys of the items that it learned from
@@ -134,7 +150,10 @@ class DetectorSpec(BaseModel):
 
     @property
     def wanted(self) -> Wanted:
-        return wanted_by(self.members)
+        wanted, first = dict(wanted_by(self.members)), self.members[0].scale
+        return (
+            wanted | {first: [*wanted[first], FRAME]} if FRAME in self.input.extractors else wanted
+        )
 
     def in_float32(self) -> "DetectorSpec":
         changes = {

@@ -29,7 +29,7 @@ SPEC_FILE, WEIGHTS_FILE, GALLERY_FILE = (
 )
 PACKED = "backbone"  # the folder of its copy, in a detector that carries one
 _SEAL, _SEALED = "sha256", ("input", "ensembles", "inspection", "default", "calibration")
-_PRIVATE_SETTINGS = ("data", "defects", "region", "exclude", "inliers", "outliers")
+_PRIVATE_SETTINGS = ("data", "defects", "region", "exclude", "trust", "inliers", "outliers")
 
 
 class Stored(NamedTuple):

@@ -4,12 +4,18 @@ from typing import Any
 
 from . import conformal
 from .spec import FLOW, DetectorSpec
+from .thresholds import Thresholds
 
 
 def summary(spec: DetectorSpec) -> dict[str, Any]:
     """JSON values. What does not apply, or was not recorded, is None."""
     inspection, reading = spec.inspection, spec.input.reading
-    calibration, rate = conformal.above_rounding(spec.calibration["default"]), spec.false_alarm_rate
+    thresholds, rate = Thresholds(spec), spec.false_alarm_rate
+    groups = (
+        spec.estimate.items
+        if spec.estimate and not spec.calibration_groups
+        else sum(thresholds.groups)
+    )
     members = [str(member) for member in spec.members if member.density != FLOW]
     members += [f"{len(e.flows)} flows on {name}" for name, e in spec.ensembles.items() if e.flows]
     return {
@@ -28,8 +34,14 @@ def summary(spec: DetectorSpec) -> dict[str, Any]:
         "members": members,
         "scores": list(spec.calibration),
         "false_alarm_rate": rate,
-        "threshold": conformal.threshold(calibration, rate),
-        "calibration_items": spec.estimate.items if spec.estimate else len(calibration),
+        "threshold": thresholds.threshold(),
+        "expected_rate": None if spec.estimate else list(conformal.expected_range(groups, rate)),
+        "recall": spec.recall and spec.recall.model_dump(),
+        "calibration_items": spec.estimate.items
+        if spec.estimate
+        else len(spec.calibration["default"]),
+        "calibration_groups": groups,
+        "kinds": thresholds.groups if len(thresholds.groups) > 1 else None,
         "calibrated": spec.calibrated,
         "estimate": spec.estimate and spec.estimate.note,
         "updates": [update.model_dump() for update in spec.updates],

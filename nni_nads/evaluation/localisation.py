@@ -14,6 +14,7 @@ class PixelCounts:
     """At each heat: the good pixels, the defective ones, and those as shares of their defects."""
 
     counts: np.ndarray = field(default_factory=lambda: np.zeros((3, _BINS)))
+    overlaps: list[float] = field(default_factory=list)  # of each mask with the true one, as IoU
 
     def add(self, heat: np.ndarray, mask: np.ndarray | None = None) -> None:
         bins = ((np.arcsinh(heat) / _REACH + 1) * _BINS / 2).clip(0, _BINS - 1).astype(np.int32)
@@ -26,7 +27,7 @@ class PixelCounts:
         self.counts[2] += np.bincount(bins[mask], 1 / np.bincount(defects)[defects], _BINS)
 
     def __add__(self, other: "PixelCounts") -> "PixelCounts":
-        return PixelCounts(self.counts + other.counts)
+        return PixelCounts(self.counts + other.counts, self.overlaps + other.overlaps)
 
     def metrics(self) -> dict[str, float]:
         """Empty if no pixel is marked."""
@@ -40,4 +41,4 @@ class PixelCounts:
         return {
             "pixel_auroc": float(integrate.trapezoid(found, false)),
             "aupro": float(area / _MAX_FALSE),
-        }
+        } | ({"mask_iou": float(np.median(self.overlaps))} if self.overlaps else {})

@@ -43,12 +43,17 @@ def record_of(
             scored = good if are_good and good else detector.score(items.source, watch, task)
             return scored.readable(), counts
         rows = []
-        for found in findings(detector, items.source, watch, task):
+        for found in findings(detector, items.source, watch, task, rate=rate):
             if found.error is None:
                 rows.append(found.scores)
                 masks = items.masks.get(items.source.names[found.index])
                 if masks or are_good:
-                    counts.add(found.heat, _truth(masks, found) if masks else None)
+                    truth = _truth(masks, found) if masks else None
+                    counts.add(found.heat, truth)
+                    if truth is not None and truth.any():
+                        counts.overlaps.append(
+                            (truth & found.mask).sum() / (truth | found.mask).sum()
+                        )
         return {
             score: np.array([row[score] for row in rows]) for score in detector.scorer.terms
         }, counts

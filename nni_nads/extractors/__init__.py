@@ -8,6 +8,7 @@ from ..parts import find, restored
 from .backbone import BackboneLayer, BackboneMap, BackboneVector
 from .base import Extractor, Preview
 from .descriptors import Edges, Shades
+from .frame import Frame
 from .pixels import Pixels
 from .rows import Damped, Rows, Standardised
 
@@ -23,6 +24,7 @@ _OURS = {
     "shades": Shades,
     "standardised": Standardised,
     "damped": Damped,
+    "frame": Frame,
 }
 
 StoredExtractor = Annotated[

@@ -66,6 +66,7 @@ class Batch(NamedTuple):
     errors: Mapping[int, str] = {}  # why each unreadable item is so, by its index
     size: Size | None = None  # of a tiled photo as it was taken
     without: Sequence[int] = ()  # the groups of training items that densities are to forget
+    maps: Sequence[Tensor] = ()  # the members', if they are known already
 
 
 class Extraction(nn.Module):

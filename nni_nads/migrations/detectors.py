@@ -126,13 +126,14 @@ def _record_3(record: Record, tensors: Tensors) -> Record:
         "settings": records.settings(record["settings"]),
         "input": records.input_spec(record["input"], inspection),
         "ensembles": ensembles,
+        "figures": record.get("heat_calibration", {}),
         "default": [
             {"ensemble": term["view"], "score": term["score"], "offset": term.get("handicap", 0)}
             for term in record["default"]
         ],
     }
-    if "local" in record["calibration"] and not record.get("heat_calibration"):
-        new["heat_calibration"] = {"hottest": record["calibration"]["local"]}  # it is nearly that
+    if "local" in record["calibration"] and not new["figures"]:
+        new["figures"] = {"hottest": record["calibration"]["local"]}  # it is nearly that
     if whole:
         ensembles["whole"] = _ensemble_3(whole)
         described = records.descriptors(record["input"]["views"][whole["view"]]["shape"])
@@ -159,8 +160,8 @@ def _ensemble_3(record: Record) -> Record:
 
 def _raise_heat(record: Record, by: float) -> None:
     """Some builds before the release of format 2 lowered all hot places by a constant."""
-    hottest = [value + by for value in record["heat_calibration"]["hottest"]]
-    record["heat_calibration"] = {"hottest": hottest}
+    hottest = [value + by for value in record["figures"]["hottest"]]
+    record["figures"] = {"hottest": hottest}
     for field in ("calibration", "float32_calibration"):
         if scores := record.get(field):
             record[field] = scores | {"local": [value + by for value in scores["local"]]}

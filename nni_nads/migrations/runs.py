@@ -1,5 +1,6 @@
 """Run folders. A plan is migrated as it is read; the rest is upgraded in place, before new work."""
 
+import shutil
 from pathlib import Path
 
 import torch
@@ -29,7 +30,7 @@ def plan(record: Record) -> Record:
         "recipe": {"name": "patches" if inspection else "whole-items" if whole else "likelihood"},
         "input": records.input_spec(record["input"], inspection),
         "ensembles": ensembles,
-        "budget": [16_384, 512, 512, 16_384],
+        "budget": [16_384, 512, 512, 16_384, 16_384],
     }
     if whole:
         (view,) = record["input"]["views"].values()
@@ -44,12 +45,15 @@ def plan(record: Record) -> Record:
             "scale": [str(scale) for scale in inspection["scales"]],
             "extractor": list(inspection["layers"]),
             "context": ["alone", "neighbours", "position", "whole-image"],
-            "density": _DENSITIES,
+            "density": ["memory-bank"] if inspection.get("overlapped") else _DENSITIES,
             "pooling": ["peak", "area", "mean"],
         }
-        search, flows = (records.settings(inspection[key]) for key in ("search", "flows"))
-        ensembles["photo"] = {"choices": choices, "settings": search, "flows": flows}
-        new |= {key: inspection.get(key, {}) for key in ("groups", "overlapped", "sizes", "budget")}
+        ensembles["photo"] = {
+            "choices": choices,
+            "settings": records.settings(inspection["search"]),
+        }
+        new |= {key: inspection.get(key, {}) for key in ("groups", "overlapped", "sizes")}
+        new["budget"] = [*inspection["budget"], inspection["budget"][0]]
     return new
 
 
@@ -74,7 +78,9 @@ def upgrade(folder: Path) -> None:
                 )
     if inspection := old.get("inspection"):
         for stage in folder.glob("member-*"):
-            _photo_stage(stage, inspection["flows"])
+            _photo_stage(stage)
+        if inspection.get("overlapped"):
+            shutil.rmtree(folder / "cache/maps", ignore_errors=True)  # of other candidates
         _cache(folder / "cache", old["validation"])
     write_json(folder / "plan.json", new)
 
@@ -115,17 +121,16 @@ def _unshare(path: Path, settings: Record) -> None:
             write_json(path, result)
 
 
-def _photo_stage(stage: Path, flows: Record) -> None:
-    for name in ("cell", "photo"):
-        _unshare(stage / f"{name}.json", flows)
+def _photo_stage(stage: Path) -> None:
+    """Without the flow that it may have tried on its residuals."""
     path, weights = stage / "photo.json", stage / "photo.safetensors"
     if not path.exists() or "member" in (result := read_json(path)):
         return
     if "moments" not in (state := read_tensors(weights)):
+        state = {name: own for name, own in state.items() if not name.startswith("flow.")}
         write_bytes(weights, serialised(detectors.member_state(state)))
     member = read_json(stage.parent / "search/photo.json")["members"][int(stage.name.split("-")[1])]
-    flow = result.pop("flow")
-    write_json(path, result | {"member": member | {"flow": flow and records.flow(**flow)}})
+    write_json(path, result | {"member": member})
 
 
 def _cache(cache: Path, validation: list[int]) -> None:

@@ -2,43 +2,48 @@
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib.metadata import version
 
+import numpy as np
 import torch
 
 from .. import hardware
 from ..data.source import Source
 from ..densities.base import Output
-from ..detection.calibration import calibrate, estimated, warn_of_far_items
-from ..detection.conformal import items_needed
+from ..detection.calibration import calibrate, screened
 from ..detection.ensemble import Ensemble
 from ..detection.fitted import FittedDetector
-from ..detection.member import Member, outputs_of
+from ..detection.kinds import Kinds
+from ..detection.member import outputs_of
+from ..detection.operating_point import expectation, note_anomalies, set_recall, warn_if_useless
 from ..detection.scorer import Scorer
-from ..detection.scoring import Scored, figures_of
+from ..detection.scoring import Scored
+from ..detection.screening import listed, tell_left_out
 from ..detection.spec import (
     DetectorSpec,
     EnsembleSpec,
-    Estimate,
     HeatSpec,
     InspectionSpec,
+    MemberSpec,
     Term,
     now,
     wanted_by,
 )
+from ..extractors.extraction import Batch
+from ..extractors.frame import FRAME
 from ..files import write_json
 from ..progress import Watcher
-from ..scores import Evidence, Score, planned_scores
-from .cache import FeatureCache
-from .cross_validation import cross_validated_maps
-from .fitting import fit_member, maps_of
+from ..scores import Score, planned_scores
+from .cache import Entry, FeatureCache
 from .inputs import SEEN_SHARE
-from .members import label_bits, trained_member
-from .objective import HOTTEST, Labels, in_bits, is_gain
+from .members import Trained, label_bits, trained_member
+from .objective import HOTTEST, Labels
 from .plan import WHOLE, Plan
 from .run import ASSEMBLE
-from .search import learned_distribution
+from .screening import Screening, fitted_kinds
+from .search import chosen_scales, learned_distribution, screening
+from .survey import known_defects
 from .suspects import gallery_of
 
 log = logging.getLogger(__name__)
@@ -52,132 +57,178 @@ _SMALL_DEFECT = 10  # pixels; a detector that misses larger ones says so, unless
 
 @torch.no_grad()
 def assemble(cache: FeatureCache, source: Source, watch: Watcher) -> FittedDetector:
-    run, plan = cache.run, cache.plan
-    members = {name: _kept_members(cache, name) for name in plan.ensembles}
-    detector = joined(cache, members, watch)
-    scales = list(detector.spec.wanted)
-    cache.add_calibration(source, scales, watch)
-    items = (references := plan.references(scales)) + plan.calibration
-    batches = cache.batches(cache.entries(items), detector.spec.wanted)
-    scored = detector.score_batches(batches, len(items), watch, "calibrate", embeddings=True)
-    if plan.calibration:
-        held, held_out = (
-            scored.of(range(len(references), len(items))),
-            source.subset(plan.calibration),
-        )
-        warn_of_far_items(held, held_out.names)
-        calibrate(detector, held, lambda other: other.score(held_out))
-    detector.gallery = gallery_of(cache, detector, source, items, scored, watch)
-    _tell(detector.spec, is_size_asked=run.settings.smallest_defect is not None)
+    run, plan, trained = cache.run, cache.plan, {}
+    found = screening(cache, watch)
+    for name, ensemble in plan.ensembles.items():
+        own = trained[name] = [
+            t for s in run.members if (t := trained_member(cache, s, name, watch))
+        ]
+        if plan.validation and not ensemble.is_of_flows:
+            bits = label_bits(
+                Labels.of(cache.listing()), [t.maps for t in own], [t.member.spec for t in own]
+            )
+            write_json(run.result(ASSEMBLE, name), {"label_bits": bits})
+    assembly = Assembly(cache, trained, found, watch)
+    detector, items = assembly.detector, assembly.references + plan.calibration
+    scored = assembly.score(cache.entries(items), "calibrate", embeddings=True)
+    assembly.calibrate(scored, source.names, lambda exact, own: exact.score(source.subset(own)))
+    if run.settings.recall and (known := known_defects(run, plan.input.reading)):
+        log.info(set_recall(detector, known, run.settings.recall, watch))
+    detector.gallery = gallery_of(
+        detector,
+        source,
+        assembly.good,
+        items,
+        scored,
+        found.suspects,
+        lambda own: assembly.score(cache.entries(own), "suspects", heat=True),
+    )
+    _tell(assembly, source)
     return detector
 
 
-def joined(
-    cache: FeatureCache, members: Mapping[str, Sequence[Member]], watch: Watcher
-) -> FittedDetector:
-    """Without calibration items it has an estimated calibration, and else none yet."""
-    run, plan, rate = cache.run, cache.plan, cache.run.settings.false_alarm_rate
-    ensembles, normal = {}, {}
-    for name, own in members.items():
-        ensembles[name], normal[name] = _fitted_ensemble(cache, name, own, watch)
-    scorer = Scorer(ensembles, _default_terms(plan), plan.input.extractors)
-    finest = max(member.spec.scale for member in scorer.members)
-    patch = plan.input.tiling.patch_pixels(finest) if plan.input.tiling else None
-    spec = DetectorSpec(
+class Assembly:
+    """A detector of trained members, which scores cached items as if it had never seen them."""
+
+    def __init__(
+        self,
+        cache: FeatureCache,
+        trained: Mapping[str, Sequence[Trained]],
+        found: Screening,
+        watch: Watcher,
+    ) -> None:
+        self.cache, self.found, self.watch, plan = cache, found, watch, cache.plan
+        members = [own for each in trained.values() for own in each]
+        self.maps = [] if plan.calibration else [own.maps for own in members]
+        self.references = plan.references(chosen_scales(cache))
+        self.good = [item for item in self.references if item not in found.suspects]
+        ensembles = {name: self._ensemble(name, own) for name, own in trained.items()}
+        scorer = Scorer(ensembles, _default_terms(plan), plan.input.extractors)
+        kinds = fitted_kinds(cache, members[0].member.spec, self.good, found)
+        scorer.kinds = kinds.to(hardware.device())
+        self.detector = FittedDetector(_spec(cache, scorer), cache.extraction, scorer, gallery=None)
+        self.calibrating: list[int] = []
+        if scorer.kind_count > 1:
+            self._level_heat(kinds)
+
+    def score(self, entries: Sequence[Entry], task: str, **keep: bool) -> Scored:
+        spec, count = self.detector.spec, sum(len(entry.items) for entry in entries)
+        batches: Iterable[Batch] = self.cache.batches(entries, spec.wanted)
+        if self.maps:
+            first = spec.members[0]
+            wanted = {first.scale: [first.extractor, *spec.input.extractors.keys() & {FRAME}]}
+            batches = (
+                batch._replace(maps=[own[entry.name].to(hardware.device()) for own in self.maps])
+                for entry, batch in zip(entries, self.cache.batches(entries, wanted), strict=True)
+            )
+        return self.detector.score_batches(batches, count, self.watch, task, **keep)
+
+    def calibrate(
+        self,
+        scored: Scored,
+        names: Sequence[str],
+        score_again: Callable[[FittedDetector, list[int]], Scored] | None,
+    ) -> None:
+        """Given the scores of the references, and then of any held-out items."""
+        plan, detector, found = self.cache.plan, self.detector, self.found
+        row_of = {item: row for row, item in enumerate(self.references + plan.calibration)}
+        items = plan.calibration or self.good
+        scored = scored.of([row_of[item] for item in items])
+        is_trusted = np.isin(items, plan.trusted + found.variants)
+        rows = screened(detector, scored, is_trusted, [names[i] for i in items], len(found.spoilt))
+        self.calibrating = items = [items[row] for row in rows]
+        # Rounding is not all that differs between cross-fitted scores and those of new photos.
+        again = (
+            (lambda exact: score_again(exact, items)) if score_again and plan.calibration else None
+        )
+        groups, rate = list(map(plan.group, items)), self.cache.run.settings.false_alarm_rate
+        calibrate(detector, scored.of(rows), groups, rate, again)
+        for name, entries in self.cache.listing().items():
+            if entries and (name == "known" or (name == "synthetic" and plan.input.tiling)):
+                note_anomalies(detector, name, self.score(entries, f"score {name}"))
+
+    def _ensemble(self, name: str, trained: Sequence[Trained]) -> Ensemble:
+        cache, plan, device = self.cache, self.cache.plan, hardware.device()
+        members = [own.member for own in trained]
+        count = len(plan.validation if plan.calibration else self.good)
+        spec = _ensemble_spec(cache, name, [own.spec for own in members], count)
+        ensemble = Ensemble(spec, members).to(device)
+        for flow in ensemble.flows:
+            flow.is_bfloat16 = hardware.uses_bfloat16(plan.input.precision)
+        if plan.calibration:
+            batches = cache.batches(
+                cache.entries(plan.validation or self.good), wanted_by(spec.members)
+            )
+            ensemble.fit([outputs_of(members, batch.features, batch.without) for batch in batches])
+        else:
+            entries = cache.entries(self.good)
+            ensemble.fit(
+                [[Output(own.maps[e.name].to(device)) for own in trained] for e in entries]
+            )
+        return ensemble
+
+    def _level_heat(self, kinds: Kinds) -> None:
+        """So that a good image of any kind has the same background and the same hottest place."""
+        plan = self.cache.plan
+        scored = self.score(
+            self.cache.entries(plan.validation if plan.calibration else self.good), "kinds"
+        )
+        if "hottest" not in scored.figures:
+            return
+        levels = np.stack([scored.figures[name] for name in ("background", "hottest")], axis=1)
+        first, *_ = medians = {
+            k: np.median(levels[scored.kinds == k], 0) for k in np.unique(scored.kinds)
+        }
+        for kind, (low, high) in medians.items():
+            gain = np.ptp(medians[first]) / max(high - low, 1e-6)
+            kinds.heat[kind] = torch.tensor([gain, medians[first][0] - gain * low])
+
+
+def _spec(cache: FeatureCache, scorer: Scorer) -> DetectorSpec:
+    """Without a calibration."""
+    settings, plan, inspection = cache.run.settings, cache.plan, None
+    if plan.input.tiling:
+        patch = plan.input.tiling.patch_pixels(max(member.spec.scale for member in scorer.members))
+        inspection = InspectionSpec(smallest_defect=math.ceil(round(SEEN_SHARE * patch, 6)))
+    return DetectorSpec(
         version=version("nni-nads"),
         fitted=now(),
-        settings={key: value for key, value in run.settings.given().items() if key != "out"},
+        settings={key: value for key, value in settings.given().items() if key != "out"},
         recipe=plan.recipe,
         input=plan.input,
-        ensembles={name: own.spec for name, own in ensembles.items()},
-        inspection=InspectionSpec(smallest_defect=math.ceil(round(SEEN_SHARE * patch, 6)))
-        if patch
-        else None,
+        ensembles={name: own.spec for name, own in scorer.ensembles.items()},
+        inspection=inspection,
         default=scorer.terms["default"],
-        false_alarm_rate=rate,
+        false_alarm_rate=settings.false_alarm_rate,
         calibration={},
+        cross_fitted=not plan.calibration,
+        overlaps=bool(plan.overlapped),
         calibration_keys=plan.calibration_keys,
         seen=plan.seen,
-        estimate=_estimate(plan, len(next(iter(normal.values())).peak), rate),
     )
-    detector = FittedDetector(spec, cache.extraction, scorer, gallery=None)
-    if not plan.calibration:
-        found = scorer.predict(normal)
-        columns = (found.scores, figures_of(found.heat, plan.input.reading.region))
-        scores, figures = (
-            {k: estimated(v.cpu().numpy(), rate) for k, v in c.items()} for c in columns
-        )
-        calibrate(detector, Scored(scores, figures), score_again=None)
-    return detector
 
 
-def _kept_members(cache: FeatureCache, name: str) -> list[Member]:
-    """Also notes how well they tell the labelled items apart, if there are any."""
-    run, plan = cache.run, cache.plan
-    members = [own for stage in run.members if (own := trained_member(cache, stage, name))]
-    if plan.ensembles[name].is_of_flows or not plan.validation:
-        return members
-    if plan.holds_out:
-        members, result = _with_useful_flows(cache, members)
-    else:  # these members have seen the labelled photos, so others stand in
-        unaware = [
-            fit_member(cache, own.spec, plan.fitted(own.spec.scale), run.seed(stage, "patches"))
-            for stage, own in zip(run.members, members, strict=True)
-        ]
-        result = {"label_bits": label_bits(cache, unaware)}
-    write_json(run.result(ASSEMBLE, name), result)
-    return members
-
-
-def _with_useful_flows(
-    cache: FeatureCache, members: Sequence[Member]
-) -> tuple[list[Member], dict[str, object]]:
-    """A better likelihood need not detect better, so a flow stays only if the labels say so."""
-    labels, kept, gains = Labels.of(cache.listing()), [own.with_flow() for own in members], []
-    specs, maps = [own.spec for own in kept], [maps_of(cache, labels.entries, [m])[0] for m in kept]
-    for k, member in enumerate(members):
-        if member.spec.flow:
-            changed = [*maps[:k], *maps_of(cache, labels.entries, [member]), *maps[k + 1 :]]
-            differences = labels.explained_by(changed, specs) - labels.explained_by(maps, specs)
-            gains.append(float(differences.mean()))
-            if is_gain(differences - labels.penalty):
-                maps, kept[k] = changed, member
-    return kept, {"flow_gains": gains, "label_bits": in_bits(labels.explained_by(maps, specs))}
-
-
-def _fitted_ensemble(
-    cache: FeatureCache, name: str, members: Sequence[Member], watch: Watcher
-) -> tuple[Ensemble, Evidence]:
-    """With its evidence on normal items that its members never saw."""
-    plan, own, device = cache.plan, cache.plan.ensembles[name], hardware.device()
-    specs, distribution = [m.spec for m in members], learned_distribution(cache.run, name)
-    log_weights = torch.zeros(len(members), dtype=torch.float64)
+def _ensemble_spec(
+    cache: FeatureCache, name: str, members: list[MemberSpec], normal_items: int
+) -> EnsembleSpec:
+    plan, own = cache.plan, cache.plan.ensembles[name]
+    distribution = learned_distribution(cache.run, name)
+    log_weights, heat = torch.zeros(len(members), dtype=torch.float64), None
     if own.is_of_flows and own.settings.weighting == "probability":  # equation 5
         log_weights = torch.stack(
-            [distribution.log_prob(m.flow.architecture) for m in specs if m.flow]
+            [distribution.log_prob(m.flow.architecture) for m in members if m.flow]
         )
-    height, width = (min(side, _MAX_HEAT_SIDE) for side in (1, *plan.input.shape)[-2:])
-    count = len(plan.validation if plan.holds_out else plan.references(m.scale for m in specs))
-    spec = EnsembleSpec(
-        members=specs,
+    if plan.input.tiling:
+        height, width = (min(side, _MAX_HEAT_SIDE) for side in plan.input.shape[1:])
+        heat = HeatSpec(size=(height, width), surround=_SURROUND, cap=_CAP)
+    return EnsembleSpec(
+        members=members,
         weights=log_weights.softmax(0).tolist(),
         distribution=distribution.to_json(),
         hottest=1 if own.is_of_flows else HOTTEST,
-        heat=HeatSpec(size=(height, width), surround=_SURROUND, cap=_CAP)
-        if plan.input.tiling
-        else None,
-        scores=_scores(cache, name, count),
+        heat=heat,
+        scores=_scores(cache, name, normal_items),
     )
-    ensemble = Ensemble(spec, members).to(device)
-    for flow in ensemble.flows:
-        flow.is_bfloat16 = hardware.uses_bfloat16(plan.input.precision)
-    if plan.holds_out:
-        batches = cache.batches(cache.entries(plan.validation), wanted_by(specs))
-        normal = [outputs_of(members, batch.features, batch.without) for batch in batches]
-    else:
-        by_photo = zip(*cross_validated_maps(cache, members, watch), strict=True)
-        normal = [[Output(nll.to(device)) for nll in maps] for maps in by_photo]
-    return ensemble, ensemble.fit(normal)
 
 
 def _scores(cache: FeatureCache, name: str, normal_items: int) -> dict[str, Score]:
@@ -200,36 +251,27 @@ def _default_terms(plan: Plan) -> list[Term]:
     return peaks + terms or [Term(ensemble=name, score="likelihood") for name in flows]
 
 
-def _estimate(plan: Plan, references: int, rate: float) -> Estimate | None:
-    """None where the rate is guaranteed."""
-    if not plan.calibration:
-        photos = "1 good photo is" if references == 1 else f"{references} good photos are"
-        cause = (
-            f"{photos} too few to set some aside and guarantee {100 * rate:g}% false alarms, so it "
-            "comes from cross-validation"
+def _tell(assembly: Assembly, source: Source) -> None:
+    detector, found, names = assembly.detector, assembly.found, source.names
+    spec, counts = detector.spec, np.bincount(detector.spec.calibration_kinds)
+    if spec.inspection and spec.input.tiling:
+        log.info("The members look at:\n" + "\n".join(f"  {member}" for member in spec.members))
+        (height, width), smallest = spec.input.tiling.typical, spec.inspection.smallest_defect
+        seen = f"It sees defects from about {smallest:g} pixels across, on {width}x{height}."
+        if smallest > _SMALL_DEFECT and assembly.cache.run.settings.smallest_defect is None:
+            log.warning(f"{seen} For smaller ones, fit again with --smallest-defect PIXELS.")
+        else:
+            log.info(seen)
+    if len(counts) > 1:
+        example = dict(zip(spec.calibration_kinds[::-1], assembly.calibrating[::-1], strict=True))
+        kinds = (f"  {k + 1}: {n:,} like {names[example[k]]}" for k, n in enumerate(counts))
+        log.info("Each of these kinds is calibrated by itself:\n" + "\n".join(kinds))
+    for items, what in ((found.spoilt, "the detector"), (found.odd_all_over, "the threshold")):
+        tell_left_out([names[item] for item in items], len(assembly.references), what)
+    if rare := [names[item] for item in found.variants if item not in assembly.cache.plan.trusted]:
+        log.warning(
+            f"{len(rare)} photos share something rare, and are kept as a good variant: "
+            f"{listed(rare)}. If that is a defect, leave them out with --exclude."
         )
-    elif plan.overlapped:
-        cause = "the good photos overlap one another, so those set aside are not really new"
-    elif (groups := len(set(map(plan.group, plan.calibration)))) < items_needed(rate):
-        cause = f"the items set aside come from only {groups} subfolders or sets of near duplicates"
-    else:
-        return None
-    return Estimate(
-        items=len(plan.calibration) or references,
-        note=f"The threshold is an estimate: {cause}. For a guarantee, run `nads calibrate` on "
-        f"{items_needed(rate)} or more new good {'photos' if plan.input.tiling else 'items'}.",
-    )
-
-
-def _tell(spec: DetectorSpec, is_size_asked: bool) -> None:
-    if spec.estimate:
-        log.warning(spec.estimate.note)
-    if spec.inspection is None or spec.input.tiling is None:
-        return
-    log.info("The members look at:\n" + "\n".join(f"  {member}" for member in spec.members))
-    (height, width), smallest = spec.input.tiling.typical, spec.inspection.smallest_defect
-    seen = f"It sees defects from about {smallest:g} pixels across, on {width}x{height}."
-    if smallest > _SMALL_DEFECT and not is_size_asked:
-        log.warning(f"{seen} For smaller ones, fit again with --smallest-defect PIXELS.")
-    else:
-        log.info(seen)
+    log.log(logging.WARNING if spec.estimate else logging.INFO, expectation(detector))
+    warn_if_useless(detector, [names[i] for i in assembly.calibrating], spec.calibration["default"])

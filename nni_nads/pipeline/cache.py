@@ -33,6 +33,7 @@ class FeatureCache(ABC):
 
     def __init__(self, run: Run, plan: Plan) -> None:
         self.run, self.plan, self.folder = run, plan, run.cache
+        self.source: Source | None = None  # the normal items, where they are at hand
 
     @abstractmethod
     def fill(self, source: Source, watch: Watcher) -> None:
@@ -53,8 +54,8 @@ class FeatureCache(ABC):
     def shrink(self, scales: Iterable[int]) -> None:
         """To what a finished run keeps, whose members work at these scales."""
 
-    def add_calibration(self, source: Source, scales: Sequence[int], watch: Watcher) -> None:  # noqa: B027
-        """Once the members are settled, if `fill` left those items out."""
+    def require(self, items: Sequence[int], scales: Sequence[int], watch: Watcher) -> None:  # noqa: B027
+        """Add the normal items that `fill` left out, since the search does without them."""
 
     def related(self, entry: Entry) -> list[int]:
         """The groups that densities must forget, for `entry` to be new to them."""

@@ -19,7 +19,7 @@ from ..files import write_bytes
 from ..progress import Progress, Watcher
 from ..tensors import read_tensors, serialised
 from .cache import Entry, FeatureCache
-from .fitting import Maps, fit_members, maps_of
+from .fitting import Maps, fit_candidates, maps_of
 from .objective import Labels
 from .plan import EnsemblePlan
 
@@ -94,7 +94,7 @@ class Candidates:
     ) -> list[Tensor]:
         """For each entry, its maps under all `specs` as fitted to `items`."""
         seed = self.cache.run.seed("patches", specs[0].scale, specs[0].extractor)
-        members = fit_members(self.cache, specs, items, seed, _PATCHES, _CAPACITY)
+        members = fit_candidates(self.cache, specs, items, seed, _PATCHES, _CAPACITY)
         return [
             torch.stack(own) for own in zip(*maps_of(self.cache, entries, members), strict=True)
         ]

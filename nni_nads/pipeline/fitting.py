@@ -18,48 +18,52 @@ from ..extractors.tiling import Tile, stitched
 from .cache import Entry, FeatureCache
 
 Maps = list[Tensor]  # one member's: (batch, h, w) for each entry
-Mask = Callable[[Tile], Tensor]  # which positions of a tile to use, on its grid
+Mask = Callable[[int, Tile], Tensor]  # which positions of a photo's tile to use
 _MIN_SAMPLE = 24_000  # patches
 _OUTSIDE = 0.05  # the region: all is black there, and needs few patches
 
 
-def fit_member(
-    cache: FeatureCache, spec: MemberSpec, items: Sequence[int], seed: int, mask: Mask | None = None
-) -> Member:
-    """To be kept."""
-    capacity = cache.plan.budget.memory_bank
-    (member,) = fit_members(
-        cache, [spec], items, seed, max(capacity, _MIN_SAMPLE), capacity, True, mask
-    )
-    return member
+def drawn_sample(
+    cache: FeatureCache,
+    spec: MemberSpec,
+    strata: Sequence[Sequence[int]],
+    seed: int,
+    capacity: int,
+    mask: Mask | None = None,
+) -> tuple[Tensor, Sample]:
+    """For a member that is kept: its trend, and a sample that starts with `capacity` patches of
+    each stratum.
+    """
+    generator, count = torch.Generator().manual_seed(seed), max(capacity, _MIN_SAMPLE)
+    firsts, rests = [], []
+    for items in strata:
+        drawn = _drawn(cache, [spec], items, count, generator, mask)[spec.context]
+        firsts.append([own[:capacity] for own in drawn])
+        rests.append([own[capacity:] for own in drawn])
+    parts = [_shuffled(own, generator) for own in (firsts, rests)]
+    patches, basis, groups = map(torch.cat, zip(*parts, strict=True))
+    trend, is_private = _trend(patches, basis), not spec.scale  # each patch is then a whole item
+    return trend, Sample.of(patches - basis @ trend, groups, len(parts[0][0]), is_private)
 
 
-def fit_members(
+def fitted_to(spec: MemberSpec, trend: Tensor, sample: Sample) -> Member:
+    return Member(spec, find_density(spec.density).fit(sample), trend)
+
+
+def fit_candidates(
     cache: FeatureCache,
     specs: Sequence[MemberSpec],
     items: Sequence[int],
     seed: int,
     count: int,
     capacity: int,
-    is_kept: bool = False,
-    mask: Mask | None = None,
 ) -> list[Member]:
     """Of one scale and extractor, to about `count` patches of `items`."""
     generator, samples = torch.Generator().manual_seed(seed), {}
-    is_private = is_kept and not specs[0].scale  # each patch is a whole item
-    for context, parts in _drawn(cache, specs, items, count, generator, mask).items():
-        patches, basis, groups = map(torch.cat, zip(*parts, strict=True))
-        ridge = 1e-3 * torch.eye(basis.shape[1])
-        trend = torch.linalg.solve(basis.T @ basis + ridge, basis.T @ patches)
-        order = torch.randperm(len(patches), generator=generator)
-        centred = (patches - basis @ trend)[order]
-        samples[context] = trend, Sample.of(centred, groups[order], capacity, is_private)
-    return [
-        Member(
-            spec, find_density(spec.density).fit(samples[spec.context][1]), samples[spec.context][0]
-        )
-        for spec in specs
-    ]
+    for context, (patches, basis, groups) in _drawn(cache, specs, items, count, generator).items():
+        trend = _trend(patches, basis)
+        samples[context] = trend, Sample.of(patches - basis @ trend, groups, capacity)
+    return [fitted_to(spec, *samples[spec.context]) for spec in specs]
 
 
 @torch.no_grad()
@@ -87,9 +91,9 @@ def _drawn(
     items: Sequence[int],
     count: int,
     generator: torch.Generator,
-    mask: Mask | None,
-) -> dict[str, list[tuple[Tensor, ...]]]:
-    """For each context and tile: some patches, their positions' basis, and their groups."""
+    mask: Mask | None = None,
+) -> dict[str, list[Tensor]]:
+    """For each context, in random order: some patches, their positions' basis, and their groups."""
     plan, scale, extractor = cache.plan, specs[0].scale, specs[0].extractor
     tiles = [(e, *own) for e in cache.entries(items) for own in cache.tiles(e, scale)]
     chances = [
@@ -101,7 +105,8 @@ def _drawn(
         features = cache.grid(key, extractor).cpu()
         grids = {context: CONTEXTS[context].apply(features) for context in parts}
         size = grids[specs[0].context].shape[2:]
-        allowed = F.interpolate((chance if mask is None else chance * mask(tile))[None], size)[0]
+        allowed = chance if mask is None else chance * mask(entry.items[0], tile)
+        allowed = F.interpolate(allowed[None], size)[0]
         coarseness = chance.numel() / allowed.numel()
         is_taken = torch.rand(allowed.shape, generator=generator) < share * coarseness * allowed
         which, where = is_taken.flatten(1).nonzero().T
@@ -109,7 +114,18 @@ def _drawn(
         for context, grid in grids.items():
             basis = cosine_basis(grid, tile, CONTEXTS[context].waves)
             parts[context].append((patches_of(grid)[which, where], basis[where], groups))
-    return parts
+    return {context: _shuffled(own, generator) for context, own in parts.items()}
+
+
+def _shuffled(parts: Sequence[Sequence[Tensor]], generator: torch.Generator) -> list[Tensor]:
+    columns = list(map(torch.cat, zip(*parts, strict=True)))
+    order = torch.randperm(len(columns[0]), generator=generator)
+    return [own[order] for own in columns]
+
+
+def _trend(patches: Tensor, basis: Tensor) -> Tensor:
+    ridge = 1e-3 * torch.eye(basis.shape[1])
+    return torch.linalg.solve(basis.T @ basis + ridge, basis.T @ patches)
 
 
 def _chances(tile: Tile, region: str | None) -> Tensor:

@@ -32,11 +32,14 @@ def forecast(run: Run, plan: Plan) -> None:
             "free. Make room, or lower max_items."
         )
     items = plan.training + plan.validation + plan.calibration
-    held = f"{len(plan.calibration):,} for calibration"
-    log.info(
-        f"{len(plan.training):,} items for training, {len(plan.validation):,} for validation and "
-        f"{held if plan.calibration else 'all for cross-validation'}."
-    )
+    if plan.calibration:
+        log.info(
+            f"{len(plan.training):,} items for training, {len(plan.validation):,} for validation "
+            f"and {len(plan.calibration):,} for calibration."
+        )
+    else:
+        items = plan.references(plan.scales)
+        log.info(f"{len(items):,} good photos, which all train and all calibrate.")
     if (groups := len(set(map(plan.group, items)))) < len(items):
         log.info(f"With near duplicates counted once, they are {groups:,}.")
     duration = f"{_duration(seconds)} and " if seconds else ""
@@ -52,7 +55,7 @@ def _cache_bytes(plan: Plan) -> int:
     patches = 0
     for scale in plan.scales:
         each = tiling.patches(tiling.typical, scale)
-        patches += each * (len(plan.fitted(scale)) + held_out)
+        patches += each * (len(plan.references(plan.scales)))
         patches += plan.budget.synthetic * min(each, tiling.max_untiled**2)
     return patches * sum(own.shape[0] * np.dtype(own.dtype).itemsize for own in extractors)
 

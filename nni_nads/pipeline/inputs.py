@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -27,6 +28,7 @@ SEEN_SHARE = 0.5  # of a patch's side, which a defect must span to be seen
 _MAX_VECTOR_LENGTH = 8192  # each member holds a square matrix of this side
 _SCALES, _DESCRIPTOR_SIDES = (224, 448), (14, 8)
 _MAX_PATCHES = 300_000  # of one photo
+_MAX_CAMERAS, _MIN_OF_A_CAMERA = 4, 5
 _MAX_SIZE_RATIO = 2  # of a photo's side to the typical one, before it is zoomed differently
 
 Extractors = dict[str, Extractor]
@@ -86,6 +88,13 @@ def tiling_of(preview: Preview, sizes: Sequence[Size]) -> tuple[Tiling, list[int
     sides, side = list(map(side_of, sizes)), side_of(typical)
     scales = _scales(preview.settings, side, stride)
     held = (max(min(sides), side / _MAX_SIZE_RATIO), min(max(sides), side * _MAX_SIZE_RATIO))
+    counts = Counter(sizes).values()
+    if (
+        len(counts) <= _MAX_CAMERAS
+        and min(counts) >= _MIN_OF_A_CAMERA
+        and not preview.settings.smallest_defect
+    ):
+        held = (side, side)  # each size is another camera's, and gets the same number of patches
     return Tiling(typical=typical, sides=held, finest=scales[-1], stride=stride), scales
 
 
@@ -121,8 +130,7 @@ def defect_ensembles(
     choices = {"scale": list(map(str, scales))} | choices
     choices["context"] = ["alone", "neighbours", "position", "whole-image"]
     choices["pooling"] = ["peak", "area", "mean"]
-    flows = presets.filled(settings, presets.RESIDUALS, space="feature-map")
-    return {PHOTO: EnsemblePlan(choices=choices, settings=search, flows=flows)}
+    return {PHOTO: EnsemblePlan(choices=choices, settings=search)}
 
 
 def _check_length(what: str, length: int) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import hardware, presets
+from .. import hardware
 from ..data.source import Shape
 from ..densities.spaces import build_flow, find_space
 from ..errors import NadsError
@@ -18,7 +18,6 @@ from ..settings import Settings
 from ..training.memory import activation_bytes, examples_a_step
 from .plan import EnsemblePlan, build_space, space_sizes
 
-CROP = 12  # patches a side, of what a flow over residuals is trained on
 _FLAG_OF_FORM = {"image": "--features none", "map": "--views map", "vector": "--views vector"}
 _WIDTHS = (16, 32, 48)  # weights and activations are quadratics of the width, at most
 _MAX_SIDE = 64
@@ -44,13 +43,6 @@ def check_flows(ensembles: Mapping[str, EnsemblePlan], extractors: Mapping[str, 
             raise
         except (TypeError, ValueError, RuntimeError, IndexError) as error:
             raise NadsError(f"{refusal}, whose shape is {shape}: {error}") from error
-
-
-def check_residual_flows(settings: Settings, extractors: Mapping[str, Extractor]) -> None:
-    channels = max(2, *(own.shape[0] for own in extractors.values()))
-    check_memory(
-        presets.filled(settings, presets.RESIDUALS, space="feature-map"), (channels, CROP, CROP)
-    )
 
 
 def check_memory(settings: Settings, shape: Shape) -> None:

@@ -68,7 +68,7 @@ def headline(metrics: dict[str, Any]) -> dict[str, float]:
     held_out = metrics["held_out_waic"]
     row = {} if held_out is None else {"held_out_waic": held_out}
     for name, own in metrics["views"].items():
-        if name != PHOTO:  # whose flows are seldom kept
+        if name != PHOTO:
             row |= {f"{name}_{key}": own[key] for key in ("bits_per_dim", "effective_size")}
     row |= {f"auroc_{score}": value for score, value in mean_aurocs(metrics).items()}
     default = row.get("auroc_default", held_out)
@@ -84,22 +84,12 @@ def mean_aurocs(metrics: dict[str, Any]) -> dict[str, float]:
 
 
 def _photo_metrics(run: Run, detector: FittedDetector) -> dict[str, Any]:
-    """WAIC is of the held-out photos' labels, under the members as they were kept.
-
-    Bits per dimension are of the flows that were tried, on their densities' residuals.
-    """
-    results, spec = [read_json(run.result(stage, PHOTO)) for stage in run.members], detector.spec
-    flows, bases = (
-        float(np.mean([result.get(name, 0.0) for result in results]))
-        for name in ("held_out_bits_per_dim", "base_bits_per_dim")
-    )
+    """WAIC is of the labelled photos, under the members as they were kept."""
+    spec = detector.spec
     assembled = read_json(path) if (path := run.result(ASSEMBLE, PHOTO)).exists() else {}
     waic = {"held_out_waic": -assembled["label_bits"]} if "label_bits" in assembled else {}
     return waic | {
-        "bits_per_dim": flows,
-        "base_bits_per_dim": bases,
-        "effective_size": float(len(results)),
-        "parameters": sum(parameter.numel() for parameter in detector.scorer.parameters()),
+        "effective_size": float(len(spec.members)),
         "search_seconds": read_json(run.result(SEARCH, PHOTO))["seconds"],
         "backbone_work": backbone_work(spec.input, ((m.scale, m.extractor) for m in spec.members)),
         "smallest_defect": spec.inspection and spec.inspection.smallest_defect,

@@ -20,10 +20,7 @@ from ..presets import Budget
 from ..settings import Settings
 from .run import FORMAT
 
-PHOTO, WHOLE = (
-    "photo",
-    "whole",
-)  # the ensembles that are searched for defects; flows' go by extractor
+PHOTO, WHOLE = "photo", "whole"  # the ensembles searched for defects; flows' go by extractor
 _MAX_HASHED = 100_000
 _MIN_AT_A_SCALE = 4  # photos, however large they are
 
@@ -31,7 +28,6 @@ _MIN_AT_A_SCALE = 4  # photos, however large they are
 class EnsemblePlan(BaseModel):
     choices: dict[str, list[str]]  # the candidates for the fields of a `MemberSpec`
     settings: Settings  # of its search; and of its members, if those are flows
-    flows: Settings | None = None  # of the flows that are tried on its members' residuals
 
     @property
     def is_of_flows(self) -> bool:
@@ -62,9 +58,10 @@ class Plan(BaseModel):
     budget: Budget
     training: list[int] = []
     validation: list[int] = []
-    calibration: list[int] = []  # empty where all items train, and cross-validation stands in
+    calibration: list[int] = []  # empty for photos, which all train and are cross-fitted
     groups: dict[int, int] = {}  # of near duplicates, by item; any other item is its own
     overlapped: dict[int, list[int]] = {}  # the other groups that show a piece of an item
+    trusted: list[int] = []  # which are never left out as suspects
     sizes: dict[int, Size] = {}  # of tiled photos
     unreadable: dict[str, str]
     seen: list[int] = []  # the keys of the items that train and validate
@@ -78,11 +75,6 @@ class Plan(BaseModel):
     @property
     def scales(self) -> list[int]:
         return sorted({scale for own in self.ensembles.values() for scale in own.scales})
-
-    @property
-    def holds_out(self) -> bool:
-        """Whether the members never see the validation items."""
-        return bool(self.validation and self.calibration)
 
     def group(self, item: int) -> int:
         return self.groups.get(item, item)
@@ -99,13 +91,16 @@ class Plan(BaseModel):
         return list(items[: max(_MIN_AT_A_SCALE, int((totals <= patches).sum()))])
 
     def fitted(self, scale: int) -> list[int]:
-        """The training items that densities at this scale are fitted to. Flows take them all."""
+        """The training items that candidates at this scale are fitted to."""
         return self.within(self.training, scale, self.budget.training_patches)
 
     def references(self, scales: Iterable[int]) -> list[int]:
-        """The training and validation items that are cached at all these scales."""
-        cached = min(map(self.fitted, scales), key=len) if self.input.tiling else self.training
-        return cached + self.validation
+        """The training and validation items of a detector whose members have these scales."""
+        if self.input.tiling is None:
+            return self.training + self.validation
+        return (
+            self.within(self.training, max(scales), self.budget.reference_patches) + self.validation
+        )
 
 
 def fingerprint(source: Source) -> str:

@@ -5,15 +5,21 @@ from collections import Counter
 from functools import partial
 
 from .. import hardware, presets
+from ..data.layouts import matching
 from ..data.repeats import Repeats
 from ..data.source import Source
+from ..densities import find_density
 from ..errors import NadsError
+from ..extractors import planned_extractor
 from ..extractors.extraction import InputSpec
+from ..extractors.frame import FRAME
+from ..flow.operations import extended
 from ..progress import Watcher
 from ..scores import planned_scores
+from ..settings import Settings
 from . import inputs
-from .limits import check_flows, check_residual_flows
-from .plan import Plan, fingerprint
+from .limits import check_flows
+from .plan import PHOTO, Plan, fingerprint
 from .recipe import choose_recipe
 from .run import Run
 from .split import MIN_GROUPS_TO_SEARCH, MIN_VALIDATION, check_enough, fewest_items, split
@@ -33,8 +39,10 @@ def new_plan(run: Run, source: Source, watch: Watcher) -> Plan:
     preview, modelled = inputs.preview_of(settings, recipe, source.shape, backbone)
     candidates = inputs.candidate_extractors(recipe, preview)
     check_flows(inputs.flow_ensembles(settings, modelled, len(source)), modelled)
-    if is_tiled:
-        check_residual_flows(settings, candidates)
+    extended({}, settings.extra_operations)  # refuses an unknown name
+    if settings.recall and run.defects is None:
+        raise NadsError("`recall` is set by known bad items. Name those with `defects`.")
+    frame = {FRAME: planned_extractor(FRAME, preview)} if len(preview.shape) > 1 else {}
     known = known_defects(run, source.reading)
 
     found = survey(run, source, None if is_tiled else preview.shape, bool(preview.backbone), watch)
@@ -49,7 +57,7 @@ def new_plan(run: Run, source: Source, watch: Watcher) -> Plan:
         input=InputSpec(
             shape=preview.shape,
             tiling=tiling,
-            extractors=modelled | candidates,
+            extractors=modelled | candidates | frame,
             backbone=preview.backbone.spec if preview.backbone else None,
             precision=hardware.native_precision(settings.precision),
             reading=source.reading,
@@ -59,6 +67,7 @@ def new_plan(run: Run, source: Source, watch: Watcher) -> Plan:
             settings, preview.shape, tiling.patches(tiling.typical, tiling.finest) if tiling else 0
         ),
         groups={item: group for item, group in found.groups.items() if group != item},
+        trusted=sorted(found.repeats.common | _trusted(settings, source, found)),
         sizes=sizes,
         unreadable=found.unreadable,
     )
@@ -92,7 +101,21 @@ def _split(run: Run, plan: Plan, found: Survey) -> None:
         repeats.keys(calibration),
     )
     if plan.input.tiling:
-        plan.overlapped = found.overlapped(plan.references(plan.scales[:1]), plan.calibration)
+        items = plan.references(plan.scales[:1])
+        plan.overlapped = found.overlapped(items)
+    if plan.overlapped:  # any other density has seen a photo in part, which flatters it
+        choices = plan.ensembles[PHOTO].choices
+        forgetful = [name for name in choices["density"] if find_density(name).can_forget]
+        choices["density"] = forgetful or choices["density"]
+
+
+def _trusted(settings: Settings, source: Source, found: Survey) -> set[int]:
+    items = list(found.summaries) if settings.trust else []
+    names = source.subset(items).names
+    for pattern in settings.trust:
+        if not matching(names, [pattern]).any():
+            log.warning(f"Nothing matches --trust {pattern}.")
+    return {item for item, own in zip(items, matching(names, settings.trust), strict=True) if own}
 
 
 def _with_few_copies(items: list[int], repeats: Repeats) -> list[int]:

@@ -38,9 +38,9 @@ def prepare(run: Run, source: Source, watch: Watcher) -> FeatureCache:
         forecast(run, plan)
         write_json(run.plan_file, plan.model_dump())
         cache = open_cache(run)
+    cache.source = source = source.as_read(cache.plan.input.reading)
     with locked(run.folder, "cache", wait=True):  # members' trials may all find it deleted
         if not (run.detector / SPEC_FILE).exists() and not cache.is_filled:
-            source = source.as_read(cache.plan.input.reading)
             _fit_extractors(run, cache.plan, source)
             cache.fill(source, watch)
     return cache

@@ -71,8 +71,8 @@ def _request_for_defects(run: Run) -> str | None:
         "`smallest_defect`": settings.smallest_defect is not None,
         "`extractors`": bool(settings.extractors),
         "`densities`": bool(settings.densities),
-        "The strategy fixed": settings.strategy == "fixed",
-        "The space defects": settings.space == "defects",
+        "`strategy` fixed": settings.strategy == "fixed",
+        "`space` defects": settings.space == "defects",
     }
     return next((name for name, holds in requests.items() if holds), None)
 

@@ -2,23 +2,26 @@
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 
 from ..data.source import Source
 from ..detection.calibration import calibrate
-from ..detection.corrections import accept_patches
 from ..detection.fitted import FittedDetector
+from ..detection.operating_point import set_rate
 from ..detection.scoring import Scored
+from ..detection.spec import DetectorSpec
 from ..extractors.extraction import Batch
 from ..progress import Progress, Watcher
-from .assemble import joined
+from .accepting import accept_photos
+from .assemble import Assembly
 from .cache import Entry
 from .candidates import Candidates
-from .fitting import fit_member
+from .members import closed_form
 from .plan import PHOTO
 from .run import SEARCH
-from .search import learned_distribution
+from .search import learned_distribution, screening
 from .selection import improved
 from .tile_cache import TileCache, numbered
 
@@ -40,54 +43,62 @@ def reselected(
 
     ensemble = plan.ensembles[PHOTO].model_copy(deep=True)
     ensemble.choices["scale"] = list(map(str, scales))
-    present = [member.with_flow() for member in old.scorer.members]
-    kept = {member.spec: member for member in present}
+    present = [member.model_copy(update={"flow": None}) for member in old.spec.members]
     seed = run.seed(SEARCH, "members", len(listing["known"]) + len(known))
     specs = improved(
-        [member.spec for member in present], plan, ensemble, learned_distribution(run, PHOTO),
+        present, ensemble, learned_distribution(run, PHOTO),
         Candidates(cache, ensemble, watch), torch.Generator().manual_seed(seed),
     )  # fmt: skip
-    if set(specs) == set(kept):
+    if set(specs) == set(present):
         log.info("No other members find the known defects better, so these stay.")
         return old
-    items = plan.fitted if plan.calibration else lambda scale: plan.references([scale])
-    members = [
-        kept[own].with_flow()
-        if own in kept
-        else fit_member(cache, own, items(own.scale), run.seed(str(own)))
-        for own in specs
-    ]
-    new = joined(cache, {PHOTO: members}, watch)
-    changed = ("ensembles", "inspection", "calibration", "heat_calibration", "float32_calibration")
-    new.spec = old.spec.model_copy(update={field: getattr(new.spec, field) for field in changed})
+    trained = [closed_form(cache, own, run.seed(str(own)), watch) for own in specs]
+    assembly = Assembly(cache, {PHOTO: trained}, screening(cache, watch), watch)
+    new = assembly.detector
+    changed = {
+        field: getattr(new.spec, field) for field in ("ensembles", "inspection", "calibration")
+    }
+    changed["cross_fitted"] = not plan.calibration and (
+        old.spec.cross_fitted or not old.spec.calibrated
+    )
+    new.spec = old.spec.model_copy(
+        update=changed | {"anomalies": {}, "accepted_figures": {}, "recall": None}
+    )
+    entries = cache.entries(assembly.references + plan.calibration)
+    scored = assembly.score(entries, "calibrate", embeddings=True)
+    if gallery := old.gallery:
+        rows = [
+            assembly.references.index(item) for item in assembly.good[: len(gallery.references)]
+        ]
+        gallery.tensors["embeddings"], new.gallery = scored.embeddings[rows], gallery
+    assembly.calibrate(scored, [str(k) for k in range(1 + max(plan.sizes))], None)
 
     # In the order of the first time: a calibration knew the corrections that came before it.
     calibrated = old.spec.calibrated or ""
     earlier = sum(update.normal for update in old.spec.updates if update.date <= calibrated)
-    _accept(cache, new, listing["accepted"][:earlier])
-    _calibrate_as_before(cache, new, watch)
-    _accept(cache, new, listing["accepted"][earlier:])
-    if gallery := old.gallery:
-        batches = cache.batches(references[: len(gallery.references)], new.spec.wanted)
-        scored = new.score_batches(
-            batches, len(gallery.references), watch, "gallery", embeddings=True
-        )
-        gallery.tensors["embeddings"], new.gallery = scored.embeddings, gallery
+    _accept(cache, new, listing["accepted"][:earlier], watch)
+    _calibrate_as_before(cache, old.spec, new, watch)
+    _accept(cache, new, listing["accepted"][earlier:], watch)
     log.info("The members now look at:\n" + "\n".join(f"  {own}" for own in specs))
     return new
 
 
-def _accept(cache: TileCache, detector: FittedDetector, entries: Sequence[Entry]) -> None:
+def _accept(
+    cache: TileCache, detector: FittedDetector, entries: Sequence[Entry], watch: Watcher
+) -> None:
     if entries:
-        photos = (cache.features(entry, detector.spec.wanted) for entry in entries)
-        accept_patches(detector.scorer.members, photos, len(entries))
+        accept_photos(
+            detector, partial(cache.batches, entries, detector.spec.wanted), len(entries), watch
+        )
 
 
-def _calibrate_as_before(cache: TileCache, new: FittedDetector, watch: Watcher) -> None:
-    """On the photos of the last calibration: the fit's, those of a later day, or both."""
-    entries, wanted = cache.calibration_photos(new.spec), new.spec.wanted
+def _calibrate_as_before(
+    cache: TileCache, old: DetectorSpec, new: FittedDetector, watch: Watcher
+) -> None:
+    """On the photos of the last calibration: the fit's, a later day's, or both."""
+    entries, wanted = cache.calibration_photos(old), new.spec.wanted
     if not entries:
-        return  # the estimate stands
+        return set_rate(new, old.false_alarm_rate, may_estimate=True)
 
     def from_pixels(other: FittedDetector) -> Scored:
         batches = (
@@ -101,6 +112,7 @@ def _calibrate_as_before(cache: TileCache, new: FittedDetector, watch: Watcher) 
         return other.score_batches(batches, len(entries), watch, "calibrate")
 
     scored = new.score_batches(cache.batches(entries, wanted), len(entries), watch, "calibrate")
-    calibrate(
-        new, scored, from_pixels if all(cache.has_pixels(e, wanted) for e in entries) else None
-    )
+    groups = old.calibration_groups[-len(entries) :]
+    groups = groups if len(groups) == len(entries) else list(range(len(entries)))
+    again = from_pixels if all(cache.has_pixels(entry, wanted) for entry in entries) else None
+    calibrate(new, scored, groups, old.false_alarm_rate, again, add=new.spec.cross_fitted)

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from ..densities.spaces import find_space
+from ..detection.spec import MemberSpec
 from ..files import read_json, write_bytes
 from ..progress import Watcher
 from ..report.board import Board
@@ -14,10 +15,11 @@ from ..tensors import serialised
 from ..training.batches import LabelledExamples
 from .cache import FeatureCache
 from .candidates import Candidates
-from .job import Job, Result
+from .job import Job, Result, once
 from .plan import EnsemblePlan, build_space
 from .row_cache import RowCache
 from .run import SEARCH, Run
+from .screening import Screening, screen
 from .selection import cheapest_default, default_members, improved, merits
 
 
@@ -43,6 +45,27 @@ def learned_distribution(run: Run, name: str) -> ArchitectureDistribution:
     return ArchitectureDistribution.from_json(read_json(run.result(SEARCH, name))["distribution"])
 
 
+def chosen_members(cache: FeatureCache, name: str) -> list[MemberSpec]:
+    """Of flows, whose cells are drawn later, one stands for all."""
+    if (ensemble := cache.plan.ensembles[name]).is_of_flows:
+        return [ensemble.member()]
+    return [MemberSpec(**own) for own in read_json(cache.run.result(SEARCH, name))["members"]]
+
+
+def chosen_scales(cache: FeatureCache) -> list[int]:
+    return sorted({own.scale for own in chosen_members(cache, next(iter(cache.plan.ensembles)))})
+
+
+def screening(cache: FeatureCache, watch: Watcher) -> Screening:
+    """The end of the first stage, once it is known what the members look at."""
+    plan, members = cache.plan, chosen_members(cache, next(iter(cache.plan.ensembles)))
+    cache.require(plan.references(scales := chosen_scales(cache)) + plan.calibration, scales, watch)
+    result = once(
+        cache.run, SEARCH, "screening", lambda: screen(cache, members, watch).model_dump()
+    )
+    return Screening.model_validate(result)
+
+
 def _by_labels(cache: FeatureCache, name: str, ensemble: EnsemblePlan, watch: Watcher) -> Result:
     run, plan, strategy = cache.run, cache.plan, ensemble.settings.strategy
     generator = torch.Generator().manual_seed(run.seed(SEARCH, "members"))
@@ -59,7 +82,7 @@ def _by_labels(cache: FeatureCache, name: str, ensemble: EnsemblePlan, watch: Wa
         learned = ArchitectureDistribution.from_json(result["distribution"])
         if strategy == "nads":
             members = cheapest_default(plan, ensemble, candidates)
-            members = improved(members, plan, ensemble, learned, candidates, generator)
+            members = improved(members, ensemble, learned, candidates, generator)
             gains = merits(candidates, members) - merits(candidates, default)
             result["gain_over_fixed"] = float(gains.mean())
         else:  # DARTS gives one architecture, and so seeds of that

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Generator
 
-from ..densities import find_density
 from ..detection.spec import MemberSpec
 from ..extractors.tiling import side_of
 from ..search.distribution import ArchitectureDistribution
@@ -85,7 +84,6 @@ def is_better(judged: Judged, new: Members, old: Members) -> bool:
 
 def improved(
     members: Members,
-    plan: Plan,
     ensemble: EnsemblePlan,
     distribution: ArchitectureDistribution,
     judged: Judged,
@@ -96,12 +94,7 @@ def improved(
     No two members have the same input and density: synthetic anomalies can mislead, and members
     that are all alike would all be misled.
     """
-    log_p = {
-        ensemble.member(**own): distribution.log_prob(own)
-        for own in ensemble.architectures()
-        # Any other has seen an overlapped photo in part, which flatters it and the threshold.
-        if not plan.overlapped or find_density(own["density"]).can_forget
-    }
+    log_p = {ensemble.member(**own): distribution.log_prob(own) for own in ensemble.architectures()}
     finest = max(member.scale for member in members)
 
     def merit(own: Members) -> float:

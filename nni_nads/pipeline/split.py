@@ -12,7 +12,7 @@ from ..errors import NadsError
 MIN_TRAINING, MIN_VALIDATION, MAX_HELD_OUT = 10, 8, 2000
 MIN_GROUPS_TO_SEARCH = 6
 _CALIBRATION_SHARE = 0.15
-_MIN_LEFT = 60  # photos to fit on; with fewer, holding any out costs more than a guarantee is worth
+_MAX_CALIBRATION_SHARE = 0.4  # where the groups are too few for the rate
 
 Groups = list[list[int]]
 
@@ -24,7 +24,7 @@ class Split(NamedTuple):
 
 
 def fewest_items(rate: float) -> int:
-    """For flows, which cannot afford cross-validation."""
+    """For flows, which cannot afford cross-fitting."""
     return items_needed(rate) + MIN_VALIDATION + MIN_TRAINING
 
 
@@ -45,15 +45,15 @@ def split(
 ) -> Split:
     """Each part is in random order, with one item of each group before a second of any.
 
-    `affordable` is for tiled photos, and cuts a list of them to what the search can judge by. Those
-    are cross-validated where they are too few to hold any out.
+    `affordable` is for tiled photos, and cuts a list of them to what the search can judge by. None
+    of those is held out for calibration, since they are cross-fitted.
     """
     by_group, rng = defaultdict(list), np.random.default_rng(seed)
     for item, group in group_of.items():
         by_group[group].append(item)
     groups = [rng.permutation(own).tolist() for own in by_group.values()]
     groups = [groups[k] for k in rng.permutation(len(groups))]
-    held = _calibration_groups(groups, rate, may_be_none=affordable is not None)
+    held = 0 if affordable else _calibration_groups(groups, rate)
     calibration, groups = _in_turn(groups[:held]), groups[held:]
     if affordable is None:
         count = max(min(round(0.1 * len(groups)), MAX_HELD_OUT), _holding(groups, MIN_VALIDATION))
@@ -73,18 +73,16 @@ def split(
     return Split(training, validation, calibration)
 
 
-def _calibration_groups(groups: Groups, rate: float, may_be_none: bool) -> int:
+def _calibration_groups(groups: Groups, rate: float) -> int:
     """How many of the first groups calibrate. Each counts once towards the guarantee."""
-    needed, items = items_needed(rate), sum(map(len, groups))
-    held = max(needed, min(round(_CALIBRATION_SHARE * len(groups)), MAX_HELD_OUT))
-    left = sum(map(len, groups[held:]))
-    if may_be_none:
-        return held if left >= _MIN_LEFT else 0
-    check_enough(items, rate)
-    if 2 * held <= len(groups) and left >= MIN_VALIDATION + MIN_TRAINING:
-        return held
-    spare = items - MIN_VALIDATION - MIN_TRAINING
-    return _holding(groups, max(needed, min(int(_CALIBRATION_SHARE * items), spare)))
+    check_enough(sum(map(len, groups)), rate)
+    held = max(items_needed(rate), min(round(_CALIBRATION_SHARE * len(groups)), MAX_HELD_OUT))
+    last = groups[::-1]
+    validation = _holding(last, MIN_VALIDATION)
+    spare = len(groups) - validation - _holding(last[validation:], MIN_TRAINING)
+    if spare < items_needed(rate):
+        held = round(_MAX_CALIBRATION_SHARE * len(groups))
+    return max(1, min(held, spare))
 
 
 def _holding(groups: Groups, items: int) -> int:

@@ -21,7 +21,7 @@ from .measure import headline, measure
 from .members import train_member
 from .prepare import open_cache, prepare
 from .run import ASSEMBLE, SEARCH, Run
-from .search import search
+from .search import screening, search
 
 
 @hardware.full_float32()
@@ -65,6 +65,8 @@ def _train(cache: FeatureCache, stage: str, watch: Watcher) -> dict[str, float]:
     with locked(run.folder, stage, wait=True):  # a trial on a host that was cut off may hold it
         if not run.is_done(stage):
             first, *_ = _results(cache, stage, watch)
+            if stage == SEARCH:
+                screening(cache, watch)
             write_json(run.summary(stage), {k: v for k, v in first.items() if isinstance(v, float)})
         return read_json(run.summary(stage))
 

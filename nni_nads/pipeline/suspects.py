@@ -1,6 +1,6 @@
 """The normal items that a run keeps: references to compare with, and suspects to check."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain
 
@@ -22,26 +22,25 @@ from ..detection.gallery import (
 from ..detection.scoring import Scored
 from ..detection.spec import DetectorSpec
 from ..errors import NadsError
-from ..progress import Watcher
-from .cache import FeatureCache
 
 _NEIGHBOURS = 5
 
 
 def gallery_of(
-    cache: FeatureCache,
     detector: FittedDetector,
     source: Source,
+    good: list[int],
     items: list[int],
     scored: Scored,
-    watch: Watcher,
+    left_out: list[int],
+    with_heat: Callable[[list[int]], Scored],
 ) -> Gallery:
-    """Given the scores and embeddings of `items`, which end with the calibration items."""
-    references = items[: min(len(items) - len(cache.plan.calibration), MAX_REFERENCES)]
-    tensors = {"embeddings": scored.embeddings[: len(references)].clone()}
-    suspects = [items[k] for k in _ranked(detector.spec, scored, tensors["embeddings"])]
-    batches = cache.batches(cache.entries(suspects), detector.spec.wanted)
-    seen = detector.score_batches(batches, len(suspects), watch, "suspects", heat=True)
+    """Given the scores and embeddings of `items`, among which are the `good` ones that trained."""
+    references, row_of = good[:MAX_REFERENCES], {item: row for row, item in enumerate(items)}
+    tensors = {"embeddings": scored.embeddings[[row_of[item] for item in references]]}
+    ranked = [items[row] for row in _ranked(detector.spec, scored, tensors["embeddings"])]
+    suspects = list(dict.fromkeys(left_out + ranked))[: max(MAX_SUSPECTS, len(left_out))]
+    seen = with_heat(suspects)
     if seen.heat:
         tensors["suspect_heat"] = torch.stack(list(seen.heat)).half()
     for kind, own in {"references": references, "suspects": suspects}.items():

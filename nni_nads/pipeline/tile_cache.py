@@ -62,8 +62,8 @@ class TileCache(FeatureCache):
 
     def fill(self, source: Source, watch: Watcher) -> None:
         plan, scales = self.plan, self.plan.scales
-        cached = {scale: set(plan.references([scale])) for scale in scales}
-        good = self.entries(plan.references(scales[:1]))
+        cached = {scale: {*plan.fitted(scale), *plan.validation} for scale in scales}
+        good = self.entries(plan.fitted(scales[0]) + plan.validation)
         count = plan.budget.synthetic if plan.validation else 0
         origins = [plan.validation[k * len(plan.validation) // count] for k in range(count)]
         known = known_defects(self.run, source.reading)
@@ -112,9 +112,12 @@ class TileCache(FeatureCache):
         """A run may hold the features alone."""
         return all(self._picture(key).exists() for s in scales for _, key in self.tiles(entry, s))
 
-    def add_calibration(self, source: Source, scales: Sequence[int], watch: Watcher) -> None:
-        items = self.plan.calibration
-        self.add(self.entries(items), source.subset(items), scales, watch)
+    def require(self, items: Sequence[int], scales: Sequence[int], watch: Watcher) -> None:
+        entries = self.entries(items)
+        if missing := [entry for entry in entries if not self._has(entry, scales)]:
+            if self.source is None:
+                raise self._damaged()
+            self.add(missing, self.source.subset([e.items[0] for e in missing]), scales, watch)
 
     def add(
         self, entries: Sequence[Entry], source: Source, scales: Sequence[int], watch: Watcher
@@ -133,7 +136,7 @@ class TileCache(FeatureCache):
 
     def calibration_photos(self, spec: DetectorSpec) -> list[Entry] | None:
         """Those that a detector of this run is calibrated on, or None if it lacks them."""
-        if spec.calibrated is None:
+        if spec.calibrated is None:  # and none, if its own photos are cross-fitted
             return self.entries(self.plan.calibration)
         if not (path := self._calibration_list(spec)).exists():
             return None
@@ -158,6 +161,7 @@ class TileCache(FeatureCache):
         """To what `update --defects` needs and cannot make again."""
         if not self.plan.validation:
             return shutil.rmtree(self.folder, ignore_errors=True)
+        shutil.rmtree(self.folder / "cross-fitted", ignore_errors=True)
         endings = tuple(f"-at-{scale}" for scale in scales)
         listed = {name for own in self.folder.glob("calibrations/[!.]*") for name in read_json(own)}
         needed = set()

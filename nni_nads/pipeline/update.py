@@ -3,16 +3,13 @@
 import os
 import shutil
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-
-import torch
 
 from .. import hardware
 from ..data.repeats import key_of
 from ..data.source import Source
-from ..detection.corrections import AcceptedItems, accept_patches
 from ..detection.fitted import FittedDetector
-from ..detection.gallery import QUANTILES
 from ..detection.spec import Update, now
 from ..detection.storage import SPEC_FILE
 from ..errors import NadsError
@@ -20,6 +17,7 @@ from ..files import locked
 from ..migrations import runs
 from ..presets import MAX_DEFECTS
 from ..progress import Watcher, unwatched
+from .accepting import accept_items, accept_photos
 from .plan import Plan
 from .run import SEARCH, Run
 from .tile_cache import MAX_KEPT_BYTES, TileCache, numbered
@@ -65,7 +63,7 @@ def update(
         if normal and detector.spec.input.tiling:
             _accept_photos(detector, normal, cache, watch)
         elif normal:
-            _accept_items(detector, normal, watch)
+            accept_items(detector, normal, watch)
         done = Update(date=now(), normal=len(keys), defects=len(bad_keys))
         changes = {"seen": detector.spec.seen + keys, "updates": [*detector.spec.updates, done]}
         detector.spec = detector.spec.model_copy(update=changes)
@@ -148,25 +146,11 @@ def _copied_cache(folder: Path, out: Path) -> TileCache:
 def _accept_photos(
     detector: FittedDetector, normal: Source, cache: TileCache | None, watch: Watcher
 ) -> None:
-    photos = (batch.features for batch in detector.batches(normal))
+    batches = partial(detector.batches, normal)
     if cache:  # so that members chosen later can learn them too
         listing, wanted = cache.listing(), detector.spec.wanted
         new = numbered("accepted", range(first := len(listing["accepted"]), first + len(normal)))
         cache.add(new, normal, list(wanted), watch)
         cache.write_listing(listing | {"accepted": listing["accepted"] + new})
-        photos = (cache.features(entry, wanted) for entry in new)
-    accept_patches(detector.scorer.members, photos, len(normal))
-
-
-def _accept_items(detector: FittedDetector, normal: Source, watch: Watcher) -> None:
-    """Only those near or over the threshold: any other would hide outliers to no purpose."""
-    scored, scorer = detector.score(normal, watch, embeddings=True), detector.scorer
-    is_alarming = detector.p_values(scored) <= 2 * detector.spec.false_alarm_rate
-    embeddings = scored.embeddings[torch.from_numpy(is_alarming)]
-    if scorer.accepted is not None:
-        embeddings = torch.cat([scorer.accepted.embeddings.cpu(), embeddings])
-    if len(embeddings):
-        distances = torch.tensor(detector.neighbour_distances(), dtype=torch.float64)
-        scores = torch.from_numpy(detector.calibration()).quantile(QUANTILES)
-        accepted = AcceptedItems(embeddings, distances, scores)
-        scorer.accepted = accepted.to(hardware.device())
+        batches = partial(cache.batches, new, wanted)
+    accept_photos(detector, batches, len(normal), watch)

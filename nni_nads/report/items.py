@@ -1,7 +1,8 @@
 """The report's items: a row for each, and pictures of as many as the file has room for."""
 
+import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,10 @@ class Item:
     source: Source
     index: int
     scores: dict[str, float]
-    heat_figures: dict[str, float]
+    kind: int
+    drift: tuple[bool, bool, str | None]  # as `DriftCount` adds it
+    cause: str | None  # if it is flagged, at whatever rate
+    mask_level: float | None  # as a share of the heat's threshold
     p_value: float
     error: str | None
     heat: bytes
@@ -50,7 +54,12 @@ def items_of(detector: FittedDetector, name: str, source: Source, watch: Watcher
             source=shown,
             index=found.index,
             scores=found.scores,
-            heat_figures=found.heat_figures,
+            kind=found.kind,
+            drift=(found.is_drifted, found.is_alarm, found.fault),
+            cause=replace(found, outlier=True).cause,
+            mask_level=level
+            if math.isfinite(level := found.mask_threshold / found.heat_threshold)
+            else None,
             p_value=found.p_value,
             error=found.error,
             heat=b"" if found.grid is None else _heat_file(found),
@@ -70,6 +79,7 @@ def pictures_of(detector: FittedDetector, ranked: Sequence[Item], watch: Watcher
     for item in ranked:
         own: dict[str, Any] = {"score": None if item.error else item.scores["default"]}
         items.append(own)
+        own |= {"cause": item.cause, "level": item.mask_level, "kind": item.kind}
         if item.error or size > _BYTES:
             continue
         own["nearest"] = item.nearest

@@ -23,7 +23,9 @@ const isFlagged = (item) => item.score !== null && item.score > rate().threshold
 function says(item) {
   if (item.score === null) return item.row?.querySelector(".says").textContent ?? "";
   const p = item.row ? `, p\u00a0=\u00a0${item.row.querySelector(".p").textContent}` : "";
-  return `${isFlagged(item) ? "Flagged" : "Not flagged"}: score ${item.score.toPrecision(3)}${p}`;
+  const verdict = isFlagged(item) ? `Flagged${item.cause ? ` (${item.cause})` : ""}` : "Not flagged";
+  const kind = data.kinds > 1 && item.kind ? `, kind\u00a0${item.kind}` : "";
+  return `${verdict}: score ${item.score.toPrecision(3)}${p}${kind}`;
 }
 
 // Pictures
@@ -44,14 +46,15 @@ function loaded(source) {
   });
 }
 
-function heatLayer(heat, width, height, withHeat, withOutline) {
+function heatLayer(heat, width, height, withHeat, withOutline, maskLevel) {
   const layer = new OffscreenCanvas(width, height);
   const context = layer.getContext("2d");
   context.drawImage(heat, 0, 0, width, height);
   const pixels = context.getImageData(0, 0, width, height);
   const levels = pixels.data.filter((_, k) => k % 4 === 0);
-  const threshold = (255 * rate().heat) / data.reach;
-  const tints = Array.from({ length: 256 }, (_, level) => tint(level / threshold));
+  const threshold = (255 * maskLevel) / data.reach;
+  const yellow = Math.min(threshold, (255 * rate().heat) / data.reach);
+  const tints = Array.from({ length: 256 }, (_, level) => tint(level / yellow));
   const reach = Math.ceil(Math.max(width, height) / 300);
   const isHot = (x, y) => x >= 0 && x < width && levels[y * width + x] > threshold;
   levels.forEach((level, k) => {
@@ -75,7 +78,8 @@ async function draw(canvas, item, side, withHeat = true, withOutline = true) {
   context.imageSmoothingEnabled = zoom < 4;
   context.drawImage(photo, 0, 0, width, height);
   if (heat) {
-    context.drawImage(heatLayer(heat, width, height, withHeat, withOutline && isFlagged(item)), 0, 0);
+    const level = !isFlagged(item) || item.level === null ? Infinity : (item.level ?? rate().heat);
+    context.drawImage(heatLayer(heat, width, height, withHeat, withOutline, level), 0, 0);
   }
 }
 

@@ -13,8 +13,7 @@ import numpy as np
 import scipy.stats
 
 from ..data.source import Source
-from ..detection import conformal
-from ..detection.drift import drift_of
+from ..detection.drift import DriftCount
 from ..detection.fitted import FittedDetector
 from ..detection.spec import now
 from ..detection.summary import summary
@@ -83,12 +82,13 @@ def render(
         "rows": rows,
         "histogram": data_url(plots.histograms(scores, threshold)),
         "checked": checked and checked.name,
-        "calibration": data_url(plots.calibration(p_values, len(calibration))),
+        "calibration": data_url(plots.calibration(p_values, sum(detector.thresholds.groups))),
         "chosen": list(chosen(detector.spec)),
         "script": script,
         "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         "data": pictures_of(detector, [item for _, item in rows], watch)
         | {"suspects": list(suspects_of(detector)), "rates": rates, "reach": HEAT_REACH}
+        | {"kinds": detector.scorer.kind_count}
         | {"scale": SCALE, "tints": TINTS, "outline": OUTLINE},
     }
     if known:
@@ -105,12 +105,13 @@ def render(
 
 def _rates(detector: FittedDetector, rate: float, judged: list[Judged]) -> list[dict[str, Any]]:
     """Those that the reader may choose, each with all that changes with it."""
-    count = len(detector.calibration())
-    lowest = math.ceil(1000 / (count + 1)) / 1000
+    count, least = sum(detector.thresholds.groups), detector.thresholds.lowest_rate
+    lowest = math.ceil(1000 * least - 1e-9) / 1000
     offered = {rate, detector.spec.false_alarm_rate, lowest, *_RATES}
     rates = []
-    for own in sorted(r for r in offered if r < 1 and conformal.items_needed(r) <= count):
-        rank = conformal.rank(count, own)
+    for own in sorted(r for r in offered if least * (1 - 1e-9) <= r < 1):
+        rank = (detector.calibration() >= detector.threshold(rate=own)).sum()
+        rank *= (count + 1) / (len(detector.calibration()) + 1)
         laws = [
             scipy.stats.betabinom(max(1, len(j.readable)), rank, count + 1 - rank) for j in judged
         ]
@@ -129,16 +130,15 @@ def _rates(detector: FittedDetector, rate: float, judged: list[Judged]) -> list[
 
 def _verdict(detector: FittedDetector, judged: Judged, threshold: float) -> dict[str, Any]:
     scores, unreadable = judged.scores(), [item for item in judged.items if item.error]
-    heat = {
-        name: np.array([item.heat_figures[name] for item in judged.readable])
-        for name in detector.spec.heat_calibration
-    }
+    count = DriftCount(detector.spec)
+    for item in judged.readable:
+        count.add(*item.drift)
     return {
         "name": judged.name,
         "count": len(scores),
         "flagged": int((scores > threshold).sum()),
         "above_all": int((scores > detector.calibration().max()).sum()),
-        "drift": drift_of(detector.spec, scores, scores > detector.threshold(), heat).advice,
+        "drift": count.drift.advice,
         "unreadable_count": len(unreadable),
         "unreadable": unreadable[:_MAX_UNREADABLE],
     }

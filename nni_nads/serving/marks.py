@@ -58,7 +58,7 @@ class Marks:
         if kind == "mask":
             return Image.fromarray(found.mask.astype(np.uint8) * 255)
         photo = self.source.whole(found.index)
-        return overlay(photo, found.heat / found.heat_threshold, found.mask)
+        return overlay(photo, found.heat / found.tinted_from, found.mask)
 
     def _check(self, kind: str, path: Path) -> None:
         folder = self.masks if kind == "mask" else self.overlays

@@ -21,6 +21,7 @@ def model_of(detector: FittedDetector, score: str) -> ModelProto:
     outputs: dict[str, Shape] = {"score": ["n"], "p_value": ["n"]}
     if detector.has_heat:
         outputs["heat"] = ["n", "height", "width"]
+    outputs["outlier"] = ["n"]
     verdict = [f"batch_{name}" for name in outputs]
 
     shape: Shape
@@ -70,24 +71,28 @@ def _of_tiles(served: Served, photo: Example, stride: int, verdict: Sequence[str
         wired(traced(served.read, photo), ["batch"], ["pixels", *lengths]),
         _resized("pixels", sizes["read"], "read", as_pillow=False),
     ]
-    wholes = {}
+    first, wholes = served.scorer.members[0].spec.scale, {}
     for k, scale in enumerate(served.wanted):  # they ascend, and so do the examples' sizes
         resized, tiles, places, tops, lefts, maps, whole = (
             f"{name}_{scale}"
             for name in ("resized", "tiles", "places", "tops", "lefts", "maps", "whole")
         )
+        results = [maps, "descriptions"] if scale == first else [maps]
         of_tile = traced(partial(served.maps_of_tile, scale), tile, place, owner=served)
-        of_tile = wired(of_tile, ["tile", "place"], [f"tile_{maps}"])
+        of_tile = wired(of_tile, ["tile", "place"], [f"tile_{name}" for name in results])
         steps += [
             _resized("read", sizes[scale], resized, as_pillow=False),
             wired(cut, [resized], [tiles, places, tops, lefts]),
-            in_batches(of_tile, 1, {"tile": tiles, "place": places}, [maps]),
+            in_batches(of_tile, 1, {"tile": tiles, "place": places}, results),
             wired(stitch, [maps, tops, lefts], [whole]),
         ]
         example = torch.zeros(served.count_maps(scale), _ROWS + k, _COLUMNS + 2 * k)
         wholes[whole] = Example(example, [1, 2])
-    score = traced(served.score_maps, photo, *wholes.values(), owner=served)
-    return chained(*steps, wired(score, ["batch", *wholes], verdict))
+    with torch.no_grad():
+        _, description = served.maps_of_tile(first, tile.tensor, place.tensor)
+    descriptions = Example(description.repeat(7, 1), [0])
+    score = traced(served.score_maps, photo, descriptions, *wholes.values(), owner=served)
+    return chained(*steps, wired(score, ["batch", "descriptions", *wholes], verdict))
 
 
 def _resized(pixels: str, lengths: Sequence[str], result: str, as_pillow: bool) -> GraphProto:

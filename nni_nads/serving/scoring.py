@@ -80,7 +80,7 @@ def score(request: Request, watch: Watcher = unwatched, keep_journal: bool = Fal
             limit = threshold if discovery is None else None
             _write_json(file, source.names, verdicts, tally, limit)
         else:
-            _write_csv(file, source.names, verdicts)
+            _write_csv(file, source.names, verdicts, detector.scorer.kind_count > 1)
     if journal and not keep_journal:
         journal.path.unlink(missing_ok=True)
     return tally
@@ -104,13 +104,16 @@ def _opened(out: Path | None) -> Iterator[TextIO]:
                     shutil.copyfileobj(rows, file)
 
 
-def _write_csv(file: TextIO, names: Sequence[str], verdicts: Iterable[Verdict]) -> None:
+def _write_csv(
+    file: TextIO, names: Sequence[str], verdicts: Iterable[Verdict], has_kinds: bool
+) -> None:
     writer = csv.writer(file)
-    writer.writerow(["item", "score", "p_value", "outlier"])
+    writer.writerow(["item", "score", "p_value", "outlier"] + ["kind"] * has_kinds)
     for own in verdicts:
         text = as_text(names[own.place], prefix="./")  # which leaves it the same path
         printable = text.encode(errors="backslashreplace").decode()
-        writer.writerow([printable, f"{own.score:.8g}", f"{own.p_value:.6g}", int(own.outlier)])
+        row = [printable, f"{own.score:.8g}", f"{own.p_value:.6g}", int(own.outlier)]
+        writer.writerow(row + [own.kind] * has_kinds)
 
 
 def _write_json(
@@ -128,6 +131,8 @@ def _write_json(
             "p_value": own.p_value,
             "outlier": own.outlier,
             "boxes": own.boxes,
+            "kind": own.kind,
+            "cause": own.cause,
             "error": own.error,
         }
         file.write(", " * bool(row) + json.dumps(item))

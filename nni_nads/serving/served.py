@@ -1,6 +1,7 @@
 """A detector as torch functions from raw items to verdicts, which is what an export traces.
 
-Images are `(n, H, W, C)`, as a camera gives them. A verdict is scores, p-values and any heat.
+Images are `(n, H, W, C)`, as a camera gives them. A verdict is scores, p-values, any heat,
+and flags.
 """
 
 import math
@@ -13,7 +14,6 @@ from torch import Tensor, nn
 
 from ..data.masks import region_at
 from ..densities.base import Output
-from ..detection.conformal import tensor_p_values
 from ..detection.fitted import FittedDetector
 from ..detection.heat import resampled
 from ..detection.member import Member
@@ -31,7 +31,7 @@ class Served(nn.Module):
         detector = detector.in_float32()  # the serving machine is unknown
         self.extraction, self.scorer = detector.extraction.cpu(), detector.scorer.cpu()
         self.spec, self.wanted, self.score = detector.spec.input, detector.spec.wanted, score
-        self.calibration = torch.from_numpy(detector.calibration(score)).sort().values
+        self.thresholds, self.threshold = detector.thresholds, detector.thresholds.threshold(score)
         self.channels = 1 if self.spec.reading.grey or self.spec.shape[0] == 1 else 3
         region = self.spec.reading.region
         self.region = torch.tensor(region_at(region)) if region else None
@@ -90,7 +90,8 @@ class Served(nn.Module):
     def maps_of_tile(self, scale: int, tile: Tensor, place: Tensor) -> list[Tensor]:
         """From `(1, 3, rows, stride, columns, stride)` to `(1, maps, rows, columns)`.
 
-        That shape tells the tracer that the tile's sides are whole numbers of patches.
+        That shape tells the tracer that the tile's sides are whole numbers of patches. At the first
+        member's scale, the tile's description follows.
         """
         (_, _, rows, stride, columns, _), (top, left, height, width) = tile.shape, place[0]
         spans: Any = [(top, rows, height), (left, columns, width)]  # with tensors for numbers
@@ -98,7 +99,8 @@ class Served(nn.Module):
         grids = self.extraction(pixels, self.wanted[scale])
         features = Features(Tile(scale, *map(Span._make, spans)), grids)
         outputs = [own(features) for own in self.scorer.members if own.spec.scale == scale]
-        return [torch.stack([x for own in outputs for x in own if x is not None], dim=1)]
+        maps = torch.stack([x for own in outputs for x in own if x is not None], dim=1)
+        return [maps, *self.scorer.describe(features)]
 
     def stitched(self, maps: Tensor, tops: Tensor, lefts: Tensor) -> list[Tensor]:
         """From those of all tiles to `(maps, rows, columns)` of the photo."""
@@ -108,11 +110,12 @@ class Served(nn.Module):
         ]
         return [stitch(maps.unflatten(0, (tops.shape[0], lefts.shape[0])), *kept)]
 
-    def score_maps(self, photo: Tensor, *maps: Tensor) -> list[Tensor]:
-        """Given the stitched maps of each scale."""
+    def score_maps(self, photo: Tensor, descriptions: Tensor, *maps: Tensor) -> list[Tensor]:
+        """Given the descriptions of its tiles, and the stitched maps of each scale."""
         left = {scale: iter(own.split(1)) for scale, own in zip(self.wanted, maps, strict=True)}
         outputs = [Output(*islice(left[m.spec.scale], _count_maps(m))) for m in self.scorer.members]
-        return self._verdict(self.scorer.predict(self.scorer.evidence(outputs)), photo)
+        description = descriptions.mean(0, keepdim=True)
+        return self._verdict(self.scorer.predict(self.scorer.evidence(outputs), description), photo)
 
     def count_maps(self, scale: int) -> int:
         return sum(_count_maps(own) for own in self.scorer.members if own.spec.scale == scale)
@@ -121,16 +124,18 @@ class Served(nn.Module):
         return self.scorer([Features(UNTILED, self.extraction(items, self.wanted[UNTILED.scale]))])
 
     def _verdict(self, found: Prediction, items: Tensor) -> list[Tensor]:
-        scores = found.scores[self.score]
+        raw = found.scores[self.score]
+        scores = self.thresholds.scores(raw, found.kind, found.figures, self.score)
         if items.is_floating_point():  # NaN makes an item unreadable
             scores = torch.where(items.isfinite().flatten(1).all(1), scores, math.inf)
-        verdict = [scores, tensor_p_values(scores, self.calibration)]
+        limit = scores.new_tensor(self.threshold)  # a plain number would be rounded to float32
+        p_values, is_outlier = self.thresholds.p_values(scores, self.score), scores > limit
         if found.heat is None:
-            return verdict
+            return [scores, p_values, is_outlier]
         heat = resampled(found.heat.float(), size := items.shape[1:3])
         if self.region is not None:
             heat = torch.where(_stretched(self.region, size), heat, heat.amin((1, 2), keepdim=True))
-        return [*verdict, heat]
+        return [scores, p_values, heat, is_outlier]
 
 
 def _count_maps(member: Member) -> int:

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..data.source import Source
 from ..detection import conformal
-from ..detection.drift import Drift, drift_among, is_drifted
+from ..detection.drift import Drift, DriftCount
 from ..detection.findings import Finding, findings
 from ..detection.fitted import FittedDetector
 from ..progress import Watcher
@@ -26,8 +26,11 @@ class Verdict(NamedTuple):
     outlier: bool
     boxes: list[list[int]]
     error: str | None
+    kind: int
+    cause: str | None
+    fault: str | None
     is_drifted: bool
-    is_alarm: bool  # by the `default` score at the detector's own rate, as drift is judged
+    is_alarm: bool
 
 
 @dataclass
@@ -40,9 +43,7 @@ class Judge:
     watch: Watcher
 
     def verdicts(self, span: range, marked: bool = True) -> Iterator[Verdict]:
-        drifted, threshold = is_drifted(self.detector.spec), self.detector.threshold()
         for found in self._findings(span, "score"):
-            default = found.scores["default"]
             yield Verdict(
                 found.index,
                 found.scores[self.score],
@@ -50,8 +51,11 @@ class Judge:
                 found.outlier,
                 self.marks.add(found) if marked else [],
                 found.error,
-                bool(drifted(default, found.heat_figures)),
-                default > threshold,
+                found.kind,
+                found.cause,
+                found.fault,
+                found.is_drifted,
+                found.is_alarm,
             )
 
     def discoveries(self, verdicts: Iterable[Verdict], rate: float) -> Iterator[Verdict]:
@@ -69,7 +73,8 @@ class Judge:
                 verdict = Verdict(*json.loads(line))
                 outlier = bool(verdict.p_value <= limit)
                 boxes = self.marks.add(replace(next(again), outlier=outlier)) if again else []
-                yield verdict._replace(outlier=outlier, boxes=boxes)
+                cause = (verdict.cause or verdict.fault) if outlier else None
+                yield verdict._replace(outlier=outlier, boxes=boxes, cause=cause)
 
     def _findings(self, span: range, task: str) -> Iterator[Finding]:
         return findings(self.detector, self.source, self.watch, task, self.score, self.rate, span)
@@ -84,21 +89,22 @@ class Tally:
     items: int = 0
     flagged: int = 0
     unreadable: int = 0
-    drifted: int = 0
-    drifted_alarms: int = 0
+
+    def __post_init__(self) -> None:
+        self.causes: Counter[str] = Counter()  # of the flagged
+        self._count = DriftCount(self.detector.spec)
 
     def counting(self, verdicts: Iterable[Verdict]) -> Iterator[Verdict]:
         for verdict in verdicts:
             self.items += 1
             self.flagged += verdict.outlier
+            self.causes.update(filter(None, [verdict.cause]))
             if verdict.error:
                 self.unreadable += 1
-            elif verdict.is_drifted:
-                self.drifted += 1
-                self.drifted_alarms += verdict.is_alarm
+            else:
+                self._count.add(verdict.is_drifted, verdict.is_alarm, verdict.fault)
             yield verdict
 
     @property
     def drift(self) -> Drift:
-        readable = self.items - self.unreadable
-        return drift_among(self.detector.spec, readable, self.drifted, self.drifted_alarms)
+        return self._count.drift

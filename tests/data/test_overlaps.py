@@ -8,8 +8,8 @@ from nni_nads.data.overlaps import SIDE, overlapped
 from nni_nads.data.pixels import conform
 
 
-def found_in(photos, others):
-    return overlapped(torch.tensor(conform(photos[..., None], (1, SIDE, SIDE))), others)
+def found_in(photos):
+    return overlapped(torch.tensor(conform(photos[..., None], (1, SIDE, SIDE))))
 
 
 def shots(surface, corners, side):
@@ -22,21 +22,23 @@ def shots(surface, corners, side):
 
 def test_crops_of_one_surface_are_matched_as_their_places_say():
     corners = np.random.default_rng(0).integers(0, (200, 360), (50, 2))
-    shared = (1 - abs(corners[:, None] - corners[:30]) / 150).clip(0).prod(2)
-    for shares, found in zip(shared, found_in(shots(data.gravel(), corners, 150), 30), strict=True):
-        assert set(np.flatnonzero(shares > 0.2)) <= set(found) <= set(np.flatnonzero(shares > 0.1))
+    shared = (1 - abs(corners[:, None] - corners) / 150).clip(0).prod(2)
+    apart, photos = abs(corners[:, None] - corners).max(2) / 150, shots(data.gravel(), corners, 150)
+    for shares, gaps, found in zip(shared, apart, found_in(photos), strict=True):
+        assert set(np.flatnonzero(shares > 0.2)) <= set(found) <= set(np.flatnonzero(gaps < 1.05))
+        assert set(np.flatnonzero(shares > 0.05)) <= set(found) or len(found) == int(0.75 * 50)
 
 
 def test_frames_of_a_web_overlap_their_neighbours():
-    frames = shots(data.gravel(), [(0, x) for x in range(0, 400, 49)], 100)
-    assert [sorted(own) for own in found_in(frames, 9)[1:-1]] == [
-        [k - 1, k, k + 1] for k in range(1, 8)
+    frames = shots(data.gravel(), [(0, x) for x in range(0, 413, 55)], 100)
+    assert [sorted(own) for own in found_in(frames)[1:-1]] == [
+        [k - 1, k, k + 1] for k in range(1, 7)
     ]
 
 
 def test_some_are_left_where_all_overlap():
     corners = np.random.default_rng(0).integers(0, 200, (20, 2))
-    assert max(map(len, found_in(shots(data.gravel(), corners, 300), 20))) == 15
+    assert max(map(len, found_in(shots(data.gravel(), corners, 300)))) == 15
 
 
 @pytest.mark.parametrize("kind", ["fixture", "repeats", "weave", "blank", "one"])
@@ -49,4 +51,4 @@ def test_photos_that_only_look_alike_do_not_overlap(kind):
         "blank": np.zeros((5, 64, 64), np.uint8),
         "one": cloth("good")[:1],
     }[kind]
-    assert not any(found_in(photos, len(photos)))
+    assert not any(found_in(photos))

@@ -67,6 +67,10 @@ def test_ensembles_are_joined_by_the_largest_deviation_and_a_lone_term_keeps_its
     for name, own in ensembles.items():
         own.scores = {"likelihood": FittedScore.fit(Likelihood(), evidence(normal[name]))}
     new = {"a": evidence([-118, -50, -16]), "b": evidence([-1840, -2520, -820])}
-    joined = Scorer(ensembles, [Term(ensemble="b", score="likelihood")], {}).predict(new).scores
+    joined = (
+        Scorer(ensembles, [Term(ensemble="b", score="likelihood")], {})
+        .predict(new, torch.zeros(3, 1))
+        .scores
+    )
     assert joined["likelihood"].tolist() == pytest.approx([max(2, 1), max(0, 3), max(-1, -2)])
     assert joined["default"].tolist() == [1840, 2520, 820]

@@ -99,7 +99,7 @@ def test_whatever_computes_in_float32_has_a_float32_calibration(monkeypatch, tmp
     exact = rounded.ensemble_.in_float32().score(open_data(held)).scores["default"]
     spec = rounded.ensemble_.spec
     assert spec.calibration["likelihood"] != spec.float32_calibration["likelihood"]
-    np.testing.assert_allclose(np.sort(exact), spec.float32_calibration["default"], 1e-3, 1e-3)
+    np.testing.assert_allclose(exact, spec.float32_calibration["default"], 1e-3, 1e-3)
     monkeypatch.setattr(hardware, "has_bfloat16", lambda: False)
     assert Detector.load(tmp_path / "run").ensemble_.spec.calibration == spec.float32_calibration
 

@@ -26,12 +26,12 @@ def spotted():
 
 @pytest.fixture(scope="session")
 def quick(toy_backbone):
-    sizes = {"depth": 1, "width": 16, "members": 3, "search_steps": 20, "member_steps": 10}
+    sizes = {"members": 3, "search_steps": 20}
     return sizes | {"features": toy_backbone}
 
 
 @pytest.fixture(scope="session")
 def run(quick, tmp_path_factory):
     out = tmp_path_factory.mktemp("inspection") / "run"
-    Detector(out=out, **quick).fit(make_photos(90, 0))
+    Detector(out=out, **quick).fit(make_photos(60, 0))
     return out

@@ -15,10 +15,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from nni_nads import Detector, NadsError
 from nni_nads.comparison.grid import Comparison
 from nni_nads.data.reader import open_data
-from nni_nads.pipeline import recipe, selection, tile_cache
-from nni_nads.pipeline.candidates import Candidates
+from nni_nads.pipeline import recipe, tile_cache
 from nni_nads.pipeline.measure import headline
-from nni_nads.pipeline.plan import Plan
 from nni_nads.pipeline.prepare import prepare
 from nni_nads.pipeline.run import Run
 from nni_nads.pipeline.stages import fit
@@ -59,15 +57,6 @@ def test_a_photo_scores_alike_in_any_form_and_an_unreadable_one_is_flagged(run, 
         detector.predict(np.zeros((3, 5)))
 
 
-def test_flows_train_on_the_residuals(run):
-    for stage in Run.open(run).members:
-        result = json.loads((run / stage / "photo.json").read_text())
-        assert len(result["member"]["flow"]["architecture"]) == 5  # the edges of one cell
-        assert result["held_out_bits_per_dim"] <= result["base_bits_per_dim"] + 1e-5
-    metrics = json.loads((run / "metrics.json").read_text())["views"]["photo"]
-    assert metrics["bits_per_dim"] < metrics["base_bits_per_dim"]
-
-
 def test_the_default_metrics_are_of_what_the_detector_keeps(run):
     own, detector = Run.open(run), Detector.load(run).ensemble_
     cache, wanted = TileCache.of_finished(run), detector.spec.wanted
@@ -76,7 +65,8 @@ def test_the_default_metrics_are_of_what_the_detector_keeps(run):
     features = (
         detector.extraction.features(cache.pixels(e, wanted), wanted) for e in good + synthetic
     )
-    scores = np.array([detector.scorer(own).scores["default"].item() for own in features])
+    unseen = zip(features, map(cache.related, good + synthetic), strict=True)
+    scores = np.array([detector.scorer(*own).scores["default"].item() for own in unseen])
     scores = np.arcsinh((scores - scores[is_bad == 0].mean()) / scores[is_bad == 0].std())[:, None]
     p = LogisticRegression(class_weight="balanced").fit(scores, is_bad).predict_proba(scores)
     bits = log_loss(is_bad, p, sample_weight=compute_sample_weight("balanced", is_bad)) / np.log(2)
@@ -85,7 +75,7 @@ def test_the_default_metrics_are_of_what_the_detector_keeps(run):
     )
     for stage in own.members:
         figures = json.loads(own.summary(stage).read_text())
-        assert 0 < figures["default"] < 1 < figures["held_out_bits_per_dim"]
+        assert 0 < figures["default"] < 1
 
 
 def test_the_choices_reach_tensorboard_the_report_and_the_figures(run, nads, photos, tmp_path):
@@ -97,13 +87,6 @@ def test_the_choices_reach_tensorboard_the_report_and_the_figures(run, nads, pho
     assert all(str(m) in page for m in Detector.load(run).ensemble_.spec.members)
     assert "sees defects from about" in page and "estimate" not in page.split("<h1>")[1][:999]
     assert "photo-choices.png" in nads("figures", run, "--out", tmp_path)[1]
-
-
-def test_the_search_and_the_members_never_see_the_calibration_photos(run):
-    plan = Plan.read(run / "plan.json")
-    cached = {int(path.name.split("-")[1]) for path in (run / "cache/photos").glob("good-*")}
-    assert len(plan.calibration) >= 19
-    assert cached == {*plan.training, *plan.validation}
 
 
 def test_a_finished_run_keeps_no_features_and_no_more_photos_than_the_limit(
@@ -121,8 +104,7 @@ def test_an_interrupted_run_ends_as_an_undisturbed_one(run, photos, tmp_path):
     class Interrupted(Exception):
         pass
 
-    places = {("features", 80), ("densities", 2), ("search photo", 10), ("member-1 photo", 10)}
-    places.add(("more features", 5))
+    places = {("features", 80), ("densities", 2), ("search photo", 10), ("screen", 1)}
 
     def interrupt(progress):
         if (place := (progress.task, progress.done)) in places:
@@ -132,8 +114,8 @@ def test_an_interrupted_run_ends_as_an_undisturbed_one(run, photos, tmp_path):
     again = Run(Settings.parse(Run.open(run).settings.given() | {"out": tmp_path / "run"}))
     for _ in range(len(places)):
         with pytest.raises(Interrupted):
-            fit(again, open_data(photos(90, 0)), interrupt)
-    fit(again, open_data(photos(90, 0)))
+            fit(again, open_data(photos(60, 0)), interrupt)
+    fit(again, open_data(photos(60, 0)))
     calm, troubled = ((own / "detector/weights.safetensors") for own in (run, again.folder))
     assert calm.read_bytes() == troubled.read_bytes()
 
@@ -156,7 +138,7 @@ def test_known_defects_guide_the_choice(quick, photos, tmp_path):
         detector.set_params(defects=photos(3, 8)).fit(photos(76, 0))
 
 
-@pytest.mark.parametrize("count", [1, 2, 5, 41])
+@pytest.mark.parametrize("count", [1, 2, 5, 16])
 def test_few_photos_all_train_and_the_threshold_is_said_to_be_an_estimate(
     count, quick, photos, spotted, nads, tmp_path
 ):
@@ -199,9 +181,9 @@ def test_exposures_of_a_part_stay_on_one_side_with_no_flag(quick, photos, tmp_pa
     run = Run(Settings.parse(quick | {"out": tmp_path / "run", "size": 56}))
     with run.claimed():
         plan = prepare(run, open_data(shots), lambda _: None).plan
-    sides = [{i % 60 for i in part} for part in (plan.training, plan.validation, plan.calibration)]
+    sides = [{i % 60 for i in part} for part in (plan.training, plan.validation)]
     assert sum(map(len, sides)) == 60
-    assert len(sides[2]) == 19
+    assert len(sides[1]) == 15
 
 
 @pytest.fixture
@@ -212,21 +194,11 @@ def crops(photos):
 
 
 def test_overlapping_crops_do_not_flatter_the_threshold(quick, photos, crops):
-    settings = quick | {"strategy": "fixed", "size": 112, "members": 1}
+    settings = quick | {"strategy": "uniform", "size": 112, "members": 3}
     detector = Detector(**settings).fit(np.tile(crops, (2, 1, 1)))  # copies too
-    assert (detector.predict(photos(100, 1, (112, 112))) == -1).mean() < 0.4  # or else, all
-    assert "overlap one another" in detector.ensemble_.spec.estimate.note
-
-
-def test_on_overlapping_crops_the_search_keeps_to_densities_that_can_forget(
-    quick, crops, monkeypatch
-):
-    monkeypatch.setattr(selection, "is_better", lambda *_: True)  # every change would be made
-    monkeypatch.setattr(
-        Candidates, "cost", lambda _, own: sum(100 * (m.density == "memory-bank") for m in own)
-    )
-    detector = Detector(**quick | {"size": 112, "members": 2}).fit(crops)
+    assert (detector.predict(photos(100, 1, (112, 112))) == -1).mean() < 0.15  # or else, all
     assert {member.density for member in detector.ensemble_.spec.members} == {"memory-bank"}
+    assert "overlap one another" in detector.ensemble_.spec.estimate.note
 
 
 def test_compare_races_the_searches_on_an_inspection_set(quick, photos, spotted, nads, tmp_path):

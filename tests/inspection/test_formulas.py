@@ -10,7 +10,6 @@ from sklearn.neighbors import NearestNeighbors
 
 from nni_nads.densities import Sample
 from nni_nads.densities.centred import Gaussian, MemoryBank, Mixture
-from nni_nads.detection.calibration import estimated
 from nni_nads.detection.ensemble import peak
 from nni_nads.pipeline.cache import Entry
 from nni_nads.pipeline.objective import Labels
@@ -103,8 +102,8 @@ def test_a_set_takes_the_member_that_adds_most_and_not_the_second_best():
         found = [any(k in finds[member.extractor] for member in members) for k in range(50)]
         return 3.0 * np.array([0] * 50 + found)
 
-    plan, uniform = SimpleNamespace(overlapped={}), ArchitectureDistribution(choices)
-    chosen = improved([a, b], plan, ensemble, uniform, judged_by(scores), torch.Generator())
+    uniform = ArchitectureDistribution(choices)
+    chosen = improved([a, b], ensemble, uniform, judged_by(scores), torch.Generator())
     assert chosen == [a, c]
 
 
@@ -126,10 +125,3 @@ def test_a_change_must_find_clearly_more_of_the_known_defects(found, wins):
         return 3.0 * np.array([0] * 50 + [1] * 50 + [k in members for k in range(10)])
 
     assert is_better(judged_by(scores, known=10), found, [0, 1, 2, 3, 4, 8]) == wins
-
-
-@pytest.mark.parametrize("count", [2, 5, 16])
-def test_an_estimated_threshold_keeps_the_rate_on_gaussian_scores(count):
-    draws = np.random.default_rng(0).normal(5, 1, (400, count))
-    thresholds = [estimated(own, 0.05)[-50] for own in draws]
-    assert 0.03 < scipy.stats.norm(5, 1).sf(thresholds).mean() < 0.06

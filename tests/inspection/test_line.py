@@ -169,7 +169,9 @@ def test_other_members_are_calibrated_on_the_photos_of_the_last_calibration(
     assert "The members now look at" in nads(*words, tmp_path / "next")[2]
     updated = Detector.load(tmp_path / "next")
     expected = np.sort(-updated.score_samples(since))
-    np.testing.assert_allclose(updated.ensemble_.spec.calibration["default"], expected, 1e-2)
+    np.testing.assert_allclose(
+        sorted(updated.ensemble_.spec.calibration["default"]), expected, 1e-2
+    )
 
     Detector.load(run).calibrate(photos(19, 4)).save(run)  # Python's photos stay in Python
     assert "would lose that calibration" in nads(*words, tmp_path / "refused")[2]

@@ -1,0 +1,107 @@
+"""From raw scores to verdicts: what a detector makes of its calibration items."""
+
+import math
+from collections.abc import Mapping
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..errors import NadsError
+from . import conformal
+from .frames import FrameCheck
+from .spec import DetectorSpec
+
+
+class Thresholds:
+    """Each kind of product is calibrated by itself (Mondrian conformal prediction).
+
+    So that one threshold serves them all, a detector of several kinds gives as its score minus the
+    decimal logarithm of the p-value within the item's kind, continued in a straight line.
+    """
+
+    def __init__(self, spec: DetectorSpec) -> None:
+        self.spec, self.frames = spec, FrameCheck(spec)
+        count = len(spec.calibration["default"])
+        self._groups = np.array(spec.calibration_groups or range(count))
+        self._kinds = np.array(spec.calibration_kinds or [0] * count)
+        self._references: dict[str, list[np.ndarray]] = {}
+
+    @cached_property
+    def groups(self) -> list[int]:
+        """How many independent calibration items each kind has."""
+        return [len(set(self._groups[self._kinds == k])) for k in range(self._kinds.max() + 1)]
+
+    @property
+    def lowest_rate(self) -> float:
+        """And so the lowest p-value. Under 1 / (groups + 1), it rests on an estimate."""
+        return self.spec.lowest_rate or 1 / (min(self.groups) + 1)
+
+    def reference(self, score: str = "default") -> np.ndarray:
+        """Ascending scores that stand for fresh normal items."""
+        first, *others = self._of_each_kind(score)
+        return -np.log10(conformal.levels(len(first))) if others else first
+
+    def threshold(self, score: str = "default", rate: float | None = None) -> float:
+        """A score above it has a p-value of at most `rate`."""
+        return conformal.threshold(self.reference(score), self._checked(rate))
+
+    def p_values(self, scores: Tensor, score: str = "default") -> Tensor:
+        p = conformal.tensor_p_values(scores, torch.from_numpy(self.reference(score)))
+        return torch.where(p > 0, p.maximum(p.new_tensor(self.lowest_rate)), p)
+
+    def heat_threshold(self, rate: float | None = None) -> float:
+        """What the heat of a normal image exceeds anywhere only at that rate."""
+        hottest = self._reference(np.array(self.spec.figures["hottest"]), self._groups)
+        return conformal.threshold(hottest, self._checked(rate))
+
+    def scores(
+        self, raw: Tensor, kind: Tensor, figures: Mapping[str, Tensor], score: str
+    ) -> Tensor:
+        """On the `reference`'s scale. `default` flags any frame that cannot be judged."""
+        references, common = self._of_each_kind(score), self.reference(score)
+        scores = raw
+        for k, own in enumerate(references if len(references) > 1 else ()):
+            known = conformal.levels(len(own)) >= min(self.lowest_rate, 1 / (self.groups[k] + 1))
+            scores = torch.where(kind == k, _mapped(raw, own[known], common[known]), scores)
+        if score == "default" and figures.keys() >= {"distance"}:
+            above_all = 2 * common[-1] - np.median(common)
+            scores = torch.where(self.frames.fails(figures), scores.clamp_min(above_all), scores)
+        return scores
+
+    def _of_each_kind(self, score: str) -> list[np.ndarray]:
+        if score not in self.spec.calibration:
+            raise NadsError(
+                f"Unknown score {score!r}. There are: {', '.join(self.spec.calibration)}."
+            )
+        if score not in self._references:
+            raw, kinds = np.array(self.spec.calibration[score]), range(len(self.groups))
+            parts = ((raw[self._kinds == k], self._groups[self._kinds == k]) for k in kinds)
+            self._references[score] = [self._reference(*part) for part in parts]
+        return self._references[score]
+
+    def _reference(self, scores: np.ndarray, groups: np.ndarray) -> np.ndarray:
+        is_plain = self.groups == [len(self._groups)] and not self.spec.cross_fitted
+        if not is_plain or self.spec.lowest_rate:
+            points = max(*self.groups, conformal.items_needed(self.lowest_rate))
+            scores = conformal.smoothed(scores, groups, points, self.lowest_rate)
+        return conformal.above_rounding(np.sort(scores))
+
+    def _checked(self, rate: float | None) -> float:
+        rate = self.spec.false_alarm_rate if rate is None else rate
+        if conformal.items_needed(rate) and rate < self.lowest_rate * (1 - 1e-9):
+            lowest = math.ceil(1000 * self.lowest_rate - 1e-9) / 1000
+            raise conformal.too_few(rate, min(self.groups), lowest)
+        return rate
+
+
+def _mapped(x: Tensor, knots: np.ndarray, values: np.ndarray) -> Tensor:
+    """Piecewise linear and rising. Beyond the knots it keeps the slope of their upper half."""
+    knots = knots + np.linspace(0, 1e-6 * (1 + np.abs(knots).max()), len(knots))  # ties
+    middle = len(knots) // 2
+    slope = (values[-1] - values[middle]) / (knots[-1] - knots[middle])
+    starts, widths, rises = map(torch.from_numpy, (knots[:-1], np.diff(knots), np.diff(values)))
+    within = (((x[:, None] - starts) / widths).clamp(0, 1) * rises).sum(1)
+    beyond = (x - x.new_tensor(knots[-1])).relu() - (x.new_tensor(knots[0]) - x).relu()
+    return float(values[0]) + within + float(slope) * beyond

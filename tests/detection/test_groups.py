@@ -1,0 +1,102 @@
+"""Groups are the unit of the false-alarm rate, on every kind of data."""
+
+import numpy as np
+import pytest
+import scipy.stats
+import torch
+from PIL import Image
+from scipy.stats import norm
+
+from nni_nads import Detector
+from nni_nads.data.duplicates import bursts
+from nni_nads.detection import conformal
+from nni_nads.detection.kinds import find_kinds
+from nni_nads.detection.screening import are_too_high
+
+FAST = {"strategy": "fixed", "members": 1, "member_steps": 5, "depth": 1, "width": 16}
+
+
+def rate_of(scores, groups, law, rate=0.05):
+    return law.sf(conformal.threshold(conformal.smoothed(scores, groups, 0, rate), rate))
+
+
+@pytest.mark.parametrize("count", [2, 5, 16, 25, 31, 250])
+def test_the_rate_holds_between_ranks_and_beyond_them(count):
+    draws = np.random.default_rng(0).normal(5, 1, (600, count))
+    rates = [rate_of(own, np.arange(count), scipy.stats.norm(5, 1)) for own in draws]
+    assert 0.03 < np.mean(rates) < 0.055
+
+
+@pytest.mark.parametrize(("count", "size"), [(6, 20), (16, 20), (19, 6), (100, 6)])
+def test_the_rate_holds_for_an_item_of_a_new_group(count, size):
+    rng, groups = np.random.default_rng(0), np.arange(count).repeat(size)
+    draws = rng.normal(5, 0.96, (400, count))[:, groups] + rng.normal(0, 0.28, (400, count * size))
+    assert 0.02 < np.mean([rate_of(own, groups, scipy.stats.norm(5, 1)) for own in draws]) < 0.055
+
+
+@pytest.mark.parametrize("dimensions", [2, 6, 60])
+def test_bursts_are_found_and_plain_rows_have_none(dimensions):
+    rows = torch.randn(300, dimensions)
+    assert len(set(bursts(rows))) == 300
+    shots = rows[:40].repeat_interleave(5, 0) + 1e-3 * torch.randn(200, dimensions)
+    groups = np.reshape(bursts(shots), (40, 5))
+    assert (groups == groups[:, :1]).all() and len(set(groups[:, 0])) >= 30
+
+
+def test_bursts_of_rows_keep_the_rate():
+    rng = np.random.default_rng(0)
+    rows = rng.normal(size=(150, 12)).repeat(6, 0) + rng.normal(0, 0.01, (900, 12))
+    detector = Detector(**FAST).fit(rows)
+    assert detector.ensemble_.thresholds.groups == [22]
+    assert (detector.predict(rng.normal(size=(500, 12))) == -1).mean() < 0.15  # or else, nearly all
+
+
+def test_too_few_folders_give_an_estimate(tmp_path):
+    rng = np.random.default_rng(0)
+    for folder in range(16):
+        (tmp_path / f"lot{folder}").mkdir()
+        for k, image in enumerate(rng.normal(rng.uniform(90, 160), 12, (5, 8, 8)).astype(np.uint8)):
+            Image.fromarray(image).save(tmp_path / f"lot{folder}/{k}.png")
+    spec = Detector(keep_folders=True, **FAST).fit(tmp_path).ensemble_.spec
+    assert "only 6 independent good items" in spec.estimate.note
+
+
+def test_heavy_tails_are_no_suspects():
+    draws = scipy.stats.f(4, 6).rvs((50, 200), random_state=0)
+    assert np.mean([are_too_high(own, np.zeros(200), False, 0) for own in draws]) < 0.003
+
+
+def test_kinds_need_a_gap_and_enough_items():
+    blob, far = torch.randn(100, 8), 30 * torch.eye(8)
+    assert not find_kinds(torch.cat([blob, blob + 2]), 10).any()
+    kinds = find_kinds(
+        torch.cat([blob[:20] + far[0], blob, blob[:3] + far[1], blob[:50] + far[2]]), 10
+    )
+    assert kinds.tolist() == [2] * 20 + [0] * 103 + [1] * 50
+
+
+def test_each_cluster_of_rows_keeps_the_rate():
+    def rows(count, seed):
+        normal = np.random.default_rng(seed).normal(size=(2, count, 4))
+        return normal[0], 5 * normal[1] + 200
+
+    detector = Detector(false_alarm_rate=0.1, **FAST).fit(np.concatenate(rows(500, 0)))
+    assert all(0.03 < (detector.predict(own) == -1).mean() < 0.2 for own in rows(500, 1))
+
+
+def test_faint_defects_leave_the_threshold_only_beside_plain_ones():
+    good = norm.ppf(np.arange(1, 201) / 201)
+    faint, plain = [3.2, 3.3, 3.4], [6.0, 7.0, 8.0, 9.0, 9.5]
+
+    def left_out(*others, bad=0):
+        scores = np.concatenate([good, *others])
+        return scores[are_too_high(scores, np.zeros(len(scores)), True, bad)].tolist()
+
+    assert left_out(faint) == []
+    assert left_out(faint, plain) == faint + plain
+    assert left_out(faint, bad=5) == faint
+
+
+def test_blemishes_that_many_good_parts_have_are_no_suspects():
+    scores = np.concatenate([norm.ppf(np.arange(1, 171) / 171), np.linspace(2.5, 8, 30)])
+    assert not are_too_high(scores, np.zeros(200), True, 0).any()
