@@ -14,9 +14,9 @@ from nni_nads.files import write_bytes
 from nni_nads.report.pictures import overlay, png
 
 STAGES = {
-    "1  Prepare": "Split the good photos.\nCache a backbone's features.",
+    "1  Prepare": "Group the good photos.\nCache a backbone's features.",
     "2  Search": "Draw synthetic anomalies.\nLearn which densities find them.",
-    "3  Members": "Fit densities that differ,\nand flows on top of them.",
+    "3  Members": "Leave out bad photos.\nFit densities that differ.",
     "4  Assemble": "Join their maps.\nCalibrate the alarm.",
 }
 
