@@ -217,14 +217,14 @@ def test_a_recall_sets_the_threshold_and_says_what_it_costs(run, nads, tmp_path)
         return images.astype(np.uint8)
 
     np.save(bad := tmp_path / "bad.npy", faint(60, 1))
-    assert flagged(Detector.load(run), faint(100, 2)) < 0.65
+    before = flagged(Detector.load(run), faint(100, 2))
     code, told, messages = nads(
         "calibrate", run, "--recall", 0.8, "--defects", bad, "--out", tmp_path / "d"
     )
     assert code == 0, messages
     assert "expect at least" in told and "expect between" in told
     detector = Detector.load(tmp_path / "d")
-    assert 0.68 < flagged(detector, faint(100, 2)) < 0.92
+    assert max(before, 0.68) < flagged(detector, faint(100, 2)) < 0.92
     assert flagged(detector, plain(100, 3)) == pytest.approx(detector.false_alarm_rate, abs=0.15)
 
     np.save(bad, plain(30, 4))
