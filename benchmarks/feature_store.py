@@ -28,6 +28,7 @@ class StoredBackbone(Backbone):
         self.folder.mkdir(parents=True, exist_ok=True)
 
     def forward(self, images: Tensor, layers: Sequence[Layer | None]) -> list[Tensor]:
+        images = images.expand(-1, 3, -1, -1)  # a grey photo may come either way
         paths = [[self._path(image, layer) for layer in layers] for image in images]
         misses = [i for i, own in enumerate(paths) if not all(map(Path.exists, own))]
         # Others will be asked for later, and one pass gives them all.
