@@ -53,11 +53,10 @@ MAP: Presets = {
     "paper": _PAPER | {"space": "feature-map"},
 }  # fmt: skip
 
-# The search for defects. Its table is small, so a step costs little. The floor on the entropy keeps
-# enough architectures likely for the members to differ.
+# The search for defects. Its maps are computed beforehand, so a step costs little.
 _DEFECTS = {
-    "search_steps": 200, "search_batch_size": 64, "samples": 8,
-    "estimator": "hard", "search_unit": "nats", "arc_learning_rate": 0.05, "entropy_floor": 0.7,
+    "search_steps": 200, "search_batch_size": 512, "samples": 8,
+    "estimator": "hard", "search_unit": "nats", "arc_learning_rate": 0.1, "entropy_floor": 0.0,
     "learning_rate": 0.05, "optimizer": "adam", "decay": False, "recompute": False,
 }  # fmt: skip
 DEFECTS: Presets = {

@@ -1,49 +1,77 @@
-"""Where and how to look for defects in a photo."""
+"""Where and how to look for defects: a whole detector, member by member."""
 
 from collections.abc import Mapping, Sequence
+from functools import reduce
 
 import torch
 import torch.nn.functional as F
 from nni.nas.nn.pytorch import LayerChoice, ModelSpace
 from torch import Tensor, nn
 
+from nni_nads.detection.ensemble import hottest_mean
+from nni_nads.detection.spec import label_of
+from nni_nads.pipeline.objective import HOTTEST, Labels
+
 
 class Pick(nn.Module):
-    """One candidate's part of a table, whose next axis runs over the candidates."""
+    """One candidate, as its one-hot vector. A strategy that mixes candidates gets their shares."""
 
-    def __init__(self, index: int) -> None:
+    one_hot: Tensor
+
+    def __init__(self, index: int, count: int) -> None:
         super().__init__()
-        self.index = index
+        self.register_buffer("one_hot", torch.eye(count)[index], persistent=False)
 
-    def forward(self, table: Tensor) -> Tensor:
-        return table[:, self.index]
+    def forward(self) -> Tensor:
+        return self.one_hot
 
 
 class DefectSpace(ModelSpace):
-    """log p(y | x, a), where the label y says whether the photo x is normal.
+    """log p(y | x, a), where the label y says whether the item x is normal.
 
-    Likelihoods of different features do not compare, but those of a label do. An architecture a
-    chooses a scale, a layer, a context, a base density and a pooling. Each base density has a
-    closed-form fit to the normal photos, so an example is a table of its score under every
-    architecture, of shape (*candidates, 4). The last axis holds that score, the label as -1 or 1,
-    the example's weight, and the architecture's cost in nats.
+    Likelihoods of different features do not compare, but those of a label do. An architecture a is
+    a detector. Each of its members has a scale, an extractor, a context, a density and a pooling,
+    and is judged by what it adds to the others.
 
-    The coupling cell depends on all these choices, so each member searches its own, in
-    `FeatureMapSpace`.
+    Args:
+        choices: The candidates for each of those, the scales first.
+        maps: `(*candidates, items, positions)`. Densities are fitted to normal items beforehand, so
+            an example is only the number of an item.
     """
 
     dimensions = 1  # the likelihood is of one label
+    maps: Tensor
 
-    def __init__(self, choices: Mapping[str, Sequence[str]]) -> None:
+    def __init__(
+        self, choices: Mapping[str, Sequence[str]], members: int, maps: Tensor, labels: Labels
+    ) -> None:
         super().__init__()
-        self.choices = nn.Sequential()
-        for label, names in choices.items():
-            picks = {name: Pick(k) for k, name in enumerate(names)}
-            self.choices.append(LayerChoice(picks, label=label) if len(picks) > 1 else Pick(0))
-        self.slope = nn.Parameter(torch.tensor(2.0))
-        self.offset = nn.Parameter(torch.tensor(-2.0))
+        self.members = nn.ModuleList(
+            nn.ModuleList(_choice(label_of(field, k), names) for field, names in choices.items())
+            for k in range(members)
+        )
+        self.labels = labels
+        self.register_buffer("maps", maps.flatten(1, -3), persistent=False)
+        self.slope = nn.Parameter(torch.tensor(3.0))
+        self.offset = nn.Parameter(torch.tensor(-3.0))
 
-    def forward(self, table: Tensor) -> Tensor:
-        score, label, weight, cost = self.choices(table).unbind(1)
-        logit = F.softplus(self.slope) * score + self.offset
-        return weight * F.logsigmoid(label * logit) - cost
+    def forward(self, items: Tensor) -> Tensor:
+        scores = self.labels.scores(self.peaks())
+        logits = F.softplus(self.slope) * scores + self.offset
+        return self.labels.log_likelihoods(logits)[items]
+
+    def peaks(self) -> Tensor:
+        """Each item's score, as `nni_nads.detection.ensemble.peak` joins the members."""
+        members = [[choice() for choice in own] for own in self.members.children()]  # type: ignore[attr-defined]
+        shares = torch.stack([reduce(torch.kron, own) for own in members]).mean(0)
+        peaks = []
+        for own, maps in zip(shares.view(len(self.maps), -1), self.maps, strict=True):
+            if len(used := own.nonzero()[:, 0]):
+                total = torch.tensordot(own[used], maps[used].float(), 1)
+                peaks.append(hottest_mean(total, HOTTEST))
+        return torch.stack(peaks).sum(0)
+
+
+def _choice(label: str, names: Sequence[str]) -> nn.Module:
+    picks = {name: Pick(k, len(names)) for k, name in enumerate(names)}
+    return LayerChoice(picks, label=label) if len(picks) > 1 else Pick(0, 1)

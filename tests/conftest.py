@@ -3,6 +3,7 @@ import json
 import logging
 import os
 
+import numpy as np
 import pytest
 import torch
 
@@ -113,6 +114,23 @@ def toy_backbone(tmp_path_factory):
     config = transformers.Dinov2Config(**sizes, image_size=224, patch_size=28)
     transformers.Dinov2Model(config).save_pretrained(folder)
     return str(folder)
+
+
+@pytest.fixture(scope="session")
+def nails():
+    """Photos of a dark nail on a light belt, and each one's angle, x and y."""
+
+    def make(count, seed, turn=np.pi, nicked=False):
+        rng = np.random.default_rng(seed)
+        poses = rng.uniform(-turn, turn, (count, 3)) * (1, 3, 3) + (0, 80, 64)
+        angle, x, y = poses.T[..., None, None]
+        rows, columns = np.mgrid[:128, :160]
+        places = (columns - x + 1j * (rows - y)) / np.exp(1j * angle)
+        inside = np.minimum(40 - abs(places.real), 9 - places.real / 10 - abs(places.imag))
+        shade = 200 - 140 * inside.clip(0, 1) + 70 * nicked * (abs(places - 15) < 4)
+        return rng.normal(shade, 2).astype(np.uint8), poses
+
+    return make
 
 
 @pytest.fixture

@@ -21,6 +21,7 @@ from nni_nads.data.reader import open_data
 from nni_nads.data.reading import Levels
 from nni_nads.detection.member import Member, moments_of, outputs_of
 from nni_nads.extractors.tiling import resized
+from nni_nads.pipeline import prior
 from nni_nads.pipeline.accepting import accept_photos
 from nni_nads.progress import unwatched
 from nni_nads.serving import onnx_model
@@ -213,6 +214,16 @@ def test_tiled_photos_with_a_region_and_corrections(serve, toy_backbone, tmp_pat
     facts = {own.key: own.value for own in onnx.load(tmp_path / "d.onnx").metadata_props}
     assert "threshold is an estimate" in facts["estimate"] and facts["false_alarm_rate"] == "0.1"
     assert facts["backbone"].startswith("Backbone: model\nLicence: ")
+
+
+def test_an_aligned_part_and_its_layout(serve, toy_backbone, nails, monkeypatch):
+    monkeypatch.setitem(prior._USUAL, "context", "layout")
+    settings = {"members": 2, "size": 224, "strategy": "fixed", "extractors": ["block3"]}
+    detector = Detector(features=toy_backbone, **settings).fit(nails(20, 0)[0])
+    assert detector.ensemble_.spec.input.tiling.alignment
+    assert detector.ensemble_.scorer.members[0].conditions is not None
+    batches = [np.concatenate([nails(4, 1)[0], nails(3, 2, nicked=True)[0]])[..., None]]
+    assert_alike(detector, batches, serve(detector, batches))
 
 
 def test_two_products_and_a_black_frame(serve, toy_backbone):

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..flow import Flow
@@ -23,6 +24,7 @@ from .base import (
     patches_of,
     principal_axes,
 )
+from .coreset import coreset
 from .neighbours import nearest
 
 _COMPONENTS, _PATCHES_A_COMPONENT = 64, 32
@@ -34,7 +36,7 @@ class CentredDensity(Density):
     centres: Tensor  # (K, C), in float16
     groups: Tensor  # (K,): the group of items that a centre was taken from, or -1
     axes: Tensor  # (C, fewer): the directions along which the nearest centre is sought
-    scaling: Tensor  # (C, C), or one number
+    scaling: Tensor  # (C, fewer), or a number for each channel or for all
     keys: Tensor
 
     def __init__(self, centres: Tensor, groups: Tensor, axes: Tensor, scaling: Tensor) -> None:
@@ -57,7 +59,7 @@ class CentredDensity(Density):
     ) -> Tensor:
         x = patches_of(grid)
         x = x - centres[nearest(x @ self.axes, keys, barred)]
-        return grid_of(x @ self.scaling if self.scaling.ndim else x * self.scaling, grid)
+        return grid_of(x @ self.scaling if self.scaling.ndim == 2 else x * self.scaling, grid)
 
     def _nll(self, z: Tensor) -> Tensor:
         if self.flow is None:
@@ -68,10 +70,11 @@ class CentredDensity(Density):
     def _whitened(cls, normal: Sample, centres: Tensor) -> Self:
         patches = normal.patches[: 2 * MAX_FOR_COVARIANCE]
         residuals = patches - centres[nearest(patches @ normal.axes, centres @ normal.axes)]
-        variances, axes = principal_axes(residuals)
+        variances, axes = principal_axes(residuals[:, normal.is_measured])
         shrunk = variances + (_SHRINKAGE * variances.mean()).clamp_min(1e-6)
         groups = torch.full((len(centres),), -1)
-        return cls(centres, groups, normal.axes, (axes * shrunk.rsqrt()).float())
+        scaling = F.pad(axes * shrunk.rsqrt(), (0, 0, 0, normal.conditions))
+        return cls(centres, groups, normal.axes, scaling.float())
 
 
 class Gaussian(CentredDensity):
@@ -107,13 +110,15 @@ class MemoryBank(CentredDensity):
 
     @classmethod
     def fit(cls, normal: Sample) -> Self:
-        patches, groups, axes, capacity, _ = (
+        patches, groups, axes, capacity, *_ = (
             _microaggregated(normal) if normal.is_private else normal
         )
-        centres, some = patches[:capacity], patches[-1024:]
-        others = nearest(some @ axes, centres @ axes, groups[:capacity] == groups[-1024:, None])
-        scaling = (some - centres[others]).square().mean().clamp_min(1e-4).rsqrt()
-        return cls(centres, groups[:capacity], axes, scaling)
+        keys = patches @ axes
+        kept = coreset(keys, capacity)
+        others = kept[nearest(keys[-1024:], keys[kept], groups[kept] == groups[-1024:, None])]
+        variance = (patches[-1024:] - patches[others])[:, normal.is_measured].square().mean()
+        scaling = normal.is_measured * variance.clamp_min(1e-4).rsqrt()
+        return cls(patches[kept], groups[kept], axes, scaling)
 
 
 def _microaggregated(sample: Sample) -> Sample:

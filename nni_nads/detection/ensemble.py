@@ -124,9 +124,12 @@ def peak(maps: Sequence[Tensor], scales: Sequence[int], hottest: int) -> Tensor:
     peaks = []
     for scale in dict.fromkeys(scales):
         own = [x for x, its in zip(maps, scales, strict=True) if its == scale]
-        total = torch.stack(own).sum(0).flatten(1)
-        peaks.append(total.topk(min(hottest, total.shape[1])).values.mean(1))
+        peaks.append(hottest_mean(torch.stack(own).sum(0).flatten(1), hottest))
     return torch.stack(peaks).sum(0) / len(maps)
+
+
+def hottest_mean(positions: Tensor, hottest: int) -> Tensor:
+    return positions.topk(min(hottest, positions.shape[-1])).values.mean(-1)
 
 
 def _summary(member: Member, output: Output) -> tuple[Tensor, Tensor]:

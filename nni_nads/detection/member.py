@@ -25,12 +25,14 @@ from .spec import FLOW, FlowSpec, MemberSpec
 class Context(NamedTuple):
     apply: Callable[[Tensor], Tensor]  # from a grid to a grid
     waves: int = 1  # along each axis, of the mean's change with the position
+    is_conditional: bool = False  # whether like patches are sought at like places of like photos
 
 
 CONTEXTS = {
     "alone": Context(lambda x: x),
     "neighbours": Context(box_mean),
     "position": Context(lambda x: x, waves=6),
+    "layout": Context(box_mean, is_conditional=True),
     "whole-image": Context(lambda x: x - x.mean((2, 3), keepdim=True)),
     "flat": Context(lambda x: as_grid(x.flatten(1).float())),  # the whole item as one patch
 }
@@ -46,13 +48,21 @@ POOLINGS: dict[str, Callable[[Tensor], Tensor]] = {
 
 class Member(nn.Module):
     trend: Tensor | None  # (waves**2, C): the mean patch, as a function of the position
+    conditions: Tensor | None  # (2 + C, fewer): from a patch's place and its tile's mean
     moments: Tensor  # (2, 2): the mean and deviation of normal items' maps, as they are and pooled
     accepted: Tensor | None  # (K, C): patches of the false alarms that the user corrected
 
-    def __init__(self, spec: MemberSpec, density: Density, trend: Tensor | None = None) -> None:
+    def __init__(
+        self,
+        spec: MemberSpec,
+        density: Density,
+        trend: Tensor | None = None,
+        conditions: Tensor | None = None,
+    ) -> None:
         super().__init__()
         self.spec, self.density = spec, density
         self.register_buffer("trend", trend)
+        self.register_buffer("conditions", conditions)
         self.register_buffer("moments", torch.tensor([[0.0, 1.0], [0.0, 1.0]]))
         self.register_buffer("accepted", None)
 
@@ -71,7 +81,8 @@ class Member(nn.Module):
             self = cls.of_flow(spec, _restored(spec.flow, extractor.shape, own), extractor)
         else:
             tensors = {name: tensor for name, tensor in own.items() if "." not in name}
-            self = cls(spec, find_density(spec.density)(**tensors), state["trend"])
+            density = find_density(spec.density)(**tensors)
+            self = cls(spec, density, state["trend"], state.get("conditions"))
             if spec.flow:  # which is alike at every position
                 self.density.flow = _restored(spec.flow, (self.channels, 1, 1), own)
         self.moments, self.accepted = state["moments"], state.get("accepted")
@@ -80,15 +91,20 @@ class Member(nn.Module):
     @property
     def channels(self) -> int:
         assert self.trend is not None
-        return self.trend.shape[1]
+        return self.trend.shape[1] + (0 if self.conditions is None else self.conditions.shape[1])
 
     def centred(self, features: Features) -> Tensor:
-        """Its grid as the density takes it: in its context, and less the trend."""
+        """Its grid as the density takes it: in its context, less the trend, and with conditions."""
         grid = CONTEXTS[self.spec.context].apply(features.grids[self.spec.extractor])
         if self.trend is None:
             return grid
         basis = cosine_basis(grid, features.tile, math.isqrt(len(self.trend)))
-        return grid_of(patches_of(grid) - basis @ self.trend, grid)
+        patches = patches_of(grid) - basis @ self.trend
+        if self.conditions is not None:
+            of_place = places(grid, features.tile) @ self.conditions[:2]
+            of_mean = patches.mean(1, keepdim=True) @ self.conditions[2:]
+            patches = torch.cat([patches, of_place + of_mean], dim=2)
+        return grid_of(patches, grid)
 
     def forward(self, features: Features, without: Sequence[int] = ()) -> Output:
         grid, tile = self.centred(features), features.tile
@@ -135,15 +151,23 @@ def pooled(nll: Tensor, pooling: str, moments: Tensor) -> Tensor:
     return (POOLINGS[pooling](nll) - moments[1, 0]) / moments[1, 1]
 
 
+def places(grid: Tensor, tile: Tile) -> Tensor:
+    """Of each patch on its photo, down and across from -0.5 to 0.5: `(h * w, 2)`."""
+    down, across = _along(tile.rows, grid.shape[2]), _along(tile.columns, grid.shape[3])
+    return torch.stack(torch.meshgrid(down, across, indexing="ij"), 2).flatten(0, 1).to(grid) - 0.5
+
+
 def cosine_basis(grid: Tensor, tile: Tile, waves: int) -> Tensor:
     """Of each patch's position on its photo: `(h * w, waves**2)`."""
-
-    def along(span: Span, count: int) -> Tensor:
-        positions = span.start + (torch.arange(count) + 0.5) * span.length / count
-        return (math.pi * positions[:, None] / span.whole * torch.arange(waves)).cos()
-
-    down, across = along(tile.rows, grid.shape[2]), along(tile.columns, grid.shape[3])
+    down, across = (
+        (math.pi * _along(span, count)[:, None] * torch.arange(waves)).cos()
+        for span, count in zip(tile[1:], grid.shape[2:], strict=True)
+    )
     return (down[:, None, :, None] * across[None, :, None, :]).flatten(2).flatten(0, 1).to(grid)
+
+
+def _along(span: Span, count: int) -> Tensor:
+    return (span.start + (torch.arange(count) + 0.5) * span.length / count) / span.whole
 
 
 def _on_tile(nll: Tensor, tile: Tile) -> Tensor:

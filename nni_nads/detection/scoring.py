@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .. import hardware
 from ..data.masks import region_at
+from ..extractors.alignment import on_photo
 from ..extractors.extraction import Batch
 from ..progress import Progress, Watcher, unwatched
 from .scorer import Scorer
@@ -92,7 +93,8 @@ def score_batches(
         for name, values in found.log_likelihoods.items():
             log_likelihoods[name].append(values.cpu())
         if heat and found.heat is not None:
-            maps.extend(found.heat.cpu())
+            whole = found.heat.cpu()
+            maps.extend(whole if batch.pose is None else on_photo(whole.float(), batch.pose))
         if embeddings:
             vectors.append(found.embedding.cpu())
         errors.update(batch.errors)

@@ -40,7 +40,7 @@ class MemberSpec(BaseModel, frozen=True):
 
     scale: int = 0  # see `Tiling`
     extractor: str
-    context: Literal["alone", "neighbours", "position", "whole-image", "flat"] = "alone"
+    context: Literal["alone", "neighbours", "position", "layout", "whole-image", "flat"] = "alone"
     density: str
     pooling: Literal["peak", "area", "mean", "log"] = "peak"
     flow: FlowSpec | None = None  # the density itself, or one over its residuals
@@ -50,6 +50,11 @@ class MemberSpec(BaseModel, frozen=True):
             return f"{self.extractor}, {self.density}"
         text = f"{self.extractor} at {self.scale}, {self.context}, {self.density}, {self.pooling}"
         return text + ", with a flow" * (self.flow is not None)
+
+
+def label_of(field: str, member: int) -> str:
+    """Of that choice, in a distribution over whole detectors."""
+    return f"{field}-{member}"
 
 
 def wanted_by(members: Iterable[MemberSpec]) -> Wanted:

@@ -1,7 +1,7 @@
 """Synthetic anomalies on normal photos, by which the search judges its candidates.
 
-One family alone misleads, so the families take turns, and each is drawn at every size. They are
-plain to see: faint ones resemble the harmless marks on good parts, and favour what flags those.
+One family alone misleads, so the families take turns, and each is drawn at every size. The wider
+one is, the fainter. Some harm the surface, and some remove, add or recolour a piece.
 """
 
 from collections.abc import Callable
@@ -100,9 +100,32 @@ def dent(site: Site, rng: Generator) -> np.ndarray:
     return ndimage.map_coordinates(site.image, places, order=1, mode="mirror")
 
 
+def missing(site: Site, rng: Generator) -> np.ndarray:
+    """Covered by what lies around it."""
+    return _blended(site, np.median(_rim(site.image), 0), _blob(site, rng, 0.2))
+
+
+def extra(site: Site, rng: Generator) -> np.ndarray:
+    """A piece just as it is elsewhere."""
+    return _blended(site, site.other, _blob(site, rng, 0.2))
+
+
+def recoloured(site: Site, rng: Generator) -> np.ndarray:
+    """Its shapes stay. What is grey gets a tint, or where there is no colour another shade."""
+    swapped = np.roll(site.image, rng.integers(1, 3), axis=2)
+    tinted = swapped * np.exp(rng.choice([-1, 1], swapped.shape[2]) * rng.uniform(0.15, 0.35))
+    return _blended(site, tinted, _blob(site, rng, 0.2))
+
+
+def haze(site: Site, rng: Generator) -> np.ndarray:
+    return site.image + 0.5 * _shade(site, rng) * _blob(site, rng, 1.5)
+
+
 Defect = Callable[[Site, Generator], np.ndarray]
-DEFECTS: tuple[Defect, ...] = (spot, stain, scratch, graft, smear, rough, dent)
-_TRIES = 8
+DEFECTS: tuple[Defect, ...] = (
+    spot, stain, scratch, graft, smear, rough, dent, missing, extra, recoloured, haze,
+)  # fmt: skip
+_TRIES, _PLACES = 8, 16
 _VISIBLE = 10  # grey levels, on average over the defect
 
 
@@ -114,9 +137,9 @@ def with_defect(
     spread = max(8.0, float(image[::4, ::4].std()))
     # Blurring or bending a blank area changes nothing, so other places are tried.
     for _ in range(_TRIES):
-        window = _window(image.shape, 2 * size, rng)
+        window = _window(image, 2 * size, rng)
         part = image[window].astype(np.float32)
-        donor = as_pil(other[_window(other.shape, 2 * size, rng)])
+        donor = as_pil(other[_window(other, 2 * size, rng)])
         donor = donor.convert("L" if part.shape[2] == 1 else "RGB").resize(part.shape[1::-1])
         contrast = spread * rng.uniform(1.5, 3) * (0.05 / share) ** 0.35
         site = Site(part, np.atleast_3d(np.asarray(donor, np.float32)), size, contrast)
@@ -128,10 +151,29 @@ def with_defect(
     return copy
 
 
-def _window(shape: tuple[int, ...], side: float, rng: Generator) -> tuple[slice, ...]:
-    lengths = [min(length, max(4, round(side))) for length in shape[:2]]
-    starts = [rng.integers(whole - n + 1) for whole, n in zip(shape, lengths, strict=False)]
-    return tuple(slice(start, start + n) for start, n in zip(starts, lengths, strict=True))
+def _window(image: np.ndarray, side: float, rng: Generator) -> tuple[slice, ...]:
+    """Likelier where its middle is unlike the frame's rim, and so on the part if there is one."""
+    shape = np.array(image.shape[:2])
+    lengths = shape.clip(max=max(4, round(side)))
+    starts = rng.integers(shape - lengths + 1, size=(_PLACES, 2))
+    middles = image[tuple((starts + lengths // 2).T)]
+    weights = 1 + np.abs(middles - np.median(_rim(image), 0)).max(1)
+    start = rng.choice(starts, p=weights / weights.sum())
+    return tuple(slice(own, own + length) for own, length in zip(start, lengths, strict=True))
+
+
+def _rim(image: np.ndarray) -> np.ndarray:
+    return np.concatenate([image[0], image[-1], image[:, 0], image[:, -1]])
+
+
+def on_another_day(image: np.ndarray, rng: Generator) -> np.ndarray:
+    """No defect: a little lighter or darker, a little softer, and a little to one side."""
+    side = np.sqrt(image.shape[0] * image.shape[1])
+    shift = np.append(rng.normal(0, 0.005 * side, 2).round(), 0)
+    moved = ndimage.shift(image.astype(np.float32), shift, order=0, mode="nearest")
+    soft = ndimage.gaussian_filter(moved, rng.uniform(0, 0.001 * side), axes=(0, 1))
+    gains = rng.normal(1, 0.04) * rng.normal(1, 0.005, image.shape[2])
+    return (gains * soft).round().clip(0, 255).astype(np.uint8)
 
 
 def defocused(image: np.ndarray, rng: Generator) -> np.ndarray:

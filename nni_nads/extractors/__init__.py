@@ -7,10 +7,11 @@ from pydantic import BeforeValidator, SerializeAsAny
 from ..parts import find, restored
 from .backbone import BackboneLayer, BackboneMap, BackboneVector
 from .base import Extractor, Preview
+from .colour import COLOUR, Colour
 from .descriptors import Edges, Shades
 from .frame import Frame
 from .pixels import Pixels
-from .rows import Damped, Rows, Standardised
+from .rows import Damped, Direction, Rows, Standardised
 
 __all__ = ["Extractor"]
 
@@ -20,10 +21,12 @@ _OURS = {
     "vector": BackboneVector,
     "map": BackboneMap,
     "backbone-layer": BackboneLayer,
+    COLOUR: Colour,
     "edge-histograms": Edges,
     "shades": Shades,
     "standardised": Standardised,
     "damped": Damped,
+    "direction": Direction,
     "frame": Frame,
 }
 

@@ -65,6 +65,7 @@ class Batch(NamedTuple):
     features: Iterable[Features]  # computed or loaded tile by tile, to bound the memory
     errors: Mapping[int, str] = {}  # why each unreadable item is so, by its index
     size: Size | None = None  # of a tiled photo as it was taken
+    pose: Tensor | None = None  # of a photo whose part was aligned
     without: Sequence[int] = ()  # the groups of training items that densities are to forget
     maps: Sequence[Tensor] = ()  # the members', if they are known already
 
@@ -105,7 +106,8 @@ class Extraction(nn.Module):
             if isinstance(photo, NadsError):
                 errors[index], photo = str(photo), tiling.read(np.zeros((2, 2, 1), np.uint8))
             tiles = [own for s in wanted for own in tiling.cut(photo.batch(), photo.size, s)]
-            yield Batch(range(index, index + 1), self.features(tiles, wanted), errors, photo.size)
+            features = self.features(tiles, wanted)
+            yield Batch(range(index, index + 1), features, errors, photo.size, photo.pose)
 
     def features(self, tiles: Iterable[tuple[Tile, Tensor]], wanted: Wanted) -> Iterator[Features]:
         for tile, items in tiles:

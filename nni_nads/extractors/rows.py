@@ -1,7 +1,8 @@
-"""Rows of numbers: as they are, or with each column in its own deviations."""
+"""Rows of numbers: as they are, with each column in its own deviations, or at one length."""
 
 from typing import Self
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..flow.features import spread_of
@@ -13,6 +14,13 @@ _FAR = 1e4  # deviations; a memory bank is kept in float16
 class Rows(Extractor):
     def extract(self, items: Tensor) -> Tensor:
         return items
+
+
+class Direction(Extractor):
+    """For columns that share a unit, as in an embedding. Distances are then those of the cosine."""
+
+    def extract(self, items: Tensor) -> Tensor:
+        return F.normalize(items.flatten(1).float()) * items.shape[1] ** 0.5
 
 
 class Standardised(Extractor):

@@ -16,6 +16,8 @@ import torch.nn.functional as F
 from pydantic import BaseModel, PositiveFloat, PositiveInt
 from torch import Tensor
 
+from .alignment import Alignment, in_window
+
 Size = tuple[int, int]
 _MAX_ELONGATION = 8  # of a side, over that of the square
 
@@ -23,6 +25,7 @@ _MAX_ELONGATION = 8  # of a side, over that of the square
 class Photo(NamedTuple):
     pixels: np.ndarray  # uint8 (H, W, C), and no larger than the finest scale needs
     size: Size  # as it was taken
+    pose: Tensor | None = None  # if the pixels are a window on the part; see `Alignment`
 
     def batch(self) -> Tensor:
         return torch.from_numpy(self.pixels.copy())[None].permute(0, 3, 1, 2)
@@ -63,6 +66,7 @@ class Tiling(BaseModel, frozen=True):
     max_untiled: PositiveInt = 48  # a grid of more than this squared is tiled
     tile: PositiveInt = 32
     overlap: int = 4
+    alignment: Alignment | None = None  # with one, the patches cover a window on the part
 
     def patch_pixels(self, scale: int) -> float:
         """The side of a patch, on a typical photo as it was taken."""
@@ -70,6 +74,11 @@ class Tiling(BaseModel, frozen=True):
 
     def grid(self, size: Size | Tensor, scale: int) -> Tensor:
         """The rows and columns of patches."""
+        if self.alignment is None:
+            return self._whole_grid(size, scale)
+        return torch.tensor(self._window(scale))
+
+    def _whole_grid(self, size: Size | Tensor, scale: int) -> Tensor:
         lengths = torch.as_tensor(size).double()
         side = lengths.prod().sqrt()
         # As a tensor, since an export rounds plain numbers to float32, which would tip the ties.
@@ -78,7 +87,7 @@ class Tiling(BaseModel, frozen=True):
         return ((lengths / side).clamp_max(_MAX_ELONGATION) * positions).round().clamp_min(2).long()
 
     def read_size(self, size: Size | Tensor) -> Tensor:
-        taken, needed = torch.as_tensor(size), self.stride * self.grid(size, self.finest)
+        taken, needed = torch.as_tensor(size), self.stride * self._whole_grid(size, self.finest)
         return torch.where(needed.prod() < taken.prod(), needed, taken)
 
     def layout(self, grid: Tensor) -> tuple[Tensor, list[Tensor]]:
@@ -94,7 +103,20 @@ class Tiling(BaseModel, frozen=True):
     def read(self, pixels: np.ndarray) -> Photo:
         photo = Photo(pixels, pixels.shape[:2])
         shrunk = resized(photo.batch(), self.read_size(photo.size).tolist())
+        if self.alignment:
+            shrunk, pose = self.aligned(shrunk)
+            photo = photo._replace(pose=pose)
         return photo._replace(pixels=shrunk[0].permute(1, 2, 0).numpy())
+
+    def aligned(self, photo: Tensor) -> tuple[Tensor, Tensor]:
+        """The window on its part, at the finest scale, and that window's pose."""
+        assert self.alignment is not None
+        pose = self.alignment.pose(photo)
+        return in_window(photo, pose, [self.stride * n for n in self._window(self.finest)]), pose
+
+    def _window(self, scale: int) -> list[int]:
+        assert self.alignment is not None
+        return [max(2, round(own * scale / self.stride)) for own in self.alignment.reach[::-1]]
 
     def tiles(self, size: Size, scale: int) -> list[Tile]:
         return _tiles(self, size, scale)

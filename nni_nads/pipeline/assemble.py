@@ -30,6 +30,7 @@ from ..detection.spec import (
     now,
     wanted_by,
 )
+from ..detection.words import in_words
 from ..extractors.extraction import Batch
 from ..extractors.frame import FRAME
 from ..files import write_json
@@ -255,7 +256,7 @@ def _tell(assembly: Assembly, source: Source) -> None:
     detector, found, names = assembly.detector, assembly.found, source.names
     spec, counts = detector.spec, np.bincount(detector.spec.calibration_kinds)
     if spec.inspection and spec.input.tiling:
-        log.info("The members look at:\n" + "\n".join(f"  {member}" for member in spec.members))
+        log.info("\n  ".join(["What it looks at:", *in_words(spec)]))
         (height, width), smallest = spec.input.tiling.typical, spec.inspection.smallest_defect
         seen = f"It sees defects from about {smallest:g} pixels across, on {width}x{height}."
         if smallest > _SMALL_DEFECT and assembly.cache.run.settings.smallest_defect is None:

@@ -25,7 +25,10 @@ class Entry(NamedTuple):
     items: tuple[int, ...]  # the normal item that each shows, or was made of
 
 
-Listing = dict[str, list[Entry]]  # the "good", "synthetic", "known" and "accepted" ones
+# Held-out items, the same as they might be on another day, and the search's outliers; and the false
+# alarms that updates have corrected.
+_LISTED = ("good", "varied", "synthetic", "known", "accepted")
+Listing = dict[str, list[Entry]]
 
 
 class FeatureCache(ABC):
@@ -61,6 +64,10 @@ class FeatureCache(ABC):
         """The groups that densities must forget, for `entry` to be new to them."""
         return []
 
+    def pose(self, entry: Entry, scale: int) -> Tensor | None:
+        """Of a photo whose part was aligned."""
+        return None
+
     @cached_property
     def extraction(self) -> Extraction:
         return Extraction(self.plan.input)
@@ -73,7 +80,7 @@ class FeatureCache(ABC):
         stored = read_json(self.folder / "listing.json")
         return {
             kind: [Entry(name, tuple(items)) for name, items in stored.get(kind, [])]
-            for kind in ("good", "synthetic", "known", "accepted")
+            for kind in _LISTED
         }
 
     def write_listing(self, listing: Mapping[str, Sequence[Entry]]) -> None:
@@ -89,4 +96,5 @@ class FeatureCache(ABC):
         done = 0
         for entry in entries:
             indices = range(done, done := done + len(entry.items))
-            yield Batch(indices, self.features(entry, wanted), without=self.related(entry))
+            features, pose = self.features(entry, wanted), self.pose(entry, next(iter(wanted)))
+            yield Batch(indices, features, pose=pose, without=self.related(entry))

@@ -1,32 +1,30 @@
 """Every candidate density's maps of the labelled items, from which any ensemble can be judged."""
 
+import math
 import warnings
-from collections.abc import Iterable, Sequence
-from functools import lru_cache, partial
-from itertools import product
+from functools import partial
+from itertools import groupby, product
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from sklearn.cluster import KMeans
 from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
-from .. import presets
-from ..backbones.network import Layer
 from ..detection.spec import MemberSpec
-from ..extractors.extraction import InputSpec
 from ..files import write_bytes
 from ..progress import Progress, Watcher
 from ..tensors import read_tensors, serialised
 from .cache import Entry, FeatureCache
-from .fitting import Maps, fit_candidates, maps_of
+from .fitting import Maps, draw, maps_of
 from .objective import Labels
 from .plan import EnsemblePlan
 
-_ITEMS, _PATCHES, _CAPACITY = 4096, 16_000, 4096  # a member that is kept is fitted again, to more
-_COST = 0.03  # nats a photo, for running every scale to the deepest layer
+_ITEMS, _PATCHES, _CAPACITY = 4096, 32_000, 2048  # a member that is kept is fitted again, to more
+_POSITIONS, _FAR = 1400, 1e4  # of a map in the table, which is in float16
 _CLUSTERS, _UNSEEN = 5, "unseen"
-DEFAULTS = {"context": "alone", "density": "memory-bank", "pooling": "peak"}
 
 
 class Candidates:
@@ -47,26 +45,20 @@ class Candidates:
         for done, (scale, extractor) in enumerate(inputs, 1):
             self._try(scale, extractor)
             watch(Progress("densities", done, len(inputs)))
-        self._pooled = lru_cache(maxsize=16)(self._pool)
 
-    def scores(self, members: Sequence[MemberSpec]) -> np.ndarray:
-        return self.labels.scores([self._pooled(member) for member in members], members)
+    def table(self) -> Tensor:
+        """The pooled maps, as `DefectSpace` takes them."""
+        sizes = [len(own) for own in self.ensemble.every_choice.values()]
+        rows = [self._pooled(member) for member in self.ensemble.candidates()]
+        positions = max(own.shape[1] for own in rows)
+        for k, own in enumerate(rows):
+            rows[k] = F.pad(own, (0, positions - own.shape[1]), value=-_FAR)
+        return torch.stack(rows).unflatten(0, sizes)
 
-    def cost(self, members: Sequence[MemberSpec]) -> float:
-        """In nats an item: for the backbone, which is nearly all the work, and for departures."""
-        plan, choices = self.cache.plan, self.ensemble.choices
-        most = backbone_work(plan.input, product(plan.scales, choices["extractor"]))
-        work = backbone_work(plan.input, ((member.scale, member.extractor) for member in members))
-        departures = sum(
-            1 / 3 if name == "mixture" else 1  # which is not far from a memory bank
-            for member in members
-            for choice, default in DEFAULTS.items()
-            if default in choices[choice] and (name := getattr(member, choice)) != default
-        )
-        return _COST * work / (most or 1) + self.labels.penalty * departures
-
-    def _pool(self, m: MemberSpec) -> Maps:
-        return self.labels.pooled(self.maps[m.scale, m.extractor, m.context, m.density], m)
+    def _pooled(self, m: MemberSpec) -> Tensor:
+        maps = self.labels.pooled(self.maps[m.scale, m.extractor, m.context, m.density], m)
+        items = [row for own in maps for row in _reduced(own).flatten(1)]
+        return pad_sequence(items, True, -_FAR).clamp(-_FAR, _FAR).half()
 
     def _try(self, scale: int, extractor: str) -> None:
         """Maps that the cache holds are kept."""
@@ -94,7 +86,10 @@ class Candidates:
     ) -> list[Tensor]:
         """For each entry, its maps under all `specs` as fitted to `items`."""
         seed = self.cache.run.seed("patches", specs[0].scale, specs[0].extractor)
-        members = fit_candidates(self.cache, specs, items, seed, _PATCHES, _CAPACITY)
+        members, capacity = [], _CAPACITY if specs[0].scale else _ITEMS
+        for _, (first, *others) in groupby(specs, lambda spec: spec.context):
+            drawn = draw(self.cache, first, [items], seed, _PATCHES, capacity)
+            members += map(drawn.member, [first, *others])
         return [
             torch.stack(own) for own in zip(*maps_of(self.cache, entries, members), strict=True)
         ]
@@ -111,14 +106,10 @@ class Candidates:
         return stack
 
 
-def backbone_work(spec: InputSpec, inputs: Iterable[tuple[int, str]]) -> float:
-    """For a photo, in whole passes at 224, given scales and extractors. A scale is one pass."""
-    depths: dict[int, float] = {}
-    for scale, name in inputs:
-        if spec.extractors[name].uses_backbone:
-            depth = (spec.extractors[name].layer or Layer(1, 0)).depth
-            depths[scale] = max(depths.get(scale, 0), depth)
-    return sum(depth * (scale / presets.BACKBONE_SIDE) ** 2 for scale, depth in depths.items())
+def _reduced(maps: Tensor) -> Tensor:
+    """A large photo's, to the hottest of each block."""
+    block = math.ceil(math.sqrt(maps[0].numel() / _POSITIONS))
+    return F.max_pool2d(maps, block, ceil_mode=True) if block > 1 else maps
 
 
 def _clusters(

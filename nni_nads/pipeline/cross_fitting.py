@@ -15,7 +15,7 @@ from ..detection.member import Member
 from ..detection.spec import MemberSpec
 from ..extractors.tiling import Tile
 from .cache import UNRELATED, Entry, FeatureCache
-from .fitting import Maps, Mask, drawn_sample, fitted_to, maps_of
+from .fitting import Maps, Mask, draw_to_keep, maps_of
 
 _FOLDS, _REGIONS = 10, 4
 
@@ -29,9 +29,8 @@ def cross_fitted(
     seed: int,
 ) -> tuple[Member, Maps]:
     """The member, and its maps of `entries`."""
-    plan = cache.plan
-    trend, sample = drawn_sample(cache, spec, strata, seed, plan.budget.memory_bank, mask)
-    member = fitted_to(spec, trend, sample)
+    plan, drawn = cache.plan, draw_to_keep(cache, spec, strata, seed, mask)
+    member = drawn.member(spec)
     groups = list(dict.fromkeys(plan.group(item) for own in strata for item in own))
     if len(groups) == 1:
         return member, _by_regions(cache, member, strata, entries, seed)
@@ -39,10 +38,10 @@ def cross_fitted(
         return member, maps_of(cache, entries, [member])[0]
     fold_of = {group: k % _FOLDS for k, group in enumerate(groups)}
     folds = [fold_of.get(plan.group(entry.items[0]), UNRELATED) for entry in entries]
-    of_patches = torch.tensor([fold_of[group] for group in sample.groups.tolist()])
+    of_patches = torch.tensor([fold_of[group] for group in drawn.sample.groups.tolist()])
     maps: dict[Entry, Tensor] = {}
     for fold in set(folds):
-        unaware = fitted_to(spec, trend, sample.of_rows(of_patches != fold))
+        unaware = drawn.of_rows(of_patches != fold).member(spec)
         own = [entry for entry, its in zip(entries, folds, strict=True) if its == fold]
         maps |= zip(own, maps_of(cache, own, [unaware])[0], strict=True)
     return member, [maps[entry] for entry in entries]
@@ -61,10 +60,10 @@ def _by_regions(
         _, rows, columns = tile
         return board(rows.whole, columns.whole)[rows.positions, columns.positions] != fold
 
-    members, capacity = [], cache.plan.budget.memory_bank
+    members = []
     for fold in range(_REGIONS):
-        drawn = drawn_sample(cache, final.spec, strata, seed, capacity, partial(outside, fold))
-        members.append(fitted_to(final.spec, *drawn))
+        drawn = draw_to_keep(cache, final.spec, strata, seed, partial(outside, fold))
+        members.append(drawn.member(final.spec))
         if isinstance(final.density, MemoryBank):  # a mere unit, which the folds must share with it
             members[-1].density.scaling = final.density.scaling
     stacks = [

@@ -1,7 +1,7 @@
 """Fitting members to a random sample of cached patches, and their maps of cached items."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -10,8 +10,8 @@ from torch import Tensor
 from .. import hardware
 from ..data.masks import region_at
 from ..densities import Sample, find_density
-from ..densities.base import patches_of
-from ..detection.member import CONTEXTS, Member, cosine_basis
+from ..densities.base import patches_of, principal_axes
+from ..detection.member import CONTEXTS, Member, cosine_basis, places
 from ..detection.spec import MemberSpec
 from ..extractors.extraction import Features
 from ..extractors.tiling import Tile, stitched
@@ -19,51 +19,74 @@ from .cache import Entry, FeatureCache
 
 Maps = list[Tensor]  # one member's: (batch, h, w) for each entry
 Mask = Callable[[int, Tile], Tensor]  # which positions of a photo's tile to use
-_MIN_SAMPLE = 24_000  # patches
+_POOL = 128_000  # patches
 _OUTSIDE = 0.05  # the region: all is black there, and needs few patches
 
+# In a conditional context, what a photo's side and its mean count for, in deviations of a patch.
+_PLACE, _MEAN, _MEAN_AXES = 2.0, 0.5, 8
+_FEW_CHANNELS, _STIFFER = 16, 4.0  # such a patch finds a match by chance wherever it may look
 
-def drawn_sample(
+
+class Drawn(NamedTuple):
+    """A sample of patches, and what centred them; see `Member`."""
+
+    sample: Sample
+    trend: Tensor
+    conditions: Tensor | None
+
+    def member(self, spec: MemberSpec) -> Member:
+        density = find_density(spec.density).fit(self.sample)
+        return Member(spec, density, self.trend, self.conditions)
+
+    def of_rows(self, is_taken: Tensor) -> "Drawn":
+        return self._replace(sample=self.sample.of_rows(is_taken))
+
+
+def draw(
     cache: FeatureCache,
     spec: MemberSpec,
     strata: Sequence[Sequence[int]],
     seed: int,
-    capacity: int,
-    mask: Mask | None = None,
-) -> tuple[Tensor, Sample]:
-    """For a member that is kept: its trend, and a sample that starts with `capacity` patches of
-    each stratum.
-    """
-    generator, count = torch.Generator().manual_seed(seed), max(capacity, _MIN_SAMPLE)
-    firsts, rests = [], []
-    for items in strata:
-        drawn = _drawn(cache, [spec], items, count, generator, mask)[spec.context]
-        firsts.append([own[:capacity] for own in drawn])
-        rests.append([own[capacity:] for own in drawn])
-    parts = [_shuffled(own, generator) for own in (firsts, rests)]
-    patches, basis, groups = map(torch.cat, zip(*parts, strict=True))
-    trend, is_private = _trend(patches, basis), not spec.scale  # each patch is then a whole item
-    return trend, Sample.of(patches - basis @ trend, groups, len(parts[0][0]), is_private)
-
-
-def fitted_to(spec: MemberSpec, trend: Tensor, sample: Sample) -> Member:
-    return Member(spec, find_density(spec.density).fit(sample), trend)
-
-
-def fit_candidates(
-    cache: FeatureCache,
-    specs: Sequence[MemberSpec],
-    items: Sequence[int],
-    seed: int,
     count: int,
     capacity: int,
-) -> list[Member]:
-    """Of one scale and extractor, to about `count` patches of `items`."""
-    generator, samples = torch.Generator().manual_seed(seed), {}
-    for context, (patches, basis, groups) in _drawn(cache, specs, items, count, generator).items():
-        trend = _trend(patches, basis)
-        samples[context] = trend, Sample.of(patches - basis @ trend, groups, capacity)
-    return [fitted_to(spec, *samples[spec.context]) for spec in specs]
+    mask: Mask | None = None,
+) -> Drawn:
+    """About `count` patches of each stratum, of which a density may store `capacity`."""
+    generator, context = torch.Generator().manual_seed(seed), CONTEXTS[spec.context]
+    parts, means = [], []
+    for items in strata:
+        for entry, tile, grid, is_taken in _tossed(cache, spec, items, count, generator, mask):
+            which, where = is_taken.flatten(1).nonzero().T
+            basis, patches = cosine_basis(grid, tile, context.waves), patches_of(grid)
+            groups = torch.tensor([cache.plan.group(item) for item in entry.items])
+            at = places(grid, tile)[where], len(means) + which
+            parts.append((patches[which, where], basis[where], groups[which], *at))
+            means.extend(patches.mean(1) if context.is_conditional else ())
+    order = torch.randperm(sum(len(own[0]) for own in parts), generator=generator)
+    patches, basis, groups, place, tiles = (torch.cat(c)[order] for c in zip(*parts, strict=True))
+    trend, conditions = _trend(patches, basis), None
+    patches.addmm_(basis, trend, alpha=-1)
+    if context.is_conditional:
+        conditions = _conditions(patches, centred := torch.stack(means) - trend)
+        added = place @ conditions[:2] + (centred @ conditions[2:])[tiles]
+        patches = torch.cat([patches, added], dim=1)
+    is_private = not spec.scale  # each patch is then a whole item
+    added_channels = patches.shape[1] - trend.shape[1]
+    sample = Sample.of(patches, groups, capacity * len(strata), is_private, added_channels)
+    return Drawn(sample, trend, conditions)
+
+
+def draw_to_keep(
+    cache: FeatureCache,
+    spec: MemberSpec,
+    strata: Sequence[Sequence[int]],
+    seed: int,
+    mask: Mask | None = None,
+) -> Drawn:
+    """For a member of the detector. Its memory bank gets many times its size to choose from."""
+    capacity = cache.plan.budget.memory_bank
+    count = max(2 * capacity, _POOL // len(strata))
+    return draw(cache, spec, strata, seed, count, capacity, mask)
 
 
 @torch.no_grad()
@@ -85,42 +108,35 @@ def maps_of(
     return maps
 
 
-def _drawn(
+def _tossed(
     cache: FeatureCache,
-    specs: Sequence[MemberSpec],
+    spec: MemberSpec,
     items: Sequence[int],
     count: int,
     generator: torch.Generator,
-    mask: Mask | None = None,
-) -> dict[str, list[Tensor]]:
-    """For each context, in random order: some patches, their positions' basis, and their groups."""
-    plan, scale, extractor = cache.plan, specs[0].scale, specs[0].extractor
-    tiles = [(e, *own) for e in cache.entries(items) for own in cache.tiles(e, scale)]
-    chances = [
-        _chances(tile, plan.input.reading.region).repeat(len(e.items), 1, 1) for e, tile, _ in tiles
-    ]
+    mask: Mask | None,
+) -> Iterator[tuple[Entry, Tile, Tensor, Tensor]]:
+    """Each tile's grid in its context, and which of its patches chance takes."""
+    region = cache.plan.input.reading.region
+    tiles = [(e, *own) for e in cache.entries(items) for own in cache.tiles(e, spec.scale)]
+    chances = [_chances(tile, region).repeat(len(e.items), 1, 1) for e, tile, _ in tiles]
     share = count / sum(own.sum().item() for own in chances)
-    parts: dict[str, list[tuple[Tensor, ...]]] = {spec.context: [] for spec in specs}
     for (entry, tile, key), chance in zip(tiles, chances, strict=True):
-        features = cache.grid(key, extractor).cpu()
-        grids = {context: CONTEXTS[context].apply(features) for context in parts}
-        size = grids[specs[0].context].shape[2:]
+        grid = CONTEXTS[spec.context].apply(cache.grid(key, spec.extractor).cpu())
         allowed = chance if mask is None else chance * mask(entry.items[0], tile)
-        allowed = F.interpolate(allowed[None], size)[0]
+        allowed = F.interpolate(allowed[None], grid.shape[2:])[0]
         coarseness = chance.numel() / allowed.numel()
         is_taken = torch.rand(allowed.shape, generator=generator) < share * coarseness * allowed
-        which, where = is_taken.flatten(1).nonzero().T
-        groups = torch.tensor([plan.group(item) for item in entry.items])[which]
-        for context, grid in grids.items():
-            basis = cosine_basis(grid, tile, CONTEXTS[context].waves)
-            parts[context].append((patches_of(grid)[which, where], basis[where], groups))
-    return {context: _shuffled(own, generator) for context, own in parts.items()}
+        yield entry, tile, grid, is_taken
 
 
-def _shuffled(parts: Sequence[Sequence[Tensor]], generator: torch.Generator) -> list[Tensor]:
-    columns = list(map(torch.cat, zip(*parts, strict=True)))
-    order = torch.randperm(len(columns[0]), generator=generator)
-    return [own[order] for own in columns]
+def _conditions(patches: Tensor, means: Tensor) -> Tensor:
+    """Given centred patches, and the means of their tiles."""
+    axes = principal_axes(means)[1][:, -_MEAN_AXES:].float()
+    deviation, of_means = (x.square().sum(1).mean().sqrt() for x in (patches[:4096], means @ axes))
+    unit = deviation * (_STIFFER if patches.shape[1] < _FEW_CHANNELS else 1)
+    gain = _MEAN / of_means.clamp_min(1e-3 * deviation + 1e-9)
+    return unit * torch.block_diag(_PLACE * torch.eye(2), gain * axes)
 
 
 def _trend(patches: Tensor, basis: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -14,12 +14,15 @@ from ..densities import DENSITIES, find_density
 from ..detection.spec import FLOW, Recipe
 from ..errors import NadsError
 from ..extractors import Extractor, find_extractor, planned_extractor
+from ..extractors.alignment import Alignment
 from ..extractors.base import Preview
+from ..extractors.colour import COLOUR
 from ..extractors.pixels import small_size
 from ..extractors.tiling import Size, Tiling, side_of
 from ..parts import find
 from ..settings import Settings
 from .plan import PHOTO, WHOLE, EnsemblePlan
+from .prior import learned_gains
 from .recipe import is_photo, open_backbone
 
 log = logging.getLogger(__name__)
@@ -61,14 +64,16 @@ def candidate_extractors(recipe: Recipe, preview: Preview) -> Extractors:
     if recipe.name == "patches" and preview.backbone:
         layers = preview.backbone.network.searched_layers()
         fields = {name: ("backbone-layer", layer._asdict()) for name, layer in layers.items()}
+        fields[COLOUR] = (COLOUR, {})
     elif recipe.name == "whole-items" and len(preview.shape) == 1:
-        fields = {kind: (kind, {}) for kind in ("standardised", "damped")}
+        fields = {kind: (kind, {}) for kind in ("standardised", "damped", "direction")}
     elif recipe.name == "whole-items":
         for side in (min(own, max(preview.shape[1:])) for own in _DESCRIPTOR_SIDES):
             fields[f"edges-{side}"] = ("edge-histograms", {"side": side})
             fields[f"shades-{side}"] = ("shades", {"side": side})
-    extractors = {}
-    for name in preview.settings.extractors or fields:
+    extractors, proven = {}, learned_gains()[0]["extractor"]
+    usual = proven if proven.keys() <= fields.keys() else fields
+    for name in preview.settings.extractors or usual:
         find("extractor", name, fields)  # refuses an unknown name, and says which there are
         kind, own = fields.get(name, (name, {}))
         extractors[name] = planned_extractor(kind, preview, **own)
@@ -96,6 +101,17 @@ def tiling_of(preview: Preview, sizes: Sequence[Size]) -> tuple[Tiling, list[int
     ):
         held = (side, side)  # each size is another camera's, and gets the same number of patches
     return Tiling(typical=typical, sides=held, finest=scales[-1], stride=stride), scales
+
+
+def aligned_if_better(
+    settings: Settings, tiling: Tiling, scales: list[int], photos: Iterable[np.ndarray]
+) -> tuple[Tiling, list[int]]:
+    """The patches that the background no longer takes go to the part, as far as it has pixels."""
+    alignment = Alignment.fit(tiling.read(pixels).batch() for pixels in photos)
+    if alignment and not (settings.size or settings.smallest_defect):
+        zoom = max(1, min(1 / alignment.share, side_of(tiling.typical) / scales[-1]))
+        scales = [round(zoom * scale) for scale in scales]
+    return tiling.model_copy(update={"alignment": alignment, "finest": scales[-1]}), scales
 
 
 def flow_ensembles(
@@ -128,7 +144,7 @@ def defect_ensembles(
     if not scales:
         return {WHOLE: EnsemblePlan(choices=choices, settings=search)}
     choices = {"scale": list(map(str, scales))} | choices
-    choices["context"] = ["alone", "neighbours", "position", "whole-image"]
+    choices["context"] = ["alone", "neighbours", "position", "layout", "whole-image"]
     choices["pooling"] = ["peak", "area", "mean"]
     return {PHOTO: EnsemblePlan(choices=choices, settings=search)}
 

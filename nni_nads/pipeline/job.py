@@ -15,7 +15,7 @@ from ..training.callbacks import KeepBest, held_out_loss
 from ..training.loop import round_length, train
 from .curves import Curves
 from .run import Run
-from .strategies import SEARCHES, OrderLogits, search_steps
+from .strategies import NO_PRIOR, SEARCHES, OrderLogits, Prior, search_steps
 
 Result = dict[str, Any]
 
@@ -38,13 +38,13 @@ class Job(NamedTuple):
     def searches(self, space: Any) -> bool:
         return self.settings.strategy in SEARCHES and bool(space.simplify())
 
-    def search(self, space: Any) -> Result:
+    def search(self, space: Any, prior: Prior = NO_PRIOR) -> Result:
         """Learn p(a) over `space`, which becomes the supernet. Gives it, with the last figures."""
         if not self.searches(space):
             values = {label: candidate_values(own) for label, own in space.simplify().items()}
             return {"seconds": 0.0, "distribution": ArchitectureDistribution(values).to_json()}
         settings, examples, steps = self.settings, self.examples, search_steps(self.settings)
-        strategy, learned = SEARCHES[settings.strategy](settings)
+        strategy, learned = SEARCHES[settings.strategy](settings, prior)
         space = strategy.mutate_model(space)
         batches, held_out = (
             Batches(

@@ -5,11 +5,14 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from .. import presets
+from ..backbones.network import Layer
 from ..data.layouts import ALL, KnownItems, recognised
 from ..data.source import Source
 from ..detection.ensemble import Ensemble
 from ..detection.fitted import FittedDetector
 from ..detection.scoring import Scored
+from ..detection.spec import DetectorSpec
 from ..evaluation.record import record_of
 from ..files import read_json
 from ..flow.quantisation import bits_per_dimension
@@ -17,7 +20,6 @@ from ..progress import Watcher
 from ..report.board import Board
 from ..settings import Settings
 from ..waic import nats_per, waic
-from .candidates import backbone_work
 from .plan import PHOTO, WHOLE, Plan
 from .run import ASSEMBLE, SEARCH, Run
 
@@ -91,10 +93,20 @@ def _photo_metrics(run: Run, detector: FittedDetector) -> dict[str, Any]:
     return waic | {
         "effective_size": float(len(spec.members)),
         "search_seconds": read_json(run.result(SEARCH, PHOTO))["seconds"],
-        "backbone_work": backbone_work(spec.input, ((m.scale, m.extractor) for m in spec.members)),
+        "backbone_work": _backbone_work(spec),
         "smallest_defect": spec.inspection and spec.inspection.smallest_defect,
         "members": [str(member) for member in spec.members],
     }
+
+
+def _backbone_work(spec: DetectorSpec) -> float:
+    """For a photo, in whole passes at 224. A scale is one pass, to its deepest layer."""
+    work = 0.0
+    for scale, names in spec.wanted.items():
+        extractors = [spec.input.extractors[name] for name in names]
+        depths = [(own.layer or Layer(1, 0)).depth for own in extractors if own.uses_backbone]
+        work += max(depths, default=0) * (scale / presets.BACKBONE_SIDE) ** 2
+    return work
 
 
 def _flow_metrics(

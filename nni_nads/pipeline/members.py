@@ -14,9 +14,9 @@ from ..progress import Progress, Watcher
 from ..tensors import read_tensors, serialised
 from .cache import FeatureCache
 from .cross_fitting import cross_fitted
-from .fitting import drawn_sample, fitted_to, maps_of
+from .fitting import draw_to_keep, maps_of
 from .job import Job, Result
-from .objective import Labels, in_bits
+from .objective import Labels
 from .plan import build_space, space_sizes
 from .row_cache import RowCache
 from .run import SEARCH
@@ -61,10 +61,10 @@ def trained_member(cache: FeatureCache, stage: str, name: str, watch: Watcher) -
 
 def closed_form(cache: FeatureCache, spec: MemberSpec, seed: int, watch: Watcher) -> Trained:
     plan, listing, found = cache.plan, cache.listing(), screening(cache, watch)
-    entries = listing["synthetic"] + listing["known"]
+    entries = listing["varied"] + listing["synthetic"] + listing["known"]
     if plan.calibration:
         strata = found.strata(plan.fitted(spec.scale))
-        member = fitted_to(spec, *drawn_sample(cache, spec, strata, seed, plan.budget.memory_bank))
+        member = draw_to_keep(cache, spec, strata, seed).member(spec)
         (maps,) = maps_of(cache, entries := listing["good"] + entries, [member])
     else:
         items = plan.references(chosen_scales(cache))
@@ -77,9 +77,7 @@ def label_bits(
     labels: Labels, maps: Sequence[Mapping[str, Tensor]], specs: Sequence[MemberSpec]
 ) -> float:
     """The log-loss of members with these maps, at telling the labelled items apart."""
-    return in_bits(
-        labels.explained_by([[own[e.name] for e in labels.entries] for own in maps], specs)
-    )
+    return labels.bits([[own[e.name] for e in labels.entries] for own in maps], specs)
 
 
 def _maps_file(cache: FeatureCache, stage: str, name: str) -> Path:

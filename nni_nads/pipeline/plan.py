@@ -1,6 +1,6 @@
 """What a run decides once, on first sight of the data."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from ..data.source import Shape, Source
 from ..densities.spaces import find_space
-from ..detection.spec import FLOW, MemberSpec, Recipe
+from ..detection.spec import FLOW, MemberSpec, Recipe, label_of
 from ..detection.storage import named_if_damaged
 from ..extractors.extraction import InputSpec
 from ..extractors.tiling import Size
@@ -42,9 +42,22 @@ class EnsemblePlan(BaseModel):
         """With the first candidate of whatever is not `chosen`."""
         return MemberSpec.model_validate({k: own[0] for k, own in self.choices.items()} | chosen)
 
-    def architectures(self) -> list[dict[str, str]]:
+    @property
+    def every_choice(self) -> dict[str, list[str]]:
+        """With the scales first, of which whole items have one."""
+        return {"scale": ["0"]} | self.choices
+
+    def candidates(self) -> list[MemberSpec]:
+        """Every member that these choices allow."""
+        rows = product(*self.choices.values())
+        return [self.member(**dict(zip(self.choices, own, strict=True))) for own in rows]
+
+    def members(self, architecture: Mapping[str, str], count: int) -> list[MemberSpec]:
+        """Of an architecture of `DefectSpace`."""
+        fields = [field for field, own in self.choices.items() if len(own) > 1]
         return [
-            dict(zip(self.choices, own, strict=True)) for own in product(*self.choices.values())
+            self.member(**{field: architecture[label_of(field, k)] for field in fields})
+            for k in range(count)
         ]
 
 

@@ -1,6 +1,7 @@
 """A new run's plan: its recipe, its extractors and ensembles, and its split."""
 
 import logging
+import math
 from collections import Counter
 from functools import partial
 
@@ -27,6 +28,8 @@ from .survey import Survey, check_known_photos, commonest_cause, known_defects, 
 
 log = logging.getLogger(__name__)
 
+_MIN_TO_ALIGN, _SEEN_TO_ALIGN = 8, 32  # photos
+
 
 def new_plan(run: Run, source: Source, watch: Watcher) -> Plan:
     """What cannot work is refused as early as it can be known."""
@@ -48,6 +51,9 @@ def new_plan(run: Run, source: Source, watch: Watcher) -> Plan:
     found = survey(run, source, None if is_tiled else preview.shape, bool(preview.backbone), watch)
     sizes = {item: found.summaries[item].size for item in found.groups} if is_tiled else {}
     tiling, scales = inputs.tiling_of(preview, list(sizes.values())) if is_tiled else (None, [])
+    if tiling and len(sizes) >= _MIN_TO_ALIGN and not settings.region:
+        some = list(sizes)[:: math.ceil(len(sizes) / _SEEN_TO_ALIGN)]
+        tiling, scales = inputs.aligned_if_better(settings, tiling, scales, map(source.whole, some))
     if known is not None and is_tiled:
         check_known_photos(known, source, found)
     plan = Plan(

@@ -1,28 +1,30 @@
-"""Choosing the members again, from the distribution that was learned, as new defects get known."""
+"""Choosing the members again, as new defects get known."""
 
 import logging
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 
 import torch
 
+from .. import presets
 from ..data.source import Source
 from ..detection.calibration import calibrate
 from ..detection.fitted import FittedDetector
 from ..detection.operating_point import set_rate
 from ..detection.scoring import Scored
-from ..detection.spec import DetectorSpec
+from ..detection.spec import DetectorSpec, MemberSpec
+from ..detection.words import in_words
 from ..extractors.extraction import Batch
 from ..progress import Progress, Watcher
 from .accepting import accept_photos
 from .assemble import Assembly
 from .cache import Entry
-from .candidates import Candidates
+from .job import Result
 from .members import closed_form
-from .plan import PHOTO
+from .plan import PHOTO, EnsemblePlan
 from .run import SEARCH
-from .search import learned_distribution, screening
-from .selection import improved
+from .search import screening, search_members
 from .tile_cache import TileCache, numbered
 
 log = logging.getLogger(__name__)
@@ -41,20 +43,16 @@ def reselected(
         cache.extract([entry], scales)
         watch(Progress("features", done, len(references)))
 
-    ensemble = plan.ensembles[PHOTO].model_copy(deep=True)
-    ensemble.choices["scale"] = list(map(str, scales))
     present = [member.model_copy(update={"flow": None}) for member in old.spec.members]
-    seed = run.seed(SEARCH, "members", len(listing["known"]) + len(known))
-    specs = improved(
-        present, ensemble, learned_distribution(run, PHOTO),
-        Candidates(cache, ensemble, watch), torch.Generator().manual_seed(seed),
-    )  # fmt: skip
-    if set(specs) == set(present):
+    found = _searched_again(cache, scales, watch)
+    specs = [MemberSpec(**own) for own in found["members"]]
+    if Counter(specs) == Counter(present):
         log.info("No other members find the known defects better, so these stay.")
         return old
     trained = [closed_form(cache, own, run.seed(str(own)), watch) for own in specs]
     assembly = Assembly(cache, {PHOTO: trained}, screening(cache, watch), watch)
     new = assembly.detector
+    new.spec.ensembles[PHOTO].distribution = found["distribution"]
     changed = {
         field: getattr(new.spec, field) for field in ("ensembles", "inspection", "calibration")
     }
@@ -79,8 +77,20 @@ def reselected(
     _accept(cache, new, listing["accepted"][:earlier], watch)
     _calibrate_as_before(cache, old.spec, new, watch)
     _accept(cache, new, listing["accepted"][earlier:], watch)
-    log.info("The members now look at:\n" + "\n".join(f"  {own}" for own in specs))
+    log.info("\n  ".join(["What it now looks at:", *in_words(new.spec)]))
     return new
+
+
+def _searched_again(cache: TileCache, scales: list[int], watch: Watcher) -> Result:
+    run, name = cache.run, f"{PHOTO}-with-{len(cache.listing()['known'])}-defects"
+    ensemble = EnsemblePlan(
+        choices=cache.plan.ensembles[PHOTO].choices | {"scale": list(map(str, scales))},
+        settings=presets.filled(run.settings, presets.DEFECTS, space="defects", strategy="nads"),
+    )
+    try:
+        return search_members(cache, name, ensemble, watch)
+    finally:  # the next update may bring other defects
+        run.checkpoint(SEARCH, name).unlink(missing_ok=True)
 
 
 def _accept(

@@ -18,12 +18,13 @@ from ..detection.kinds import Kinds, find_kinds
 from ..detection.member import moments_of, pooled
 from ..detection.screening import Fence, are_blank, are_far
 from ..detection.spec import MemberSpec
+from ..extractors.colour import COLOUR
 from ..extractors.frame import FIGURES, FRAME
 from ..extractors.tiling import Tile
 from ..flow.features import spread_of
 from ..progress import Progress, Watcher
 from .cache import FeatureCache
-from .fitting import Maps, drawn_sample, fitted_to, maps_of
+from .fitting import Maps, draw, maps_of
 from .objective import HOTTEST
 
 _MAX_CLUSTERED = 2000
@@ -84,7 +85,8 @@ def screen(cache: FeatureCache, members: Sequence[MemberSpec], watch: Watcher) -
     )
     if plan.calibration or len(set(map(plan.group, items))) < _MIN_GROUPS:
         return found  # held-out items are screened as they calibrate
-    inputs = list(dict.fromkeys((member.scale, member.extractor) for member in members))
+    rich = [member for member in members if member.extractor != COLOUR] or members
+    inputs = list(dict.fromkeys((member.scale, member.extractor) for member in rich))
     specs = [
         MemberSpec(scale=scale, extractor=name, density="memory-bank") for scale, name in inputs
     ]
@@ -160,15 +162,17 @@ def _scaling(cache: FeatureCache, embeddings: Tensor) -> Tensor:
 def _as_others_see(
     cache: FeatureCache, spec: MemberSpec, items: list[int], found: Screening
 ) -> Maps:
-    """Standardised maps under several memory banks: at each patch, the middle one's verdict."""
-    plan, capacity = cache.plan, cache.plan.budget.memory_bank // _BANKS
+    """Standardised maps under several memory banks: at each patch, the middle one's verdict.
+
+    They are random, since a bank chosen by coverage would be sure to hold the defects.
+    """
+    plan, count = cache.plan, cache.plan.budget.memory_bank
     seed = cache.run.seed("screen", spec.scale, spec.extractor)
-    trend, sample = drawn_sample(cache, spec, found.strata(items), seed, _BANKS * capacity)
+    drawn = draw(cache, spec, found.strata(items), seed, count, capacity=2 * count)
     bank_of = torch.tensor([0] * (1 + max(map(plan.group, items))))
     for k, group in enumerate(dict.fromkeys(map(plan.group, items))):
         bank_of[group] = k % _BANKS
-    parts = [sample.of_rows(bank_of[sample.groups] == k) for k in range(_BANKS)]
-    banks = [fitted_to(spec, trend, own) for own in parts]
+    banks = [drawn.of_rows(bank_of[drawn.sample.groups] == k).member(spec) for k in range(_BANKS)]
     by_bank = maps_of(cache, cache.entries(items), banks)
     maps = [torch.stack(own).median(0).values for own in zip(*by_bank, strict=True)]
     moments = moments_of(maps, "peak")

@@ -1,12 +1,10 @@
 """The first stage: learn p(a) for each ensemble, by likelihood for flows and else by labels."""
 
-from typing import Any
-
-import numpy as np
 import torch
 
 from ..densities.spaces import find_space
 from ..detection.spec import MemberSpec
+from ..extractors.colour import COLOUR
 from ..files import read_json, write_bytes
 from ..progress import Watcher
 from ..report.board import Board
@@ -17,10 +15,11 @@ from .cache import FeatureCache
 from .candidates import Candidates
 from .job import Job, Result, once
 from .plan import EnsemblePlan, build_space
+from .prior import TEMPERATURE, prior_of
 from .row_cache import RowCache
 from .run import SEARCH, Run
 from .screening import Screening, screen
-from .selection import cheapest_default, default_members, improved, merits
+from .strategies import Prior
 
 
 def search(cache: FeatureCache, name: str, watch: Watcher) -> Result:
@@ -67,41 +66,38 @@ def screening(cache: FeatureCache, watch: Watcher) -> Screening:
 
 
 def _by_labels(cache: FeatureCache, name: str, ensemble: EnsemblePlan, watch: Watcher) -> Result:
-    run, plan, strategy = cache.run, cache.plan, ensemble.settings.strategy
-    generator = torch.Generator().manual_seed(run.seed(SEARCH, "members"))
-    members, choices = default_members(ensemble, ensemble.scales), ensemble.choices
-    uniform = ArchitectureDistribution({k: own for k, own in choices.items() if len(own) > 1})
-    result: dict[str, Any] = {"seconds": 0.0, "distribution": uniform.to_json()}
-    if strategy == "uniform":
-        members = [ensemble.member(**uniform.sample(generator)) for _ in members]
-    elif strategy != "fixed" and plan.validation:
-        candidates, default = Candidates(cache, ensemble, watch), members
-        job = Job(run, SEARCH, name, ensemble.settings, _table(ensemble, candidates), watch)
-        torch.manual_seed(job.seed())
-        result = job.search(find_space(job.settings.space)(choices))
-        learned = ArchitectureDistribution.from_json(result["distribution"])
-        if strategy == "nads":
-            members = cheapest_default(plan, ensemble, candidates)
-            members = improved(members, ensemble, learned, candidates, generator)
-            gains = merits(candidates, members) - merits(candidates, default)
-            result["gain_over_fixed"] = float(gains.mean())
-        else:  # DARTS gives one architecture, and so seeds of that
-            members = [ensemble.member(**learned.mode)] * len(members)
-    if plan.input.tiling is None:  # each is fitted to all items, so a repeat would add nothing
-        members = list(dict.fromkeys(members))
+    result = search_members(cache, name, ensemble, watch)
     probabilities = ArchitectureDistribution.from_json(result["distribution"]).probabilities
-    Board(run.tensorboard / SEARCH / name).choices(probabilities, list(map(str, members)))
-    return result | {"members": [member.model_dump() for member in members]}
+    members = [str(MemberSpec(**own)) for own in result["members"]]
+    Board(cache.run.tensorboard / SEARCH / name).choices(probabilities, members)
+    return result
 
 
-def _table(ensemble: EnsemblePlan, candidates: Candidates) -> LabelledExamples:
-    """Each labelled item under each architecture; see `DefectSpace`."""
-    labels, columns = candidates.labels, []
-    for architecture in ensemble.architectures():
-        alone = [ensemble.member(**architecture)]
-        column = (candidates.scores(alone), labels.signs, labels.weights, candidates.cost(alone))
-        columns.append(np.broadcast_arrays(*column))
-    table = torch.tensor(np.array(columns)).float().permute(2, 0, 1)
-    return LabelledExamples(
-        table.unflatten(1, list(map(len, ensemble.choices.values()))).contiguous()
-    )
+def search_members(
+    cache: FeatureCache, name: str, ensemble: EnsemblePlan, watch: Watcher
+) -> Result:
+    """The "distribution" over detectors, and the "members" of its likeliest."""
+    run, plan, strategy = cache.run, cache.plan, ensemble.settings.strategy
+    distribution, count = prior_of(plan, ensemble)
+    result: Result = {"seconds": 0.0}
+    if strategy == "uniform":
+        distribution = ArchitectureDistribution(distribution.values)
+    elif strategy != "fixed" and plan.validation:
+        candidates = Candidates(cache, ensemble, watch)
+        labels, table = candidates.labels, candidates.table()
+        settings = ensemble.settings.model_copy(update={"devices": 1})  # it takes seconds
+        job = Job(run, SEARCH, name, settings, LabelledExamples(len(labels.signs)), watch)
+        torch.manual_seed(job.seed())
+        space = find_space(settings.space)(ensemble.every_choice, count, table, labels)
+        result = job.search(space, Prior(distribution, TEMPERATURE / labels.evidence))
+        distribution = ArchitectureDistribution.from_json(result["distribution"])
+    generator = torch.Generator().manual_seed(run.seed(SEARCH, "members"))
+    chosen = distribution.sample(generator) if strategy == "uniform" else distribution.mode
+    # The first one's features also say which photos are alike, as colour alone would not.
+    members = sorted(ensemble.members(chosen, count), key=lambda own: own.extractor == COLOUR)
+    if plan.input.tiling is None:
+        members = list(dict.fromkeys(members))
+    return result | {
+        "distribution": distribution.to_json(),
+        "members": [member.model_dump() for member in members],
+    }

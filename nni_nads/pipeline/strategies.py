@@ -13,12 +13,22 @@ from ..settings import Settings
 from ..training.loop import GRADIENT_CLIP
 
 
+class Prior(NamedTuple):
+    """See `NADS`."""
+
+    distribution: ArchitectureDistribution | None = None
+    weight: float = 0.0
+
+
+NO_PRIOR = Prior()
+
+
 class Search(NamedTuple):
     strategy: OneShotStrategy
     learned: Callable[[Any], ArchitectureDistribution]  # from the Lightning module that searched
 
 
-def _nads(settings: Settings) -> Search:
+def _nads(settings: Settings, prior: Prior) -> Search:
     strategy = NADS(
         settings.samples,
         temperature=settings.temperature,
@@ -27,13 +37,16 @@ def _nads(settings: Settings) -> Search:
         unit=settings.search_unit,
         arc_learning_rate=settings.arc_learning_rate,
         entropy_floor=settings.entropy_floor,
+        prior=prior.distribution,
+        prior_weight=prior.weight,
         estimator=settings.estimator,
         gradient_clip_val=GRADIENT_CLIP,
     )
     return Search(strategy, lambda module: module.sampler.distribution())
 
 
-def _darts(settings: Settings, kind: type[DARTS] = DARTS, **own: Any) -> Search:
+def _darts(settings: Settings, prior: Prior, kind: type[DARTS] = DARTS, **own: Any) -> Search:
+    """As NNI has it, and so with no prior."""
     strategy = kind(
         arc_learning_rate=settings.arc_learning_rate,
         gradient_clip_val=GRADIENT_CLIP,
@@ -43,9 +56,9 @@ def _darts(settings: Settings, kind: type[DARTS] = DARTS, **own: Any) -> Search:
     return Search(strategy, _point_mass)
 
 
-def _gumbel_darts(settings: Settings) -> Search:
+def _gumbel_darts(settings: Settings, prior: Prior) -> Search:
     ends = (settings.temperature, min(settings.temperature, settings.final_temperature))
-    return _darts(settings, GumbelDARTS, temperature=ends)
+    return _darts(settings, prior, GumbelDARTS, temperature=ends)
 
 
 SEARCHES = {"nads": _nads, "darts": _darts, "gumbel-darts": _gumbel_darts}

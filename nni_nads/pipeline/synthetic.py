@@ -1,4 +1,4 @@
-"""The outliers that a search is judged by: synthetic anomalies, and known defects."""
+"""What a search is judged by: synthetic anomalies, known defects, and harmless changes."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..data.source import Source
 from ..errors import NadsError
-from ..evaluation.synthetic_defects import DEFECTS, OF_THE_WHOLE, with_defect
+from ..evaluation.synthetic_defects import DEFECTS, OF_THE_WHOLE, on_another_day, with_defect
 from ..evaluation.synthetic_outliers import mixed_up
 from ..extractors.tiling import Photo, side_of
 from .plan import Plan
@@ -19,7 +19,7 @@ from .survey import known_defects
 log = logging.getLogger(__name__)
 
 _SMALLEST, _LARGEST = 0.8, 13  # the defects' widths, in patches of the finest scale
-_WHOLE_EVERY = 10  # one anomaly in so many changes the whole photo
+_WHOLE_EVERY = 20  # one anomaly in so many changes the whole photo
 _SEED = "made"  # part of every run's seeds, so another word would change the published figures
 
 
@@ -42,6 +42,14 @@ def synthetic_photos(
         width = max(2.0, patch * _SMALLEST * (_LARGEST / _SMALLEST) ** (rank / len(origins)))
         defect = DEFECTS[rank % len(DEFECTS)]
         yield photo._replace(pixels=with_defect(photo.pixels, other.pixels, defect, width, rng))
+
+
+def varied_photos(run: Run, plan: Plan, source: Source, origins: Sequence[int]) -> Iterator[Photo]:
+    """Each of the `origins` in other light, focus and position. They still count as good."""
+    tiling, rng = plan.input.tiling, np.random.default_rng(run.seed("varied"))
+    assert tiling is not None
+    for photo in (tiling.read(source.whole(item)) for item in origins):
+        yield photo._replace(pixels=on_another_day(photo.pixels, rng))
 
 
 def synthetic_items(run: Run, plan: Plan, source: Source, origins: Sequence[int]) -> Tensor:

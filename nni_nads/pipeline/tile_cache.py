@@ -31,11 +31,12 @@ from .cache import UNRELATED, Entry, FeatureCache
 from .plan import Plan
 from .run import Run
 from .survey import known_defects
-from .synthetic import synthetic_photos
+from .synthetic import synthetic_photos, varied_photos
 
 log = logging.getLogger(__name__)
 
 MAX_KEPT_BYTES = 500_000_000  # in a finished run
+_ANOMALIES_A_VARIED = 6
 
 
 class TileCache(FeatureCache):
@@ -66,18 +67,21 @@ class TileCache(FeatureCache):
         good = self.entries(plan.fitted(scales[0]) + plan.validation)
         count = plan.budget.synthetic if plan.validation else 0
         origins = [plan.validation[k * len(plan.validation) // count] for k in range(count)]
+        varied = plan.validation[: count // _ANOMALIES_A_VARIED]
         known = known_defects(self.run, source.reading)
         listing = {
             "good": self.entries(plan.validation),
+            "varied": [Entry(f"varied-{k}", (item,)) for k, item in enumerate(varied)],
             "synthetic": [Entry(f"synthetic-{k}", (item,)) for k, item in enumerate(origins)],
             "known": numbered("known", range(len(known or ()))),
         }
         photos = chain(
             self._read(source.subset([entry.items[0] for entry in good])),
+            varied_photos(self.run, plan, source, varied),
             synthetic_photos(self.run, plan, source, origins),
             self._read(known) if known else (),
         )
-        entries = good + listing["synthetic"] + listing["known"]
+        entries = good + listing["varied"] + listing["synthetic"] + listing["known"]
         for done, (entry, photo) in enumerate(zip(entries, photos, strict=True), 1):
             own = [s for s in scales if entry.items[0] in cached[s] or done > len(good)]
             self._add(entry, photo, own)
@@ -104,6 +108,11 @@ class TileCache(FeatureCache):
 
     def related(self, entry: Entry) -> list[int]:
         return self.plan.related(entry.items[0])
+
+    def pose(self, entry: Entry, scale: int) -> Tensor | None:
+        if self.tiling.alignment is None:
+            return None
+        return torch.tensor(read_json(self._index(entry, scale))["pose"])
 
     def pixels(self, entry: Entry, scales: Iterable[int]) -> Iterator[tuple[Tile, Tensor]]:
         return ((tile, self._pixels(key)) for s in scales for tile, key in self.tiles(entry, s))
@@ -201,7 +210,8 @@ class TileCache(FeatureCache):
                     picture = as_pil(pixels[0].permute(1, 2, 0).numpy())
                     picture.save(content := io.BytesIO(), "png", compress_level=1)
                     write_bytes(path, content.getvalue())
-            write_json(self._index(entry, scale), {"size": photo.size, "keys": keys})
+            pose = None if photo.pose is None else photo.pose.tolist()
+            write_json(self._index(entry, scale), {"size": photo.size, "keys": keys, "pose": pose})
 
     def _pixels(self, key: str) -> Tensor:
         try:

@@ -32,7 +32,14 @@ def probability_map(probabilities: Probabilities) -> Figure:
 
 
 def choice_bars(probabilities: Probabilities) -> Figure:
-    """A panel for each choice, where the choices have different candidates."""
+    """A panel for each choice of a detector's members, with its mean over them."""
+    by_field = defaultdict(list)
+    for label, choice in probabilities.items():
+        by_field[label.partition("-")[0]].append(choice)
+    probabilities = {
+        field: {name: float(np.mean([own[name] for own in choices])) for name in choices[0]}
+        for field, choices in by_field.items()
+    }
     figure = Figure(figsize=(2.1 * len(probabilities), 2.6), layout="constrained")
     panels = figure.subplots(1, len(probabilities), sharey=True, squeeze=False)[0]
     for axes, (label, choice) in zip(panels, probabilities.items(), strict=True):

@@ -4,23 +4,11 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..detection.spec import DetectorSpec, MemberSpec
+from ..detection.spec import DetectorSpec
+from ..detection.words import in_words
 from ..search.distribution import ArchitectureDistribution
 from .architecture import choice_bars, likeliest_cells, probability_map
 from .pictures import data_url
-
-_WORDS = {
-    "alone": "each patch by itself",
-    "neighbours": "each patch with its neighbours",
-    "position": "each patch, less the mean at its place,",
-    "whole-image": "each patch, less the photo's mean,",
-    "memory-bank": "the nearest good one",
-    "mixture": "a few dozen typical good ones",
-    "gaussian": "the mean of the good ones",
-    "peak": "the hottest spot",
-    "area": "the hottest area",
-    "mean": "the whole photo",
-}
 
 
 class Chosen(NamedTuple):
@@ -33,18 +21,12 @@ def chosen(spec: DetectorSpec) -> Iterator[Chosen]:
     for name, part in spec.ensembles.items():
         probabilities = ArchitectureDistribution.from_json(part.distribution).probabilities
         if not part.flows:
-            members = [_in_words(member, spec) for member in part.members]
-            likeliest = ArchitectureDistribution.from_json(part.distribution).mode
             caption = (
-                "How likely the search found each candidate. Its favourites: "
-                f"{', '.join(f'{label} {value}' for label, value in likeliest.items())}. Members "
-                "follow it only as far as that finds more than the default choices do."
+                "How likely the search found each candidate, on average over the members. They "
+                f"are: {'; '.join(map(str, part.members))}."
             )
-            yield Chosen(
-                name,
-                members,
-                [(data_url(choice_bars(probabilities)), caption)] if probabilities else [],
-            )
+            bars = [(data_url(choice_bars(probabilities)), caption)] if probabilities else []
+            yield Chosen(name, in_words(spec), bars)
         if not part.flows or not probabilities:
             continue
         counts = Counter(str(own) for flow in part.flows for own in flow.architecture.values())
@@ -60,14 +42,3 @@ def chosen(spec: DetectorSpec) -> Iterator[Chosen]:
             ),
         }
         yield Chosen(name, members, [(data_url(own), text) for text, own in figures.items() if own])
-
-
-def _in_words(member: MemberSpec, spec: DetectorSpec) -> str:
-    good = _WORDS.get(member.density, f"the good ones, by the density {member.density}")
-    if spec.input.tiling is None:
-        return f"{member}: compares each item with {good}."
-    pixels = spec.input.tiling.patch_pixels(member.scale)
-    return (
-        f"{member}: sees patches of {pixels:.0f} pixels, compares "
-        f"{_WORDS[member.context]} with {good}, and judges by {_WORDS[member.pooling]}."
-    )

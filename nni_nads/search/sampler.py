@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..errors import NadsError
 from .distribution import ArchitectureDistribution
 from .mixed import Draws, MixedChoice
 
@@ -15,16 +16,26 @@ _IMPOSSIBLE = -1e4  # a finite logit whose probability is exactly zero
 
 
 class ArchitectureSampler(nn.Module):
-    """The one owner of all logits: a row for each label, padded to the longest choice."""
+    """The one owner of all logits: a row for each label, padded to the longest choice.
+
+    They start at the `prior`, and alike for any label that it lacks.
+    """
 
     possible: Tensor
+    log_prior: Tensor
 
-    def __init__(self, values: Mapping[str, Sequence[Any]]) -> None:
+    def __init__(
+        self, values: Mapping[str, Sequence[Any]], prior: ArchitectureDistribution | None = None
+    ) -> None:
         super().__init__()
         self.values = dict(values)
         lengths = torch.tensor([len(options) for options in values.values()])
         self.register_buffer("possible", torch.arange(int(lengths.max())) < lengths[:, None])
-        self.logits = nn.Parameter(torch.zeros(self.possible.shape))
+        logits = torch.zeros(self.possible.shape)
+        for label, row in _rows_of(prior, self.values).items() if prior else ():
+            logits[list(values).index(label), : len(row)] = row
+        self.logits = nn.Parameter(logits)
+        self.register_buffer("log_prior", self.log_probabilities().detach(), persistent=False)
 
     def log_probabilities(self) -> Tensor:
         return self.logits.masked_fill(~self.possible, _IMPOSSIBLE).log_softmax(-1)
@@ -33,6 +44,11 @@ class ArchitectureSampler(nn.Module):
         """The mean over the choices, in nats."""
         log_p = self.log_probabilities()
         return -(log_p.exp() * log_p).sum(-1).mean()
+
+    def divergence(self) -> Tensor:
+        """KL(p(a) || prior) of the whole architecture, in nats."""
+        log_p = self.log_probabilities()
+        return (log_p.exp() * (log_p - self.log_prior)).sum()
 
     def distribution(self) -> ArchitectureDistribution:
         rows = zip(self.values.items(), self.log_probabilities().detach(), strict=True)
@@ -63,6 +79,21 @@ class ArchitectureSampler(nn.Module):
             used = sorted(set(hard))
             draws[label] = Draws(used, row[:, used], hard)
         return draws, log_p.gather(1, chosen).sum(0)
+
+
+def _rows_of(
+    prior: ArchitectureDistribution, values: Mapping[str, Sequence[Any]]
+) -> dict[str, Tensor]:
+    for label, options in prior.values.items():
+        if options != list(values.get(label, ())):
+            raise NadsError(
+                f"The prior has the candidates {options} for {label!r}, and the model space has "
+                f"{list(values.get(label, ())) or 'no such choice'}."
+            )
+    return {
+        label: torch.tensor(list(own.values())).double().log().clamp_min(_IMPOSSIBLE / 2)
+        for label, own in prior.probabilities.items()
+    }
 
 
 def single(draws: Mapping[str, Draws], m: int) -> dict[str, Draws]:

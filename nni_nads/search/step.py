@@ -38,6 +38,7 @@ class SearchOptions:
     arc_learning_rate: float = Field(ge=0)
     entropy_floor: float = Field(ge=0)
     log_prob_every_n_step: int = Field(10, ge=1)
+    prior_weight: float = Field(0.0, ge=0)
 
 
 class NadsModule(BaseOneShotLightningModule):
@@ -61,6 +62,7 @@ class NadsModule(BaseOneShotLightningModule):
         objective = waic(log_likelihoods, options.variance_weight).mean()
         entropy = self.sampler.entropy()
         loss = -finite(objective) + (options.entropy_floor - entropy).relu()
+        loss = loss + options.prior_weight * self.sampler.divergence()
         if log_probs is not None:
             loss = loss - score_function(log_likelihoods, log_probs, options.variance_weight)
         # A model that recomputes needs the draws on the way back too.

@@ -45,6 +45,9 @@ class NADS(Mutation):
             evaluator's `dimensions(batch)`, or one if it has no such method.
         arc_learning_rate: Adam's rate for the logits.
         entropy_floor: A choice's mean entropy, in nats, below which the logits are pushed back.
+        prior: Where p(a) starts, such as the `distribution` of a search on other data.
+        prior_weight: What each nat of KL(p(a) || prior) takes off the objective. With none, the
+            prior is only a start. One over the number of examples makes p(a) a posterior.
         estimator: "relaxed" is the paper's. "hard" runs only the drawn candidates, and moves the
             logits by a score-function gradient. Sizes and depths are always drawn that way.
         batched: Whether the draws share one pass. By default they do where the space allows it.
@@ -63,6 +66,8 @@ class NADS(Mutation):
         unit: Unit = "bits_per_dim",
         arc_learning_rate: float = 0.03,
         entropy_floor: float = 0.0,
+        prior: ArchitectureDistribution | None = None,
+        prior_weight: float = 0.0,
         estimator: Estimator = "relaxed",
         batched: bool | None = None,
         gradient_clip_val: float | None = None,
@@ -78,11 +83,13 @@ class NADS(Mutation):
             unit=unit,
             arc_learning_rate=arc_learning_rate,
             entropy_floor=entropy_floor,
+            prior_weight=prior_weight,
             estimator=estimator,
             batched=batched,
             gradient_clip_val=gradient_clip_val,
             log_prob_every_n_step=log_prob_every_n_step,
         )
+        self._prior = prior
         self._sampler: ArchitectureSampler | None = None
         self._supernet: Supernet | None = None
         self._module: NadsModule | None = None
@@ -151,7 +158,7 @@ class NADS(Mutation):
 
     def mutate_model(self, model: Any) -> Any:
         self._supernet = Supernet(model, super().mutate_model)
-        self._sampler = ArchitectureSampler(self._supernet.values)
+        self._sampler = ArchitectureSampler(self._supernet.values, self._prior)
         return model
 
     def mutate_evaluator(self, evaluator: Lightning) -> Lightning:

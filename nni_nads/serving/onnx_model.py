@@ -62,7 +62,8 @@ def _of_tiles(served: Served, photo: Example, stride: int, verdict: Sequence[str
     tile = Example(_pixels(1, 3, _ROWS, stride, _COLUMNS, stride), [2, 4])
     place = Example(torch.ones(1, 4, dtype=torch.int64))
     of_tiles = Example(torch.zeros(6, 5, _ROWS, _COLUMNS), [0, 1, 2, 3])
-    cut = traced(served.cut, Example(_pixels(1, served.channels, _HEIGHT, _WIDTH), [2, 3]))
+    pixels = Example(_pixels(1, served.channels, _HEIGHT, _WIDTH), [2, 3])
+    cut, pose = traced(served.cut, pixels), Example(torch.eye(2, 3))
     stitch = traced(served.stitched, of_tiles, *(Example(torch.arange(n), [0]) for n in (2, 3)))
 
     sizes = {own: [f"width_{own}", f"height_{own}"] for own in ("read", *served.wanted)}
@@ -70,6 +71,7 @@ def _of_tiles(served: Served, photo: Example, stride: int, verdict: Sequence[str
     steps = [
         wired(traced(served.read, photo), ["batch"], ["pixels", *lengths]),
         _resized("pixels", sizes["read"], "read", as_pillow=False),
+        wired(traced(served.aligned, pixels), ["read"], ["window", "pose"]),
     ]
     first, wholes = served.scorer.members[0].spec.scale, {}
     for k, scale in enumerate(served.wanted):  # they ascend, and so do the examples' sizes
@@ -81,7 +83,7 @@ def _of_tiles(served: Served, photo: Example, stride: int, verdict: Sequence[str
         of_tile = traced(partial(served.maps_of_tile, scale), tile, place, owner=served)
         of_tile = wired(of_tile, ["tile", "place"], [f"tile_{name}" for name in results])
         steps += [
-            _resized("read", sizes[scale], resized, as_pillow=False),
+            _resized("window", sizes[scale], resized, as_pillow=False),
             wired(cut, [resized], [tiles, places, tops, lefts]),
             in_batches(of_tile, 1, {"tile": tiles, "place": places}, results),
             wired(stitch, [maps, tops, lefts], [whole]),
@@ -91,8 +93,8 @@ def _of_tiles(served: Served, photo: Example, stride: int, verdict: Sequence[str
     with torch.no_grad():
         _, description = served.maps_of_tile(first, tile.tensor, place.tensor)
     descriptions = Example(description.repeat(7, 1), [0])
-    score = traced(served.score_maps, photo, descriptions, *wholes.values(), owner=served)
-    return chained(*steps, wired(score, ["batch", "descriptions", *wholes], verdict))
+    score = traced(served.score_maps, photo, pose, descriptions, *wholes.values(), owner=served)
+    return chained(*steps, wired(score, ["batch", "pose", "descriptions", *wholes], verdict))
 
 
 def _resized(pixels: str, lengths: Sequence[str], result: str, as_pillow: bool) -> GraphProto:

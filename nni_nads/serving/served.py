@@ -18,6 +18,7 @@ from ..detection.fitted import FittedDetector
 from ..detection.heat import resampled
 from ..detection.member import Member
 from ..detection.scorer import Prediction
+from ..extractors.alignment import on_photo
 from ..extractors.extraction import Features
 from ..extractors.tiling import UNTILED, Span, Tile, kept_positions, stitch
 from .resizing import length_of, pillow_lengths
@@ -68,6 +69,13 @@ class Served(nn.Module):
 
     # A tiled photo is scored in steps, so that the backbone can see one tile at a time.
 
+    def aligned(self, pixels: Tensor) -> list[Tensor]:
+        """The window on its part, and that window's pose. Unaligned, it is its own window."""
+        assert self.spec.tiling is not None
+        if self.spec.tiling.alignment is None:
+            return [pixels.clone(), torch.eye(2, 3)]
+        return list(self.spec.tiling.aligned(pixels))
+
     def cut(self, pixels: Tensor) -> list[Tensor]:
         """A resized photo's tiles, each one's place, and where they start down and across."""
         tiling = self.spec.tiling
@@ -110,12 +118,17 @@ class Served(nn.Module):
         ]
         return [stitch(maps.unflatten(0, (tops.shape[0], lefts.shape[0])), *kept)]
 
-    def score_maps(self, photo: Tensor, descriptions: Tensor, *maps: Tensor) -> list[Tensor]:
+    def score_maps(
+        self, photo: Tensor, pose: Tensor, descriptions: Tensor, *maps: Tensor
+    ) -> list[Tensor]:
         """Given the descriptions of its tiles, and the stitched maps of each scale."""
         left = {scale: iter(own.split(1)) for scale, own in zip(self.wanted, maps, strict=True)}
         outputs = [Output(*islice(left[m.spec.scale], _count_maps(m))) for m in self.scorer.members]
         description = descriptions.mean(0, keepdim=True)
-        return self._verdict(self.scorer.predict(self.scorer.evidence(outputs), description), photo)
+        found = self.scorer.predict(self.scorer.evidence(outputs), description)
+        if self.spec.tiling and self.spec.tiling.alignment and found.heat is not None:
+            found = found._replace(heat=on_photo(found.heat.float(), pose))
+        return self._verdict(found, photo)
 
     def count_maps(self, scale: int) -> int:
         return sum(_count_maps(own) for own in self.scorer.members if own.spec.scale == scale)

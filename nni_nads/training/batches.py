@@ -48,10 +48,10 @@ class NormalExamples:
 
 
 class LabelledExamples(NormalExamples):
-    """The table of a search by labels. It takes no noise, and its likelihood is of one label."""
+    """The numbers of a search's labelled items. Each likelihood is of one label."""
 
-    def __init__(self, table: Tensor) -> None:
-        super().__init__(table, range(len(table)), range(len(table)))
+    def __init__(self, count: int) -> None:
+        super().__init__(torch.arange(count), range(count), range(count))
         self.shape = (1,)
 
     def noisy(self, x: Tensor, generator: torch.Generator) -> Tensor:

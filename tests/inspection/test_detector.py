@@ -60,7 +60,8 @@ def test_a_photo_scores_alike_in_any_form_and_an_unreadable_one_is_flagged(run, 
 def test_the_default_metrics_are_of_what_the_detector_keeps(run):
     own, detector = Run.open(run), Detector.load(run).ensemble_
     cache, wanted = TileCache.of_finished(run), detector.spec.wanted
-    good, synthetic = (cache.listing()[kind] for kind in ("good", "synthetic"))
+    listing = cache.listing()
+    good, synthetic = listing["good"] + listing["varied"], listing["synthetic"]
     is_bad = np.repeat([0, 1], [len(good), len(synthetic)])
     features = (
         detector.extraction.features(cache.pixels(e, wanted), wanted) for e in good + synthetic

@@ -1,22 +1,20 @@
 """Densities, joining and choosing, against independent truths."""
 
-from types import SimpleNamespace
+from itertools import product
 
 import numpy as np
 import pytest
 import scipy.stats
 import torch
+from scipy.spatial.distance import cdist
 from sklearn.neighbors import NearestNeighbors
 
 from nni_nads.densities import Sample
 from nni_nads.densities.centred import Gaussian, MemoryBank, Mixture
+from nni_nads.densities.coreset import coreset
 from nni_nads.detection.ensemble import peak
 from nni_nads.pipeline.cache import Entry
 from nni_nads.pipeline.objective import Labels
-from nni_nads.pipeline.plan import EnsemblePlan
-from nni_nads.pipeline.selection import improved, is_better, is_better_scale, merits
-from nni_nads.search.distribution import ArchitectureDistribution
-from nni_nads.settings import Settings
 from search_spaces.defects import DefectSpace
 
 
@@ -29,12 +27,8 @@ def nll(density, rows, **options):
 
 
 def labels_of(**counts):
+    counts = {"varied": 0, "known": 0} | counts
     return Labels.of({kind: [Entry(kind, (0,) * count)] for kind, count in counts.items()})
-
-
-def judged_by(scores, known=0):
-    labels = labels_of(good=50, synthetic=50, known=known)
-    return SimpleNamespace(labels=labels, scores=scores, cost=lambda members: 0)
 
 
 def test_the_gaussian_is_scipys_but_for_a_constant():
@@ -48,12 +42,38 @@ def test_the_gaussian_is_scipys_but_for_a_constant():
 
 def test_the_memory_measures_from_the_nearest_patch_and_can_forget_a_group():
     patches = torch.randn(300, 3).half().float()
-    sample, own = sample_of(patches, 192), patches[::7][:20]  # all of group 0
+    sample, own = sample_of(patches, 300), patches[::7][:20]  # all of group 0
     memory = MemoryBank.fit(sample)
     assert nll(memory, own).max() == 0
-    others = NearestNeighbors(n_neighbors=1).fit(patches[:192][sample.groups[:192] != 0])
-    expected = 0.5 * (others.kneighbors(own)[0][:, 0] * memory.scaling.item()) ** 2
+    others = NearestNeighbors(n_neighbors=1).fit(patches[sample.groups != 0])
+    expected = 0.5 * (others.kneighbors(own)[0][:, 0] * memory.scaling[0].item()) ** 2
     np.testing.assert_allclose(nll(memory, own, without=[0]), expected, 1e-3)
+
+
+def test_a_coreset_covers_nearly_as_well_as_one_chosen_point_by_point():
+    rare = 20 * torch.randn(30, 3)
+    points = torch.cat([torch.randn(3000, 3), rare])
+
+    def radius(chosen):
+        return cdist(points, points[chosen]).min(1).max()
+
+    greedy = [0]
+    while len(greedy) < 128:
+        greedy.append(cdist(points, points[greedy]).min(1).argmax())
+    chosen = coreset(points, 128)
+    assert len(set(chosen.tolist())) == 128
+    assert radius(chosen) < 1.3 * radius(greedy) < 0.1 * radius(range(128))
+    assert len(coreset(torch.ones(1000, 3), 128)) < 128  # copies are not worth their room
+
+
+@pytest.mark.parametrize("kind", [MemoryBank, Mixture])
+def test_conditions_choose_the_neighbour_and_add_no_distance(kind):
+    side = torch.randn(600, 1).sign()  # the first channel is high on one side, and low on the other
+    patches = torch.cat([side + 0.1 * torch.randn(600, 1), 0.1 * torch.randn(600, 1), 9 * side], 1)
+    density = kind.fit(sample_of(patches, 256)._replace(conditions=1))
+    usual, misplaced, far_out = (patches[:20] * torch.tensor([1, 1, k]) for k in (1, -1, 2))
+    assert nll(density, misplaced).min() > 3 * nll(density, usual).max()
+    assert nll(density, misplaced).min() > 3 * nll(density, far_out).max()
 
 
 def test_the_mixture_sees_the_gap_that_the_gaussian_covers():
@@ -72,56 +92,31 @@ def test_maps_of_one_scale_are_joined_before_the_peak_and_scales_after():
     assert peak([first, coarse, second], [448, 224, 448], hottest=2) == (2 * 3 + 9) / 3
 
 
-def test_the_space_gives_the_likelihood_of_the_label_less_the_cost():
-    space = DefectSpace(
-        {"scale": ["224", "448"], "extractor": ["only"], "density": ["a", "b", "c"]}
-    )
-    assert list(space.simplify()) == ["scale", "density"]
-    table = torch.zeros(2, 2, 1, 3, 4)
-    table[:, 1, 0, 2] = torch.tensor([[1.5, 1, 2, 0.1], [1.5, -1, 1, 0.1]])
-    p = 1 / (1 + np.exp(2 - 1.5 * np.log1p(np.exp(2))))
-    actual = space.freeze({"scale": "448", "density": "c"})(table)
-    assert actual.tolist() == pytest.approx([2 * np.log(p) - 0.1, np.log(1 - p) - 0.1], rel=1e-5)
+def test_the_space_judges_every_detector_as_the_ensemble_joins_it():
+    choices = {"scale": ["224", "448"], "extractor": ["only"], "density": ["a", "b", "c"]}
+    maps, labels = torch.randn(2, 1, 3, 10, 16), labels_of(good=4, synthetic=6)
+    space = DefectSpace(choices, 2, maps, labels)
+    assert list(space.simplify()) == ["scale-0", "density-0", "scale-1", "density-1"]
+    for picks in product(range(2), range(3), repeat=2):
+        names = (choices[k][pick] for k, pick in zip(["scale", "density"] * 2, picks, strict=True))
+        detector = space.freeze(dict(zip(space.simplify(), names, strict=True)))
+        own = [maps[picks[0], 0, picks[1]], maps[picks[2], 0, picks[3]]]
+        peaks = peak(own, picks[::2], hottest=3).numpy()
+        scores = np.arcsinh((peaks - peaks[:4].mean()) / peaks[:4].std())
+        bad = 1 / (1 + np.exp(3 - scores * np.log1p(np.exp(3))))
+        expected = [*np.log(1 - bad[:4]) * 5 / 4, *np.log(bad[4:]) * 5 / 6]
+        np.testing.assert_allclose(detector(torch.arange(10)).detach(), expected, 1e-2, 1e-4)
 
 
 def test_good_photos_weigh_half_and_known_defects_outweigh_synthetic_ones():
-    labels = labels_of(good=4, synthetic=70, known=9)
-    shares = [part.sum() / 83 for part in np.split(labels.weights, [4, 74])]
+    labels = labels_of(good=3, varied=1, synthetic=70, known=9)
+    shares = [part.sum() / 83 for part in np.split(labels.weights.numpy(), [4, 74])]
     assert shares == pytest.approx([0.5, 0.125, 0.375])
-    backwards = labels.log_likelihoods(-labels.signs.astype(float))
-    assert backwards.mean() == pytest.approx(np.log(0.5))
 
 
-def test_a_set_takes_the_member_that_adds_most_and_not_the_second_best():
-    finds = {"a": range(30), "b": range(25), "c": range(30, 45)}
-    choices = {"extractor": list(finds), "density": ["memory-bank"]}
-    ensemble = EnsemblePlan(choices=choices, settings=Settings())
-    a, b, c = (ensemble.member(extractor=name) for name in finds)
-
-    def scores(members):
-        found = [any(k in finds[member.extractor] for member in members) for k in range(50)]
-        return 3.0 * np.array([0] * 50 + found)
-
-    uniform = ArchitectureDistribution(choices)
-    chosen = improved([a, b], ensemble, uniform, judged_by(scores), torch.Generator())
-    assert chosen == [a, c]
-
-
-@pytest.mark.parametrize(
-    ("found", "sees_all", "wins"),
-    [(20, True, False), (39, True, True), (41, False, False), (50, False, True)],
-)
-def test_a_cheaper_set_wins_among_equals_only_if_it_sees_every_pixel(found, sees_all, wins):
-    def scores(members):  # a set is here the number of the 50 anomalies that it finds
-        return 3.0 * np.array([0] * 50 + [k < members[0] for k in range(50)])
-
-    gains = merits(judged_by(scores), [found]) - merits(judged_by(scores), [40])
-    assert is_better_scale(gains, sees_all) == wins
-
-
-@pytest.mark.parametrize(("found", "wins"), [([0, 1, 2, 3, 5, 6, 7], False), (range(9), True)])
-def test_a_change_must_find_clearly_more_of_the_known_defects(found, wins):
-    def scores(members):  # a set is here the known defects that it finds
-        return 3.0 * np.array([0] * 50 + [1] * 50 + [k in members for k in range(10)])
-
-    assert is_better(judged_by(scores, known=10), found, [0, 1, 2, 3, 4, 8]) == wins
+def test_the_prior_weighs_more_with_few_photos_and_less_with_known_defects():
+    few, many, known = (
+        labels_of(good=good, synthetic=70, known=known).evidence
+        for good, known in ((2, 0), (48, 0), (48, 10))
+    )
+    assert few < many / 3 and many < known / 3

@@ -10,6 +10,7 @@ from torch.utils.data import TensorDataset
 
 from nni_nads import NADS, DensityEstimation, NadsError
 from nni_nads.errors import DivergedError
+from nni_nads.search.distribution import ArchitectureDistribution
 from search_spaces.glow import GlowSpace
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -51,6 +52,23 @@ def test_finds_the_best_operation(search, estimator):
     assert strategy.distribution.probabilities["mean"][2] > 0.8
     assert strategy.supernet(torch.ones(1, 4)) == 0
     assert strategy.oneshot_module.trainer.callback_metrics["temperature"] == pytest.approx(0.3)
+
+
+def test_with_a_prior_it_finds_the_posterior(search):
+    prior = ArchitectureDistribution({"mean": range(4)}, {"mean": [0.0, 2.0, 0.0, 1.0]})
+    options = {"estimator": "hard", "variance_weight": 0, "unit": "nats"}
+    strategy = NADS(16, prior=prior, prior_weight=0.5, **options)
+    search(Shifts(), density(torch.ones(160, 1), 20), strategy)
+    log_likelihoods = -0.5 * (1 - torch.tensor([-2.0, 0.0, 1.0, 3.0])) ** 2
+    posterior = (torch.tensor([0.0, 2.0, 0.0, 1.0]) + log_likelihoods / 0.5).softmax(0)
+    found = list(strategy.distribution.probabilities["mean"].values())
+    assert found == pytest.approx(posterior.tolist(), abs=0.05)
+
+
+def test_a_prior_of_another_space_is_refused():
+    prior = ArchitectureDistribution({"mean": range(3)})
+    with pytest.raises(NadsError, match=r"prior has the candidates \[0, 1, 2\] for 'mean'"):
+        NADS(prior=prior).mutate_model(Shifts())
 
 
 def test_the_variance_term_favours_agreement(search):

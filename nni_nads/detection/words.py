@@ -1,0 +1,46 @@
+"""What a detector looks at, for someone who knows the parts and not the method."""
+
+from ..extractors.colour import COLOUR
+from .spec import DetectorSpec, MemberSpec
+
+_ALIGNED = (
+    "Parts may lie anywhere and at any angle: each is turned to one pose, and the far background "
+    "is ignored."
+)
+_DENSITIES = {
+    "memory-bank": "the nearest good one",
+    "mixture": "a few dozen typical good ones",
+    "gaussian": "the average good one",
+}
+_CONTEXTS = {
+    "alone": "wherever that lay",
+    "neighbours": "surroundings included",
+    "position": "allowing for its place",
+    "layout": "at the same place in like photos",
+    "whole-image": "allowing for the photo's overall look",
+}
+_POOLINGS = {"peak": "the worst spot", "area": "the worst area", "mean": "the whole photo"}
+
+
+def in_words(spec: DetectorSpec) -> list[str]:
+    """Sentences, of the members that were searched for defects."""
+    members = [m for own in spec.ensembles.values() if not own.flows for m in own.members]
+    is_aligned = spec.input.tiling is not None and spec.input.tiling.alignment is not None
+    return [_ALIGNED] * is_aligned + list(dict.fromkeys(_of_member(m, spec) for m in members))
+
+
+def _of_member(member: MemberSpec, spec: DetectorSpec) -> str:
+    good = _DENSITIES.get(member.density, f"the good ones, by the density {member.density}")
+    if spec.input.tiling is None:
+        return f"Each item, as {member.extractor}, is held against {good}."
+    return (
+        f"{_aspect(member.extractor, spec)}: each patch of "
+        f"{spec.input.tiling.patch_pixels(member.scale):.0f} pixels is held against {good}, "
+        f"{_CONTEXTS[member.context]}, and {_POOLINGS[member.pooling]} counts."
+    )
+
+
+def _aspect(extractor: str, spec: DetectorSpec) -> str:
+    if (layer := spec.input.extractors[extractor].layer) is None:
+        return "Colour" if extractor == COLOUR else extractor
+    return "Texture" if layer.depth < 0.7 else "Shape" if layer.depth < 0.9 else "Structure"

@@ -1,0 +1,48 @@
+"""A long part that lies anywhere is turned to one pose."""
+
+import numpy as np
+import pytest
+import torch
+
+from nni_nads import Detector
+from nni_nads.extractors.alignment import Alignment, in_window, on_photo
+
+
+def batches(photos):
+    return [torch.from_numpy(own)[None, None] for own in photos]
+
+
+def test_the_pose_is_that_in_which_the_part_was_drawn(nails):
+    photos, poses = nails(12, 0)
+    alignment = Alignment.fit(batches(photos))
+    for photo, (angle, _, _) in zip(batches(photos), poses, strict=True):
+        x, y = alignment.pose(photo)[:, 0] * torch.tensor([160, 128])
+        assert abs(np.angle(complex(x, y) / np.exp(1j * angle))) < 0.03
+
+
+def test_heat_goes_back_to_where_the_window_took_it_from(nails):
+    photos = batches(nails(12, 0)[0])
+    pose = Alignment.fit(photos).pose(photo := photos[0])
+    back = on_photo(255 - in_window(photo, pose, (128, 160))[0].float(), pose)
+    is_nail = photo[0] < 130
+    assert ((back > 125) != is_nail).sum() < 0.03 * is_nail.sum()
+
+
+def test_parts_in_a_fixture_and_textures_stay_as_they_lie(nails, photos):
+    assert Alignment.fit(batches(nails(12, 0, turn=0.02)[0])) is None
+    assert Alignment.fit(batches(photos(12, 0))) is None
+
+
+def test_a_nick_is_found_at_any_angle_and_shown_where_it_lies(nails, quick, caplog):
+    caplog.set_level("INFO", "nni_nads")
+    detector = Detector(strategy="fixed", **quick).fit(nails(30, 0)[0])
+    assert "at any angle" in caplog.text
+    bad, poses = nails(8, 1, nicked=True)
+    found = detector.inspect(bad)
+    assert found.outlier.all() and detector.inspect(nails(20, 2)[0]).outlier.mean() <= 0.15
+    patch = 28 * (128 * 160) ** 0.5 / 224
+    for heat, (angle, x, y) in zip(found.heat, poses, strict=True):
+        row, column = np.unravel_index(heat.argmax(), heat.shape)
+        place = (column / heat.shape[1] * 160, row / heat.shape[0] * 128)
+        assert place == pytest.approx((x + 15 * np.cos(angle), y + 15 * np.sin(angle)), abs=patch)
+    assert detector.inspect(np.full((1, 128, 160), 200, np.uint8)).outlier.all()  # with no part
