@@ -6,6 +6,7 @@ from setuptools.command.build_py import build_py
 FEATURES = ["timm>=1.0.20", "transformers>=4.48"]
 PROBO = ["gpytorch>=1.13", "pyro-ppl>=1.9"]
 ONNX = ["onnxscript>=0.7"]
+SERVE = ["starlette>=1.6", "uvicorn>=0.30"]
 BASELINES = ["pytorch-ood>=0.4"]
 CHECKS = [
     "pytest",
@@ -70,6 +71,7 @@ setup(
         "rich>=13",
         "jinja2>=3.1",
         "filelock>=3.11",
+        "watchdog>=7.1",
         "requests>=2.31",
         "websockets>=11",
         "psutil>=5.9.4",
@@ -80,7 +82,8 @@ setup(
         "probo": PROBO,
         "baselines": BASELINES,
         "onnx": ONNX,
-        "dev": FEATURES + PROBO + ONNX + BASELINES + CHECKS + TESTED_WITH + PEERS,
+        "serve": SERVE,
+        "dev": FEATURES + PROBO + ONNX + SERVE + BASELINES + CHECKS + TESTED_WITH + PEERS,
     },
     entry_points={
         "console_scripts": ["nads = nni_nads.cli:main"],

@@ -9,7 +9,7 @@ import typer
 from ..errors import NadsError
 from .fitting import calibrate, fit, init, update
 from .research import compare, figures
-from .scoring import evaluate, export, info, pack, report, sample, score
+from .scoring import evaluate, export, info, pack, report, sample, score, serve
 from .terminal import console, show_messages
 
 app = typer.Typer(
@@ -19,7 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-for command in (fit, evaluate, score, report, update, calibrate, info, export, pack):
+for command in (fit, evaluate, score, serve, report, update, calibrate, info, export, pack):
     app.command()(command)
 for command in (init, compare, figures, sample):
     app.command(rich_help_panel="For research")(command)

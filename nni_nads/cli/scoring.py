@@ -2,6 +2,7 @@
 
 import json
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
@@ -43,12 +44,20 @@ def score(
     shard: Annotated[
         str, Option(metavar="I/N", help="Score only the Ith of N pieces, counted from 1.")
     ] = "1/1",
+    is_watching: Annotated[
+        bool, Option("--watch", help="Stay, and add a row for each photo that comes to the folder.")
+    ] = False,
+    poll: Annotated[
+        bool, Option("--poll", help="Watch by listing it every second, as a network share needs.")
+    ] = False,
 ) -> None:
     """Write a CSV with a row for each item: item, score, p_value, outlier.
 
     With --out, the same command resumes after a kill.
     """
     piece = Shard.parse(shard)
+    if poll and not is_watching:
+        raise NadsError("--poll says how to watch a folder, so it needs --watch.")
     with lasting_imports():
         from .. import hardware
         from ..serving import scoring
@@ -56,14 +65,44 @@ def score(
     hardware.keep_freed_memory()
     rates = (false_alarm_rate, false_discovery_rate)
     request = scoring.Request(run, data, out, score, *rates, masks, overlays, as_json, piece)
-    with progress_bars(hidden=out is None and sys.stdout.isatty()) as watch:
-        tally = scoring.score(request, watch)
+    if is_watching:
+        from ..serving import watching
+
+        tally = watching.watch(request, poll)
+    else:
+        with progress_bars(hidden=out is None and sys.stdout.isatty()) as watch:
+            tally = scoring.score(request, watch)
     console.print(f"Flagged {tally.flagged} of {tally.items}, {tally.unreadable} as unreadable.")
     if causes := ", ".join(f"{n} {cause}" for cause, n in tally.causes.most_common()):
         console.print(f"Of the flagged: {causes}.")
     estimate = tally.detector.spec.estimate
     for note in filter(None, [tally.drift.advice, estimate and estimate.note]):
         console.print(note, style="yellow")
+
+
+def serve(
+    run: RunFolder,
+    host: Annotated[
+        str, Option(help="The address to listen on. There is no login, so mind who can reach it.")
+    ] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
+    max_megabytes: Annotated[int, Option(min=1, help="A larger request is refused.")] = 50,
+    score: Score = "default",
+    false_alarm_rate: Rate = None,
+) -> None:
+    """Answer over HTTP: POST a photo to /score for its verdict, or GET /health."""
+    if not (find_spec("starlette") and find_spec("uvicorn")):
+        raise NadsError('Serving needs the extra `serve`: pip install "nni-nads[serve]".')
+    if not host.strip():  # as from a variable that is not set; it would mean every interface
+        raise NadsError("--host is empty. Name an address, such as 127.0.0.1.")
+    with lasting_imports():
+        from .. import hardware
+        from ..serving import server
+        from ..serving.station import Station
+
+    hardware.keep_freed_memory()
+    station = Station(run, score, false_alarm_rate, with_boxes=True)
+    server.serve(station, host, port, max_megabytes * 10**6)
 
 
 def evaluate(

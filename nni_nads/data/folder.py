@@ -14,7 +14,16 @@ from .decoding import IMAGE_SUFFIXES, decode_file
 from .pictures import Pictures
 from .source import Mapped
 
-__all__ = ["ImageFiles", "open_files", "open_folder", "open_list", "subfolder_labels"]
+__all__ = [
+    "ImageFiles",
+    "image_names",
+    "is_clutter",
+    "is_image",
+    "open_files",
+    "open_folder",
+    "open_list",
+    "subfolder_labels",
+]
 
 # What archivers, network drives and Windows leave among photos; often full of thumbnails.
 CLUTTER = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information"}
@@ -48,7 +57,7 @@ class ImageFiles(Pictures):
 
 def open_folder(folder: Path) -> ImageFiles:
     try:
-        names = _packed(_walk(folder, "", set(Path(os.path.realpath(folder)).parents)))
+        names = _packed(image_names(folder))
     except OSError as error:
         raise NadsError(f"Cannot list {error.filename}: {error.strerror}.") from error
     if not names:
@@ -87,6 +96,18 @@ def open_list(path: Path) -> ImageFiles:
     return open_files(files)
 
 
+def image_names(folder: Path) -> Iterator[str]:
+    return _walk(folder, "", set(Path(os.path.realpath(folder)).parents))
+
+
+def is_clutter(name: str) -> bool:
+    return name.startswith(".") or name in CLUTTER
+
+
+def is_image(name: str) -> bool:
+    return name[name.rfind(".") :].lower() in IMAGE_SUFFIXES
+
+
 def subfolder_labels(names: Sequence[str]) -> np.ndarray | None:
     """Number the first-level subfolders: by name if all are numbers, else in sorted order."""
     classes = sorted({name.partition("/")[0] for name in names if "/" in name})
@@ -117,11 +138,11 @@ def _walk(folder: Path, prefix: str, seen: set[Path]) -> Iterator[str]:
     with os.scandir(folder) as scan:
         folders = {entry.name for entry in scan if _is_folder(entry)}
     for name in sorted(os.listdir(folder)):  # noqa: PTH208 (a million paths would be slow)
-        if name.startswith(".") or name in CLUTTER:
+        if is_clutter(name):
             continue
         if name in folders:
             yield from _walk(folder / name, f"{prefix}{name}/", seen)
-        elif name[name.rfind(".") :].lower() in IMAGE_SUFFIXES:
+        elif is_image(name):
             yield prefix + name
 
 

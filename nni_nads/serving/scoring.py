@@ -25,6 +25,8 @@ from .outputs import check_file, check_folder
 from .shards import Shard
 from .verdicts import Judge, Tally, Verdict
 
+COLUMNS = ("item", "score", "p_value", "outlier")
+
 
 class Request(NamedTuple):
     run: Path
@@ -58,8 +60,7 @@ def score(request: Request, watch: Watcher = unwatched, keep_journal: bool = Fal
         [], detector.spec.input.typical_shape
     )  # rows for images, or the reverse: before any output
     threshold = detector.threshold(request.score, request.false_alarm_rate)
-    if (request.masks or request.overlays) and not detector.has_heat:
-        raise NadsError("This detector has no heat, so it gives no masks or overlays.")
+    check_heat(request, detector)
 
     with_boxes = request.as_json and detector.has_heat
     marks = Marks(detector.as_shown(source), request.masks, request.overlays, with_boxes)
@@ -86,6 +87,29 @@ def score(request: Request, watch: Watcher = unwatched, keep_journal: bool = Fal
     return tally
 
 
+def check_heat(request: Request, detector: FittedDetector) -> None:
+    if (request.masks or request.overlays) and not detector.has_heat:
+        raise NadsError("This detector has no heat, so it gives no masks or overlays.")
+
+
+def cells_of(verdict: Verdict) -> list[str]:
+    """Those of the `COLUMNS` that follow the item's name."""
+    return [f"{verdict.score:.8g}", f"{verdict.p_value:.6g}", str(int(verdict.outlier))]
+
+
+def fields_of(verdict: Verdict) -> dict[str, object]:
+    """As JSON values."""
+    return {
+        "score": verdict.score if math.isfinite(verdict.score) else None,
+        "p_value": verdict.p_value,
+        "outlier": verdict.outlier,
+        "boxes": verdict.boxes,
+        "kind": verdict.kind,
+        "cause": verdict.cause,
+        "error": verdict.error,
+    }
+
+
 @contextmanager
 def _opened(out: Path | None) -> Iterator[TextIO]:
     """A stream gets each row at once. A file appears whole, and a kill leaves no draft of it."""
@@ -108,12 +132,11 @@ def _write_csv(
     file: TextIO, names: Sequence[str], verdicts: Iterable[Verdict], has_kinds: bool
 ) -> None:
     writer = csv.writer(file)
-    writer.writerow(["item", "score", "p_value", "outlier"] + ["kind"] * has_kinds)
+    writer.writerow([*COLUMNS] + ["kind"] * has_kinds)
     for own in verdicts:
         text = as_text(names[own.place], prefix="./")  # which leaves it the same path
         printable = text.encode(errors="backslashreplace").decode()
-        row = [printable, f"{own.score:.8g}", f"{own.p_value:.6g}", int(own.outlier)]
-        writer.writerow(row + [own.kind] * has_kinds)
+        writer.writerow([printable, *cells_of(own)] + [own.kind] * has_kinds)
 
 
 def _write_json(
@@ -125,16 +148,7 @@ def _write_json(
 ) -> None:
     file.write('{"items": [')
     for row, own in enumerate(verdicts):
-        item = {
-            "item": names[own.place],
-            "score": own.score if math.isfinite(own.score) else None,
-            "p_value": own.p_value,
-            "outlier": own.outlier,
-            "boxes": own.boxes,
-            "kind": own.kind,
-            "cause": own.cause,
-            "error": own.error,
-        }
+        item = {"item": names[own.place], **fields_of(own)}
         file.write(", " * bool(row) + json.dumps(item))
     rest = {"threshold": threshold, "flagged": tally.flagged, "drift": tally.drift._asdict()}
     file.write(f"], {json.dumps(rest).removeprefix('{')}\n")

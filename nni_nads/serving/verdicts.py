@@ -94,15 +94,18 @@ class Tally:
         self.causes: Counter[str] = Counter()  # of the flagged
         self._count = DriftCount(self.detector.spec)
 
+    def add(self, verdict: Verdict) -> None:
+        self.items += 1
+        self.flagged += verdict.outlier
+        self.causes.update(filter(None, [verdict.cause]))
+        if verdict.error:
+            self.unreadable += 1
+        else:
+            self._count.add(verdict.is_drifted, verdict.is_alarm, verdict.fault)
+
     def counting(self, verdicts: Iterable[Verdict]) -> Iterator[Verdict]:
         for verdict in verdicts:
-            self.items += 1
-            self.flagged += verdict.outlier
-            self.causes.update(filter(None, [verdict.cause]))
-            if verdict.error:
-                self.unreadable += 1
-            else:
-                self._count.add(verdict.is_drifted, verdict.is_alarm, verdict.fault)
+            self.add(verdict)
             yield verdict
 
     @property
