@@ -72,25 +72,43 @@ def fit(
 def update(
     run: RunFolder,
     out: Annotated[Path, Option(help="The folder of the new detector. The old one stays.")],
-    normal: Annotated[
-        str | None, Option(metavar="DATA", help="New good items, or the report's false alarms.")
+    review: Annotated[
+        Path | None, Option(metavar="FILE", help="The marks that a report saved.")
     ] = None,
-    defects: Annotated[str | None, Option(metavar="DATA", help="New known bad photos.")] = None,
+    normal: Annotated[str | None, Option(metavar="DATA", help="Or new good items.")] = None,
+    defects: Annotated[str | None, Option(metavar="DATA", help="And new bad photos.")] = None,
     exclude: Exclude = None,
 ) -> None:
     """Make a new detector that knows more, with no new search."""
     from .. import hardware
     from ..data.layouts import open_normal, open_photos
-    from ..pipeline.update import update
+    from ..data.review import open_review
+    from ..pipeline.update import can_learn_defects, update
 
-    good = open_normal(normal, exclude or ()) if normal else None
-    bad = open_photos(defects).source if defects else None
+    if review and (normal or defects or exclude):
+        raise NadsError("A review names its own photos: give no --normal, --defects or --exclude.")
+    if review:
+        good, bad = open_review(review)
+        if good and bad and not can_learn_defects(run):
+            console.print(
+                f"The photos marked defective ({len(bad)}) are left out: only the run folder of a "
+                "search on photos, with its cache, can learn from those.",
+                style="yellow",
+            )
+            bad = None
+    else:
+        good = open_normal(normal, exclude or ()) if normal else None
+        bad = open_photos(defects).source if defects else None
     if bad:
         require_nni()
     hardware.keep_freed_memory()
     with progress_bars() as watch:
-        done = update(run, out, good, bad, watch).spec.updates[-1]
+        new = update(run, out, good, bad, watch)
+        scores = new.score(bad, watch, "score defects").scores["default"] if bad else None
+    done = new.spec.updates[-1]
     print(f"The detector in {out} has learned {done.normal} good items and {done.defects} defects.")
+    if scores is not None:  # they guide the choice of members, so one that was missed may still be
+        print(f"It flags {(scores > new.threshold()).sum()} of the {len(scores)} defective photos.")
 
 
 def calibrate(

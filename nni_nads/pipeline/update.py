@@ -74,9 +74,14 @@ def update(
     return detector
 
 
+def can_learn_defects(folder: Path) -> bool:
+    cache = TileCache.of_finished(folder)
+    return bool(cache and cache.plan.validation)
+
+
 def _check_request(out: Path, normal: Source | None, defects: Source | None) -> None:
     if normal is None and defects is None:
-        raise NadsError("Give new good items with --normal, known defects with --defects, or both.")
+        raise NadsError("Give a report's marks with --review, or else --normal, --defects or both.")
     if len(normal or ()) > MAX_NORMAL or len(defects or ()) > MAX_DEFECTS:
         raise NadsError(
             f"An update takes at most {MAX_NORMAL:,} good items and {MAX_DEFECTS} defects. "
@@ -96,7 +101,7 @@ def _check_out(out: Path) -> None:
 def _check_can_choose_again(
     folder: Path, detector: FittedDetector, cache: TileCache | None
 ) -> None:
-    if not (cache and cache.plan.validation):
+    if cache is None or not can_learn_defects(folder):
         raise NadsError(
             "Known defects choose among the members of a search on photos, and need its run folder "
             f"with the cache, which {folder} is not. Fit again, with --defects."
