@@ -45,7 +45,7 @@ setup(
     packages=find_packages(include=["nni_nads*", "search_spaces*"]),
     py_modules=["_nni_nads_hook"],
     cmdclass={"build_py": BuildWithHook},
-    package_data={"": ["py.typed", "kernel/*", "*.jinja", "*.js", "*.cjs", "*.css"]},
+    package_data={"": ["py.typed", "kernel/*", "*.jinja", "script/*", "*.cjs", "*.css"]},
     install_requires=[
         "nni==3.0; platform_machine in 'x86_64 AMD64'",  # its only wheels; elsewhere, we score
         "setuptools>=68,<81",  # nnictl imports pkg_resources

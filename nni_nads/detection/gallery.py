@@ -24,6 +24,7 @@ from ..tensors import read_tensors, serialised, under
 MAX_REFERENCES = 2000
 MAX_SUSPECTS = 24
 QUANTILES = torch.linspace(0.05, 0.9, 18, dtype=torch.float64)
+_SUSPECT_SHARE = 0.25  # of the references; of few photos, the most unusual would be nearly all
 _SHARP_SIDE = 96  # smaller images keep their every pixel
 
 
@@ -68,6 +69,20 @@ class Gallery:
         """The positions of each item's nearest references."""
         distances = torch.cdist(embeddings, self.embeddings)
         return distances.topk(min(count, len(self.embeddings)), largest=False).indices
+
+    @property
+    def likeliest_suspects(self) -> list[int]:
+        """The positions of the suspects that are shown: any that did not train, and the worst."""
+        trained = set(self.references)
+        of_those = [k for k, name in enumerate(self.suspects) if name in trained]
+        spared = of_those[int(_SUSPECT_SHARE * len(self.references)) :]
+        return [k for k in range(len(self.suspects)) if k not in spared]
+
+    def nearest_unsuspected(self, embedding: Tensor) -> int:
+        """A defect lies nearest to the oddest good items, which are no standard to judge it by."""
+        suspects = {self.suspects[k] for k in self.likeliest_suspects}
+        nearest = self.nearest(embedding[None], 1 + len(suspects))[0].tolist()
+        return next(k for k in nearest if self.references[k] not in suspects)
 
     def neighbour_distances(self) -> list[float]:
         """The `QUANTILES` of each reference's distance to its nearest."""

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from ..data.review import file_digest
 from ..data.source import Source
 from ..detection.findings import Finding, findings
 from ..detection.fitted import FittedDetector
@@ -37,6 +38,7 @@ class Item:
     error: str | None
     heat: bytes
     nearest: int | None  # among the gallery's references
+    digest: str | None  # of its file; only an item that has one can be marked
 
     @property
     def name(self) -> str:
@@ -63,7 +65,10 @@ def items_of(detector: FittedDetector, name: str, source: Source, watch: Watcher
             p_value=found.p_value,
             error=found.error,
             heat=b"" if found.grid is None else _heat_file(found),
-            nearest=int(gallery.nearest(found.embedding[None], 1)) if gallery else None,
+            nearest=gallery.nearest_unsuspected(found.embedding) if gallery else None,
+            digest=None
+            if found.error or not (path := source.path(found.index))
+            else file_digest(path),
         )
         for found in findings(detector, source, watch, f"score {Path(name).name}")
     ]
@@ -80,6 +85,8 @@ def pictures_of(detector: FittedDetector, ranked: Sequence[Item], watch: Watcher
         own: dict[str, Any] = {"score": None if item.error else item.scores["default"]}
         items.append(own)
         own |= {"cause": item.cause, "level": item.mask_level, "kind": item.kind}
+        if item.digest:
+            own |= {"path": str(item.path), "digest": item.digest}
         if item.error or size > _BYTES:
             continue
         own["nearest"] = item.nearest
@@ -100,13 +107,19 @@ def pictures_of(detector: FittedDetector, ranked: Sequence[Item], watch: Watcher
     return {"items": items, "references": references}
 
 
+def thumbnail(item: Item) -> str:
+    """For a reader without scripts."""
+    return data_url(picture(item.source.whole(item.index), _SMALL))
+
+
 def suspects_of(detector: FittedDetector) -> Iterable[dict[str, Any]]:
     if (gallery := detector.gallery) is None:
         return
     heat, images = gallery.tensors.get("suspect_heat"), gallery.pictures("suspects")
-    for k in range(len(gallery.suspects)):
+    for k in gallery.likeliest_suspects:
         own = None if heat is None else heat[k].float().numpy() / detector.heat_threshold()
         yield {
+            "name": gallery.suspects[k],
             "score": gallery.suspect_scores[k] if gallery.suspect_scores else None,
             "image": data_url(images[k]) if k in images else None,
             "heat": None if own is None else data_url(_in_8_bits(own)),

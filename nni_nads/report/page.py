@@ -2,32 +2,28 @@
 
 import base64
 import hashlib
-import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib.resources import files
-from pathlib import Path
 from typing import Any, NamedTuple
 
-import jinja2
 import numpy as np
-import scipy.stats
 
 from ..data.source import Source
 from ..detection.drift import DriftCount
 from ..detection.fitted import FittedDetector
-from ..detection.spec import now
-from ..detection.summary import summary
 from ..errors import NadsError
-from ..evaluation.record import at_thresholds
+from ..evaluation.metrics import evaluate
 from ..progress import Watcher, unwatched
 from . import plots
 from .choices import chosen
-from .items import HEAT_REACH, Item, items_of, pictures_of, suspects_of
+from .items import HEAT_REACH, Item, items_of, pictures_of, suspects_of, thumbnail
 from .pictures import OUTLINE, SCALE, TINTS, data_url
+from .rates import by_chance, digits_apart, offered_rates
+from .templates import filled
 
 MAX_ITEMS = 100_000
-_RATES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.03, 0.05, 0.1, 0.2)
-_MAX_UNREADABLE = 20  # in the banner; the table has all
+_CARDS_AT_ONCE = 24
+_SCRIPTS = ("state", "marks", "pictures", "cards", "viewer", "table", "page")
 
 
 class Judged(NamedTuple):
@@ -53,7 +49,7 @@ def render(
 ) -> str:
     """A verdict on `data`, and the record on known `inliers` and `outliers`."""
     rate = detector.spec.false_alarm_rate if rate is None else rate
-    threshold, calibration = detector.threshold(rate=rate), detector.calibration()
+    detector.threshold(rate=rate)  # refuses too low a rate before the work
     sets = [*filter(None, [data, inliers]), *(outliers or {}).items()]
     if (count := sum(len(source) for _, source in sets)) > MAX_ITEMS:
         raise NadsError(f"A report holds {MAX_ITEMS:,} items, not {count:,}. Use `nads score`.")
@@ -62,83 +58,102 @@ def render(
     known = judged[len(judged) - len(outliers or ()) :]
     rows = [(number, item) for number, own in enumerate(judged) for item in own.items]
     rows.sort(key=lambda row: -row[1].scores["default"])
+    ranked = [item for _, item in rows]
 
-    scores = {"calibration": calibration} | {o.name: o.scores() for o in judged if o.readable}
+    rates = offered_rates(detector, rate)
+    thresholds = [detector.threshold(rate=own) for own in rates]
+    scores = {"calibration": detector.calibration()}
+    histogram = plots.histograms(scores | {o.name: o.scores() for o in judged if o.readable})
     checked = next((own for own in (normal, new) if own and own.readable), None)
     p_values = np.array([item.p_value for item in checked.readable]) if checked else None
-    rates = _rates(detector, rate, judged)
-    script = files(__package__).joinpath("page.js").read_text(encoding="utf-8")
+    cards = [item for item in ranked if not item.error][:_CARDS_AT_ONCE]
+    script, are_images = _script(), len(detector.spec.input.shape) == 3
     context: dict[str, Any] = {
-        "name": str(Path(name).absolute()),
-        "date": now(),
-        "facts": summary(detector.spec),
-        "spec": detector.spec,
         "gallery": detector.gallery,
-        "noun": "images" if len(detector.spec.input.shape) == 3 else "rows",
         "has_heat": detector.has_heat,
         "rates": rates,
-        "shown_rate": next(own for own in rates if own["rate"] == rate),
-        "verdicts": [_verdict(detector, own, threshold) for own in judged],
+        "shown": rates.index(rate),
+        "thresholds": thresholds,
+        "score_digits": digits_apart([item.scores["default"] for item in ranked], thresholds, 4),
+        "p_digits": digits_apart([item.p_value for item in ranked], rates, 3),
+        "verdicts": [_verdict(detector, own, rates) for own in judged],
         "rows": rows,
-        "histogram": data_url(plots.histograms(scores, threshold)),
+        "can_mark": any(item.digest for item in ranked),
+        "cards": [(item, thumbnail(item) if are_images else None) for item in cards],
+        "suspects": (suspects := list(suspects_of(detector))),
+        "lines": plots.places_of(histogram, thresholds),
+        "histogram": data_url(histogram),
         "checked": checked and checked.name,
         "calibration": data_url(plots.calibration(p_values, sum(detector.thresholds.groups))),
         "chosen": list(chosen(detector.spec)),
         "script": script,
         "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        "data": pictures_of(detector, [item for _, item in rows], watch)
-        | {"suspects": list(suspects_of(detector)), "rates": rates, "reach": HEAT_REACH}
-        | {"kinds": detector.scorer.kind_count}
-        | {"scale": SCALE, "tints": TINTS, "outline": OUTLINE},
+        "data": pictures_of(detector, ranked, watch)
+        | {
+            "id": _identity(detector, ranked),
+            "suspects": [own | {"image": None} for own in suspects],
+        }
+        | {"thresholds": thresholds, "heats": _heat_thresholds(detector, rates)}
+        | {"kinds": detector.scorer.kind_count, "cardsAtOnce": _CARDS_AT_ONCE}
+        | {"reach": HEAT_REACH, "scale": SCALE, "tints": TINTS, "outline": OUTLINE},
     }
     if known:
-        names = list(detector.spec.calibration)
-        good = {s: normal.scores(s) if normal else detector.calibration(s) for s in names}
-        bad = {own.name: {score: own.scores(score) for score in names} for own in known}
-        context["metrics"] = at_thresholds(detector, good, bad, rate)
-        curves = plots.roc_and_pr(good["default"], {k: v["default"] for k, v in bad.items()})
-        context["curves"] = data_url(curves)
-        context["against"] = normal.name if normal else "the calibration items"
-    templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
-    return templates.get_template("page.html.jinja").render(context)
+        context |= _record(detector, normal, known, rates)
+    return filled("page.html.jinja", detector, name, context)
 
 
-def _rates(detector: FittedDetector, rate: float, judged: list[Judged]) -> list[dict[str, Any]]:
-    """Those that the reader may choose, each with all that changes with it."""
-    count, least = sum(detector.thresholds.groups), detector.thresholds.lowest_rate
-    lowest = math.ceil(1000 * least - 1e-9) / 1000
-    offered = {rate, detector.spec.false_alarm_rate, lowest, *_RATES}
-    rates = []
-    for own in sorted(r for r in offered if least * (1 - 1e-9) <= r < 1):
-        rank = (detector.calibration() >= detector.threshold(rate=own)).sum()
-        rank *= (count + 1) / (len(detector.calibration()) + 1)
-        laws = [
-            scipy.stats.betabinom(max(1, len(j.readable)), rank, count + 1 - rank) for j in judged
-        ]
-        heat = detector.heat_threshold(own) / detector.heat_threshold() if detector.has_heat else 1
-        rates.append(
-            {
-                "rate": own,
-                "threshold": detector.threshold(rate=own),
-                "heat": heat,
-                "expected": [f"{law.mean():.1f}" for law in laws],
-                "at_most": [int(law.ppf(0.99)) for law in laws],
-            }
-        )
-    return rates
+def _script() -> str:
+    parts = (files(__package__) / "script" / f"{name}.js" for name in _SCRIPTS)
+    return "\n".join(['"use strict";', *(part.read_text(encoding="utf-8") for part in parts)])
 
 
-def _verdict(detector: FittedDetector, judged: Judged, threshold: float) -> dict[str, Any]:
-    scores, unreadable = judged.scores(), [item for item in judged.items if item.error]
-    count = DriftCount(detector.spec)
+def _identity(detector: FittedDetector, items: Sequence[Item]) -> str:
+    """Under which a browser keeps the marks: the same for the same detector and photos."""
+    photos = sorted({(str(item.path), item.digest) for item in items if item.digest})
+    spec = detector.spec
+    return hashlib.sha256(ascii((spec.fitted, spec.updates, photos)).encode()).hexdigest()[:16]
+
+
+def _heat_thresholds(detector: FittedDetector, rates: Sequence[float]) -> list[float]:
+    """As shares of that at the detector's own rate."""
+    if not detector.has_heat:
+        return []
+    return [detector.heat_threshold(rate) / detector.heat_threshold() for rate in rates]
+
+
+def _verdict(detector: FittedDetector, judged: Judged, rates: Sequence[float]) -> dict[str, Any]:
+    scores, count = judged.scores(), DriftCount(detector.spec)
     for item in judged.readable:
         count.add(*item.drift)
     return {
         "name": judged.name,
         "count": len(scores),
-        "flagged": int((scores > threshold).sum()),
+        "flagged": [int((scores > detector.threshold(rate=rate)).sum()) for rate in rates],
+        "by_chance": [by_chance(detector, rate, len(scores)) for rate in rates],
         "above_all": int((scores > detector.calibration().max()).sum()),
         "drift": count.drift.advice,
-        "unreadable_count": len(unreadable),
-        "unreadable": unreadable[:_MAX_UNREADABLE],
+        "unreadable": [item for item in judged.items if item.error],
+    }
+
+
+def _record(
+    detector: FittedDetector, normal: Judged | None, known: list[Judged], rates: Sequence[float]
+) -> dict[str, Any]:
+    names = list(detector.spec.calibration)
+    good = {
+        score: normal.scores(score) if normal else detector.calibration(score) for score in names
+    }
+    bad = {own.name: {score: own.scores(score) for score in names} for own in known}
+    metrics = evaluate(good, bad)
+    recalls = {
+        (name, score): [(values > detector.threshold(score, rate)).mean() for rate in rates]
+        for name, own in bad.items()
+        for score, values in own.items()
+    }
+    curves = plots.roc_and_pr(good["default"], {name: own["default"] for name, own in bad.items()})
+    return {
+        "metrics": metrics,
+        "recalls": recalls,
+        "curves": data_url(curves),
+        "against": normal.name if normal else "the calibration items",
     }

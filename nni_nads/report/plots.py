@@ -1,6 +1,7 @@
 """Plots of scores."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import scipy.stats
@@ -20,9 +21,7 @@ def literal(text: str) -> str:
     return " " + text.replace("$", r"\$")
 
 
-def histograms(
-    sets: Mapping[str, np.ndarray], threshold: float | None = None, score: str = "score"
-) -> Figure:
+def histograms(sets: Mapping[str, np.ndarray]) -> Figure:
     """The first set is the normal one. Scores far beyond it gather in the outermost bins."""
     figure = Figure(figsize=(7, 3), layout="constrained")
     axes = figure.subplots()
@@ -47,11 +46,29 @@ def histograms(
         axes.set_title(note, loc="right", size=9)
     if beyond := int((everything < bins[0]).sum()):
         axes.set_title(f"the first holds {beyond} below it", loc="left", size=9)
-    if threshold is not None:
-        axes.axvline(threshold, color="k", linestyle="--", label="threshold")
-    axes.set(xlabel=f"{score} (higher is more unusual)", ylabel="share of items")
+    axes.set(xlabel="score (higher is more unusual)", ylabel="share of items")
     axes.legend(frameon=False)
     return figure
+
+
+class Place(NamedTuple):
+    """Of a vertical line through a plot, in shares of the picture."""
+
+    left: float
+    top: float
+    height: float
+
+
+def places_of(figure: Figure, values: Sequence[float]) -> list[Place]:
+    """For a page that draws its own lines. It widens the axis to hold them all."""
+    (axes,) = figure.axes
+    axes.update_datalim([(value, 0) for value in values])
+    axes.autoscale_view()
+    figure.draw_without_rendering()
+    figure.set_layout_engine("none")  # or saving could move the axes again
+    box, (low, high) = axes.get_position(), axes.get_xlim()
+    lefts = (box.x0 + box.width * (value - low) / (high - low) for value in values)
+    return [Place(left, 1 - box.y1, box.height) for left in lefts]
 
 
 def roc_and_pr(inliers: np.ndarray, outliers: Mapping[str, np.ndarray]) -> Figure:

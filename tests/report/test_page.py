@@ -1,103 +1,247 @@
 import html
+import json
+import os
 import re
-import shutil
+from pathlib import Path
 
+import numpy as np
 import pytest
-from PIL import Image
-from playwright.sync_api import sync_playwright
+import torch
+from playwright.sync_api import expect
 
 from nni_nads import Detector
 from nni_nads.data.reader import open_data
+from nni_nads.data.review import open_review
+from nni_nads.detection.fitted import FittedDetector
+from nni_nads.detection.gallery import Gallery
+from nni_nads.files import write_text
 from nni_nads.report.architecture import level_means
+from nni_nads.report.page import render
+from nni_nads.report.rates import digits_apart
 
 HOSTILE = '"><img src=x onerror=document.title=1>$^$.png'
+LATIN = os.fsdecode(b"caf\xe9.png")
+ROWS = "#items tbody tr:visible"
 
 
-@pytest.fixture
-def page(nads, digits_run, tmp_path):
-    (folder := tmp_path / "new $_^$").mkdir()
-    images = open_data("digits:test@4").read(range(10), (1, 8, 8)).values
-    for i, image in enumerate(images):
-        Image.fromarray(image[0].numpy()).save(folder / (f"{i}.png" if i else HOSTILE))
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, save_digits):
+    folder = tmp_path_factory.mktemp("report") / "new $_^$"
+    save_digits("digits:test@4", [folder / name for name in (HOSTILE, LATIN, "four.png")])
+    save_digits("digits:test@0", [folder / f"zero {k}.png" for k in range(1, 8)])
     (folder / "torn.png").write_bytes(b"")
-    known = ["--inliers", "digits:test@0-1", "--outliers", "digits:test@7"]
-    assert nads("report", digits_run, folder, *known, "--out", tmp_path / "report.html")[0] == 0
-    flagged = (Detector.load(digits_run).predict(images) == -1).sum()
-    return tmp_path / "report.html", flagged
+    return folder
 
 
-def test_the_page_is_whole_in_itself_and_says_the_verdict(page):
-    text = page[0].read_text(encoding="utf-8")
-    assert f"{page[1]} of the 10</span> images" in text
-    assert "torn.png" in text
-    assert HOSTILE not in text
-    assert HOSTILE in html.unescape(text)
-    assert set(re.findall(r'src="(\w+)', text)) == {"data"}
+@pytest.fixture(scope="module")
+def page(digits_run, folder):
+    new, good, bad = ((n, open_data(n)) for n in (str(folder), "digits:test@1", "digits:test@7"))
+    text = render(FittedDetector.load(digits_run), str(digits_run), new, good, dict([bad]))
+    write_text(folder.with_name("report.html"), text)
+    return folder.with_name("report.html")
 
 
 @pytest.fixture
-def tab(page):
-    """The page in Chromium, which fails the test on any error or request."""
-    if not shutil.which("chromium"):
-        pytest.skip("no Chromium")
-    flags = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND"]
-    with sync_playwright() as driver:
-        browser = driver.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
-        tab, troubles = browser.new_page(viewport={"width": 390, "height": 800}), []
-        tab.goto("about:blank")
-        tab.on("pageerror", troubles.append)
-        tab.on("console", troubles.append)
-        tab.goto(page[0].as_uri())
-        yield tab
-        assert not troubles
-        browser.close()
+def tab(opened, page):
+    return opened(page)
 
 
-def test_in_chromium_a_reader_searches_sorts_looks_and_ticks(tab, page, nads, digits_run, tmp_path):
-    def column(number):
-        return tab.locator(f"#items tbody tr:visible td:nth-child({number})").all_inner_texts()
+def column(tab, cell=".name:first-child"):
+    return tab.locator(f"{ROWS} {cell}").all_text_contents()
 
-    assert tab.title() == "NADS report" and not tab.locator("[onerror]").count()
-    assert tab.evaluate("[...document.images].every(image => image.naturalWidth)")
-    assert tab.evaluate("document.documentElement.scrollWidth") <= 390
-    assert len(column(1)) == 11 + 71 + 35
-    tab.fill("#search", "NEW $")
-    tab.click("#items th >> text=item")
-    assert column(1) == [HOSTILE, *(f"{k}.png" for k in range(1, 10)), "torn.png"]
-    tab.click("#items th >> text=score")
-    assert (scores := list(map(float, column(3)))) == sorted(scores)
 
-    strict = Detector.load(digits_run).set_params(false_alarm_rate=0.2)
-    tab.select_option("#rate", label="20%")
-    banner = tab.locator(".verdict[data-set='1']")
-    assert f"{(strict.predict('digits:test@0-1') == -1).sum()} of the 71" in banner.inner_text()
-    assert banner.get_attribute("class") != "verdict "  # green is for nothing flagged
+def row(tab, name):
+    return tab.locator("#items tbody tr", has=tab.get_by_text(name, exact=True))
 
-    def picture():
-        tab.wait_for_timeout(300)
-        return tab.evaluate("document.getElementById('large').toDataURL()")
 
-    names = column(1)
-    tab.locator("#items tbody tr:visible").nth(8).press("Enter")
-    assert tab.inner_text("#large-name") == names[8] and tab.is_visible("#nearest img")
-    tinted = picture()
-    tab.keyboard.press("h")
-    assert picture() != tinted
-    tab.click("#heat")
-    assert picture() == tinted
-    for key in ("f", "ArrowLeft", "f", "Escape"):
-        tab.keyboard.press(key)
+def marks_shown(tab):
+    pressed = "#items [aria-pressed=true]"
+    pair = "all => all.map(b => [b.closest('tr').cells[0].textContent, b.value])"
+    return dict(tab.eval_on_selector_all(pressed, pair))
+
+
+def saved(tab, folder):
     with tab.expect_download() as download:
         tab.click("#save")
-    download.value.save_as(listing := tmp_path / download.value.suggested_filename)
-    assert set(open_data(listing).names) == set(names[7:9])
-    assert nads("update", digits_run, "--normal", listing, "--out", tmp_path / "updated")[0] == 0
+    download.value.save_as(path := folder / download.value.suggested_filename)
+    return path
 
 
-def test_a_report_without_new_data_shows_the_suspects(nads, digits_run, tmp_path):
+def test_the_page_is_whole_in_itself_and_names_stay_text(page, tab):
+    text = page.read_text(encoding="utf-8")
+    assert HOSTILE not in text and HOSTILE in html.unescape(text)
+    assert set(re.findall(r'src="(\w+)', text)) == {"data"}
+    assert tab.title() == "NADS report" and not tab.locator("[onerror]").count()
+    assert tab.evaluate("[...document.images].every(image => image.naturalWidth)")
+
+
+@pytest.mark.parametrize("way", ["back", "reload"])
+def test_marks_stay_on_their_photos_and_the_page_in_one_state(way, tab, tmp_path):
+    row(tab, "four.png").get_by_text("good").click()
+    row(tab, "zero 3.png").press("d")
+    tab.click("#items th >> text=item")
+    tab.select_option("#rate", label="20%")
+    tab.fill("#search", ".png")
+    before = tab.inner_text("body")
+    if way == "back":
+        tab.goto("about:blank")
+        tab.go_back()
+    else:
+        tab.reload()
+    assert marks_shown(tab) == {"four.png": "good", "zero 3.png": "defective"}
+    assert (tab.input_value("#rate"), tab.input_value("#search")) == ("0.2", ".png")
+    assert tab.inner_text("body") == before
+    good, defective = open_review(saved(tab, tmp_path))
+    assert (good.names, defective.names) == (["four.png"], ["zero 3.png"])
+
+
+def test_two_tabs_share_the_marks_and_another_report_has_none(
+    tab, page, nads, digits_run, folder, tmp_path
+):
+    (other := tab.context.new_page()).goto(page.as_uri())
+    row(tab, "four.png").press("g")
+    expect(row(other, "four.png").locator("[aria-pressed=true]")).to_have_text("good")
+    row(other, "zero 1.png").press("d")
+    tab.reload()
+    assert marks_shown(tab) == {"four.png": "good", "zero 1.png": "defective"}
+    assert nads("report", digits_run, folder / "four.png", "--out", tmp_path / "r.html")[0] == 0
+    tab.goto((tmp_path / "r.html").as_uri())
+    assert column(tab) == ["four.png"] and not marks_shown(tab)
+
+
+def test_a_browser_that_stores_nothing_says_so_and_still_saves(opened, page, tmp_path):
+    tab = opened(page, "Object.defineProperty(window, 'localStorage', {get() { throw Error(); }})")
+    for name in ("four.png", "zero 1.png"):
+        row(tab, name).press("g")
+    assert tab.is_visible("#unkept") and len(open_review(saved(tab, tmp_path))[0]) == 2
+
+
+def test_marks_from_the_large_view_go_straight_into_update(tab, nads, digits_run, tmp_path):
+    tab.fill("#search", "NEW $")
+    tab.click("#items th >> text=item")
+    row(tab, HOSTILE).press("Enter")
+    for key in ("d", "g", "ArrowRight", "g", "ArrowRight", "g", "g", "ArrowRight", "g"):
+        tab.keyboard.press(key)  # a mark is changed, one is taken off, and torn.png takes none
+    tab.click("#next")
+    tab.click("#large-mark >> text=defective")
+    tab.keyboard.press("Escape")
+    expect(row(tab, "zero 1.png")).to_be_focused()
+    assert "good: 2 (2 flagged). Defective: 1 (1 missed)" in tab.inner_text("#marked")
+    review = saved(tab, tmp_path)
+    photos = json.loads(review.read_bytes())["photos"]
+    marks = {Path(own["path"]).name: own["mark"] for own in photos}
+    assert marks == {HOSTILE: "good", LATIN: "good", "zero 1.png": "defective"}
+    code, out, messages = nads("update", digits_run, "--review", review, "--out", tmp_path / "new")
+    assert code == 0 and "2 good items and 0 defects" in out and "are left out" in messages
+
+
+def test_all_that_depends_on_the_rate_follows_it(tab, digits_run):
+    lefts = []
+    for rate in (0.05, 0.2):
+        detector = Detector.load(digits_run).set_params(false_alarm_rate=rate)
+        flagged = detector.predict("digits:test@1") == -1
+        tab.select_option("#rate", str(rate))
+        assert f"{flagged.sum()} of the {len(flagged)}" in tab.inner_text("[data-set='1']:visible")
+        threshold = tab.inner_text("#rule strong:visible")
+        assert float(threshold) == pytest.approx(-detector.offset_, rel=1e-3)
+        assert threshold in tab.inner_text(".line:visible")
+        lefts.append(tab.locator(".line:visible").bounding_box()["x"])
+        assert f"recall at {rate:.0%}" in tab.inner_text("#record")
+        cells = zip(*(column(tab, own) for own in (".score", ".p", ".says")), strict=True)
+        for score, p, says in cells:
+            assert (float(score) > float(threshold)) == (float(p) <= rate) == (says != "normal")
+    assert lefts[1] < lefts[0]
+
+
+def test_a_value_just_above_a_limit_does_not_look_like_it():
+    assert digits_apart([0.0345, 0.103], [0.05, 0.1], 2) == 3
+    assert digits_apart([0.1, 0.10004, np.inf], [0.1], 3) == 5
+
+
+def test_the_search_finds_names_and_paths_and_says_when_it_finds_none(tab, folder):
+    path = folder / "zero 3.png"
+    for typed in ("ZERO 3 ", str(path), f'"{path}"', r"D:\copy\zero 3.png", "$/zero 3"):
+        tab.fill("#search", typed)
+        assert column(tab) == ["zero 3.png"], typed
+    tab.fill("#search", score := column(tab, ".score")[0])
+    assert not column(tab) and tab.inner_text("#found") == f"Nothing matches “{score}”."
+    tab.fill("#search", "")
+    tab.select_option("#only", "unreadable")
+    assert column(tab) == ["torn.png"]
+    tab.select_option("#only", "all")
+    tab.click("#items th >> text=p")
+    assert (p_values := list(map(float, column(tab, ".p")))) == sorted(p_values)
+
+
+def test_a_long_table_comes_in_parts_and_is_searched_whole(opened, nads, digits_run, tmp_path):
+    assert nads("report", digits_run, "digits:train", "--out", tmp_path / "long.html")[0] == 0
+    tab, count = opened(tmp_path / "long.html"), len(open_data("digits:train"))
+    assert tab.inner_text("#found") == f"Showing the first 1000 of {count}."
+    tab.fill("#search", last := tab.evaluate("items.at(-1).name"))
+    assert last in column(tab)
+    tab.fill("#search", "")
+    tab.click("#more-rows")
+    assert len(column(tab)) == count and not tab.is_visible("#more-rows")
+
+
+def test_the_large_view_fits_a_phone_and_switches_its_heat(tab):
+    assert tab.evaluate("document.documentElement.scrollWidth") <= 360
+    assert tab.locator("#items").bounding_box()["width"] <= 360
+    tab.locator("#cards canvas").first.click()
+    for width, height in ((360, 640), (640, 360)):
+        tab.set_viewport_size({"width": width, "height": height})
+        for part in ("#close", "#large-mark", "#large", "#nearest img", "#nearest figcaption"):
+            box = tab.locator(part).bounding_box()
+            assert 0 <= box["x"] <= width - box["width"] and 0 <= box["y"] <= height - box["height"]
+        assert tab.locator("#large").bounding_box()["height"] > 200
+    picture = "document.getElementById('large').toDataURL()"
+    tab.wait_for_function("() => document.getElementById('large').width == 600")
+    tinted = tab.evaluate(picture)
+    tab.keyboard.press("h")
+    tab.wait_for_function(f"tinted => {picture} != tinted", arg=tinted)
+    tab.click("#heat")
+    tab.wait_for_function(f"tinted => {picture} == tinted", arg=tinted)
+
+
+def test_print_clips_no_table(tab):
+    tab.set_viewport_size({"width": 680, "height": 1000})  # A4 within its margins
+    tab.emulate_media(media="print")
+    is_whole = "e => e.scrollHeight <= e.clientHeight && e.scrollWidth <= e.clientWidth"
+    assert tab.eval_on_selector_all(".scroll, body", f"all => all.every({is_whole})")
+    assert tab.is_visible("#rule") and not tab.is_visible("#rate")
+
+
+def test_without_scripts_the_verdicts_and_the_pictures_show(opened, page, digits_run, folder):
+    tab = opened(page, java_script_enabled=False)
+    photos = [own for own in folder.iterdir() if own.name != "torn.png"]
+    flagged = (Detector.load(digits_run).predict(photos) == -1).sum()
+    banner = tab.inner_text("[data-set='0']:visible")
+    assert f"{flagged} of the 10 images" in banner and "torn.png" in banner
+    assert all(tab.locator(f"{own} img:visible").count() == 24 for own in ("#cards", "#suspects"))
+    assert "flagged" in column(tab, ".says") and not tab.is_visible("#search")
+
+
+def test_no_suspect_is_shown_as_the_nearest_normal_item(tab):
+    nearest = tab.evaluate("Object.values(data.references).map(own => own.name)")
+    suspects = tab.locator("#suspects .name").all_text_contents()
+    assert nearest and len(suspects) == 24 and not set(nearest) & set(suspects)
+
+
+@pytest.mark.parametrize(("count", "shown", "nearest"), [(1, 1, 0), (8, 3, 5), (20, 6, 14)])
+def test_few_good_items_leave_some_to_compare_with(count, shown, nearest):
+    names = list(map(str, range(count)))
+    embeddings = torch.arange(float(count))[:, None]
+    gallery = Gallery(names, ["left out", *reversed(names)], [], {"embeddings": embeddings})
+    assert gallery.likeliest_suspects == list(range(shown))
+    assert gallery.nearest_unsuspected(torch.tensor([99.0])) == nearest
+
+
+def test_a_report_without_new_data_shows_the_suspects(opened, nads, digits_run, tmp_path):
     assert nads("report", digits_run, "--out", tmp_path / "report.html")[0] == 0
-    suspects = (tmp_path / "report.html").read_text().split('id="suspects"')[1].split("</div>")[0]
-    assert suspects.count("<figure>") == 24
+    tab = opened(tmp_path / "report.html")
+    tab.select_option("#rate", label="20%")
+    tab.locator("#suspects .card").nth(23).click()
+    assert tab.is_visible("#large")
 
 
 def test_a_levels_cell_is_the_mean_of_its_steps():

@@ -1,0 +1,61 @@
+// The large view: one item beside the nearest normal one.
+const SMALLEST_CANVAS = 600;
+let viewed, viewedAmong;
+
+// Makes a row or a card answer to the mouse and the keys.
+function opens(target, item, among) {
+  target.tabIndex = 0;
+  target.onclick = (event) => {
+    if (!event.target.closest(".marker")) view(item, among());
+  };
+  target.onkeydown = (event) => {
+    if (event.key !== "Enter") return markByKey(item, event);
+    event.preventDefault();
+    view(item, among());
+  };
+}
+
+function view(item, among = viewedAmong) {
+  [viewed, viewedAmong] = [item, among];
+  const canvas = byId("large");
+  const reference = data.references[item.nearest];
+  canvas.hidden = !item.image;
+  if (item.image) {
+    const side = (own) => Math.max(own, SMALLEST_CANVAS);
+    draw(canvas, item, side, byId("heat").checked, byId("outline").checked);
+  }
+  byId("large-name").textContent = item.name;
+  byId("large-says").textContent = says(item);
+  byId("large-mark").replaceChildren(marker(item));
+  byId("nearest").hidden = !reference;
+  byId("nearest").querySelector("img")?.remove();
+  byId("nearest").querySelector(".name").textContent = reference?.name;
+  if (reference?.image) {
+    const image = element("img", { src: reference.image, alt: "the nearest normal image" });
+    image.onload = () => image.classList.toggle("sharp", image.naturalWidth < 100);
+    byId("nearest").prepend(image);
+  }
+  if (!byId("viewer").open) byId("viewer").showModal();
+}
+
+function step(by) {
+  view(viewedAmong.at((viewedAmong.indexOf(viewed) + by) % viewedAmong.length));
+}
+
+byId("previous").onclick = () => step(-1);
+byId("next").onclick = () => step(1);
+byId("close").onclick = () => byId("viewer").close();
+byId("heat").onchange = byId("outline").onchange = () => view(viewed);
+// Or the next key would mark the photo that the view was opened on, and not the one last seen.
+byId("viewer").onclose = () => {
+  const last = document.activeElement.closest("tr") ? viewed.row : viewed.card;
+  document.activeElement.blur(); // the last may lie beyond those that are shown
+  last?.focus();
+};
+// On the document, since the focus is lost when a button that was clicked is replaced.
+document.onkeydown = (event) => {
+  if (!byId("viewer").open || event.ctrlKey || event.metaKey || event.altKey) return;
+  const buttons = { arrowleft: "previous", arrowright: "next", h: "heat", o: "outline" };
+  byId(buttons[event.key.toLowerCase()])?.click();
+  markByKey(viewed, event);
+};
