@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -43,7 +43,7 @@ class Arrival(NamedTuple):
 
 def arrivals(
     folder: Path, is_done: Callable[[Arrival], bool], poll: bool, stop: Event
-) -> Iterator[tuple[Arrival, Snapshot]]:
+) -> Generator[tuple[Arrival, Snapshot], None, None]:
     """Those that are there and those that come, until `stop` is set."""
     folder = folder.resolve()
     due: dict[Arrival, float] = {}  # when to read each
