@@ -12,7 +12,7 @@ _READ = 4096  # bytes at each end of a file
 _START = re.compile(
     rb"item,score,p_value,outlier(,kind)?\r?\n"  # nads score
     rb'|\{"items": \[(\{"item": |\], "threshold": )'  # with --json
-    rb"|(?s:<!doctype html>.*<title>NADS report</title>)"
+    rb"|(?s:<!doctype html>.*<title>NADS (report|acceptance test)</title>)"
     rb"|Means over seeds, with 95% intervals"  # the three files of nads compare
     rb"|method,measure,outliers,score,seeds,"
     rb'|\{\s*"format": \d+,\s*"results": \[\s*\{\s*"method": '

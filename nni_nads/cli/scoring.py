@@ -112,6 +112,9 @@ def evaluate(
     outliers: Annotated[list[str] | None, Option(help="and outliers; one set or several.")] = None,
     false_alarm_rate: Rate = None,
     as_json: AsJson = False,
+    page: Annotated[
+        Path | None, Option(metavar="FILE.html", help="Also write an acceptance page, to print.")
+    ] = None,
 ) -> None:
     """Measure recall and false alarms at the detector's threshold, and how well it ranks."""
     from ..data.layouts import KnownItems, recognised
@@ -129,14 +132,25 @@ def evaluate(
             f"{root} lacks train/good, test/good and test/<defect>, and is not laid out as VisA "
             "either. Name the photos with --inliers and --outliers."
         )
+    if page:
+        from ..report import acceptance
+
+        acceptance.check_size(known)
+        check_file(page, run, known.sources)
     detector = load_detector(run)
     detector.threshold(rate=false_alarm_rate)  # refuses too low a rate before the work
     with progress_bars() as watch:
-        results = record_of(detector, known, watch, false_alarm_rate).results
+        record = record_of(detector, known, watch, false_alarm_rate)
     if as_json:
-        print(json.dumps(results))
+        print(json.dumps(record.results))
     else:
-        print_metrics(results)
+        print_metrics(record.results)
+    if page:
+        data = root or str(inliers)
+        write_text(
+            page, acceptance.render(detector, str(run), data, known, record, false_alarm_rate)
+        )
+        console.print(f"The acceptance page is in {page}.")
 
 
 def report(

@@ -39,6 +39,10 @@ class KnownItems(NamedTuple):
     def of(cls, inliers: str, outliers: Sequence[str]) -> "KnownItems":
         return cls(open_photos(inliers).source, {name: open_photos(name) for name in outliers})
 
+    @property
+    def sources(self) -> list[Source]:
+        return [self.good, *(own.source for own in self.bad.values())]
+
 
 class Layout(NamedTuple):
     name: str

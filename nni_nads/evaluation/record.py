@@ -10,7 +10,7 @@ import scipy.stats
 
 from ..data.layouts import ALL, KnownItems, Marked
 from ..data.masks import read_mask, stretched
-from ..detection.findings import Finding, findings
+from ..detection.findings import findings
 from ..detection.fitted import FittedDetector
 from ..detection.scoring import Scored
 from ..progress import Watcher, unwatched
@@ -20,12 +20,30 @@ from .metrics import Scores, evaluate
 log = logging.getLogger(__name__)
 
 Results = dict[str, dict[str, dict[str, float]]]  # outlier set -> score -> metric -> fraction
+Errors = Mapping[int, str]  # by the item's index
 
 
 class Record(NamedTuple):
     results: Results
     inliers: Scores
     outliers: dict[str, Scores]
+    unreadable_inliers: Errors  # which have no scores
+    unreadable_outliers: dict[str, Errors]
+
+
+class Share(NamedTuple):
+    """So many of so many, with the 95% interval (Clopper and Pearson)."""
+
+    hits: int
+    total: int
+    value: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, are_hits: np.ndarray) -> "Share":
+        test = scipy.stats.binomtest(int(are_hits.sum()), len(are_hits))
+        return cls(test.k, test.n, float(test.statistic), *test.proportion_ci())
 
 
 def record_of(
@@ -37,31 +55,34 @@ def record_of(
 ) -> Record:
     has_masks = detector.has_heat and any(own.masks for own in known.bad.values())
 
-    def measured(name: str, items: Marked, are_good: bool = False) -> tuple[Scores, PixelCounts]:
+    def measured(
+        name: str, items: Marked, are_good: bool = False
+    ) -> tuple[Scores, Errors, PixelCounts]:
         task, counts = f"score {Path(name).name}", PixelCounts()
         if not has_masks:
             scored = good if are_good and good else detector.score(items.source, watch, task)
-            return scored.readable(), counts
-        rows = []
+            return scored.readable(), scored.errors, counts
+        rows, errors = [], {}
         for found in findings(detector, items.source, watch, task, rate=rate):
-            if found.error is None:
+            if found.error is not None:
+                errors[found.index] = found.error
+            else:
                 rows.append(found.scores)
                 masks = items.masks.get(items.source.names[found.index])
                 if masks or are_good:
-                    truth = _truth(masks, found) if masks else None
+                    truth = true_mask(masks, found.size) if masks else None
                     counts.add(found.heat, truth)
                     if truth is not None and truth.any():
                         counts.overlaps.append(
                             (truth & found.mask).sum() / (truth | found.mask).sum()
                         )
-        return {
-            score: np.array([row[score] for row in rows]) for score in detector.scorer.terms
-        }, counts
+        scores = {name: np.array([row[name] for row in rows]) for name in detector.scorer.terms}
+        return scores, errors, counts
 
-    inliers, good_pixels = measured("good", Marked(known.good, {}), are_good=True)
-    outliers, pixels = {}, {}
+    inliers, good_errors, good_pixels = measured("good", Marked(known.good, {}), are_good=True)
+    outliers, errors, pixels = {}, {}, {}
     for name, items in known.bad.items():
-        outliers[name], pixels[name] = measured(name, items)
+        outliers[name], errors[name], pixels[name] = measured(name, items)
         if items.masks and (unmarked := len(items.source) - len(items.masks)):
             log.warning(f"{unmarked} photos of {name} have no mask, and no part in pixel metrics.")
     sets = dict(outliers)
@@ -70,18 +91,15 @@ def record_of(
     results = at_thresholds(detector, inliers, sets, rate)
     for name, counts in pixels.items():
         results[name]["default"] |= (good_pixels + counts).metrics()
-    return Record(results, inliers, outliers)
+    return Record(results, inliers, outliers, good_errors, errors)
 
 
 def at_thresholds(
     detector: FittedDetector, inliers: Scores, outliers: Mapping[str, Scores], rate: float | None
 ) -> Results:
-    """With each share's 95% interval (Clopper and Pearson)."""
-
     def flagged(name: str, scores: np.ndarray, threshold: float) -> dict[str, float]:
-        test = scipy.stats.binomtest(int((scores > threshold).sum()), len(scores))
-        low, high = test.proportion_ci()
-        return {name: float(test.statistic), f"{name}_low": low, f"{name}_high": high}
+        share = Share.of(scores > threshold)
+        return {name: share.value, f"{name}_low": share.low, f"{name}_high": share.high}
 
     results = evaluate(inliers, outliers)
     for name, rows in results.items():
@@ -92,8 +110,8 @@ def at_thresholds(
     return results
 
 
-def _truth(masks: Sequence[Path], found: Finding) -> np.ndarray:
-    return np.any([stretched(read_mask(path), found.size) for path in masks], axis=0)
+def true_mask(paths: Sequence[Path], size: tuple[int, int]) -> np.ndarray:
+    return np.any([stretched(read_mask(path), size) for path in paths], axis=0)
 
 
 def _joined(sets: Iterable[Scores]) -> Scores:

@@ -6,9 +6,11 @@ from typing import NamedTuple
 import numpy as np
 import scipy.stats
 from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
 from sklearn.metrics import precision_recall_curve, roc_curve
 
 from ..evaluation.metrics import labelled, separation
+from ..evaluation.record import Share
 
 MAX_LABEL = 28  # characters; a longer legend leaves the axes no room
 
@@ -84,6 +86,22 @@ def roc_and_pr(inliers: np.ndarray, outliers: Mapping[str, np.ndarray]) -> Figur
     pr.set(title="Precision and recall", xlabel="recall", ylabel="precision", ylim=(0, 1.02))
     for axes in (roc, pr):
         axes.legend(frameon=False, fontsize=8)
+    return figure
+
+
+def trade_off(good: np.ndarray, bad: np.ndarray, rejects: Share, escapes: Share) -> Figure:
+    """Escapes against rejects at every threshold, and at the chosen one with its intervals."""
+    figure = Figure(figsize=(4.2, 3.2), layout="constrained")
+    axes = figure.subplots()
+    rejected, found, _ = roc_curve(*labelled(good, bad))
+    axes.plot(rejected, 1 - found, color="0.55", label="other thresholds")
+    x, y = ([[own.value - own.low], [own.high - own.value]] for own in (rejects, escapes))
+    axes.errorbar(rejects.value, escapes.value, y, x, "ko", capsize=3, label="this one")
+    right, top = (min(1.02, 2.5 * own.high) for own in (rejects, escapes))
+    axes.set(xlabel="rejects", ylabel="escapes", xlim=(-right / 30, right), ylim=(-top / 30, top))
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(PercentFormatter(1))
+    axes.legend(frameon=False, fontsize=8, loc="upper right")
     return figure
 
 
