@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -104,8 +105,12 @@ def test_info_version_and_help(nads, digits_run):
     assert facts["threshold"] == -Detector.load(digits_run).offset_
     assert "2 flows on pixels" in nads("info", digits_run)[1]
     assert all(field.description for field in Settings.model_fields.values())
-    text = nads("fit", "--help")[1]
-    assert text.index("--smallest-defect") < text.index("More settings") < text.index("--depth")
+    short, whole = (
+        re.findall(r"--[\w-]+", nads("fit", own)[1]) for own in ("--help", "--help-all")
+    )
+    assert short[:2] == ["--out", "--false-alarm-rate"] and len(short) <= 12
+    flags = {f"--{name.replace('_', '-')}" for name in Settings.model_fields}
+    assert flags - set(whole) == {"--data"}
 
 
 def test_init_writes_a_config_that_nni_accepts(nads, tmp_path, monkeypatch):
@@ -120,6 +125,11 @@ def test_init_writes_a_config_that_nni_accepts(nads, tmp_path, monkeypatch):
         "keep_folders": True,
         "size": [64, 96],
     }
+    sets = ["--inliers", "digits", "--outliers", "digits@1", "digits@2"]
+    assert nads("init", "digits", *sets, "--config", "sets.yml")[0] == 0
+    assert (
+        yaml.safe_load(Path("sets.yml").read_text())["tuner"]["classArgs"]["outliers"] == sets[3:]
+    )
     assert "exists already" in nads("init", "digits")[2]
 
 

@@ -12,7 +12,6 @@ from ..serving.outputs import check_new_folder
 from .options import (
     Data,
     Exclude,
-    Outliers,
     Rate,
     RunFolder,
     settings_from,
@@ -26,7 +25,6 @@ def init(
     data: Data,
     config: Annotated[Path, Option(help="The YAML file to write.")] = Path("nads.yml"),
     out: Annotated[str, Option(help="The run folder.")] = "runs/nads",
-    outliers: Outliers = None,
     **given: Any,
 ) -> None:
     """Write a YAML file that runs NADS on DATA under nnictl."""
@@ -34,9 +32,7 @@ def init(
 
     if config.exists():
         raise NadsError(f"{config} exists already. Remove it, or name another with --config.")
-    write_text(
-        config, experiment_yaml(settings_from(data=data, out=out, outliers=outliers, **given))
-    )
+    write_text(config, experiment_yaml(settings_from(data=data, out=out, **given)))
     console.print(f"Now run: nnictl create --config {config} --foreground")
 
 
@@ -44,10 +40,9 @@ def init(
 def fit(
     data: Data,
     out: Annotated[str, Option(help="The run folder. The same command resumes it.")],
-    outliers: Outliers = None,
     **given: Any,
 ) -> None:
-    """Search, train and calibrate a detector on the normal items in DATA.
+    """Make a detector from the good photos, or other normal items, in DATA.
 
     Of a folder in the layout of MVTec or VisA, the good training photos are taken, and the test
     photos are evaluated on.
@@ -56,7 +51,7 @@ def fit(
     from ..data.layouts import open_normal
     from ..pipeline.run import Run
 
-    run = Run(settings_from(data=data, out=out, outliers=outliers, **given))
+    run = Run(settings_from(data=data, out=out, **given))
     source = open_normal(data, run.settings.exclude)  # refused, if bad, before NNI's slow import
     require_nni()
     hardware.keep_freed_memory()

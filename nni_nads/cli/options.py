@@ -2,11 +2,12 @@
 
 import inspect
 from collections.abc import Callable
+from functools import wraps
 from inspect import Parameter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_origin
 
-from typer import Argument, Option
+from typer import Argument, Context, Exit, Option
 
 from ..errors import NadsError
 from ..presets import VARIES
@@ -25,21 +26,14 @@ Exclude = Annotated[list[str] | None, Option(metavar="GLOB", help="Files or fold
 Score = Annotated[str, Option(help="default, likelihood, waic, disagreement, typicality or local.")]
 
 
-_MAIN = (
-    "defects",
-    "smallest_defect",
-    "region",
-    "exclude",
-    "trust",
-    "false_alarm_rate",
-    "recall",
-    "preset",
-    "inliers",
-)
+# What a line needs, in the order of --help. The rest is in --help-all.
+_MAIN = ("false_alarm_rate", "recall", "defects", "smallest_defect", "region", "exclude", "trust")
+_LISTS = ("exclude", "trust", "outliers")
 _TYPES = {int: "INTEGER", float: "NUMBER"}
 _FORMS = {
     "defects": "DATA",
     "inliers": "DATA",
+    "outliers": "DATA",
     "region": "MASK",
     "size": "HxW",
     "exclude": "GLOB",
@@ -47,31 +41,60 @@ _FORMS = {
 }
 
 
+def _show_all(context: Context, is_asked: bool) -> None:
+    if is_asked:
+        for parameter in context.command.params:
+            parameter.hidden = False  # type: ignore[attr-defined]
+        print(context.get_help())
+        raise Exit
+
+
+_HelpAll = Annotated[
+    bool,
+    Option(
+        "--help-all",
+        help="Also show the settings for speed and for research.",
+        callback=_show_all,
+        is_eager=True,
+    ),
+]
+
+
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
     """Give `command` a flag for every setting that it does not name itself."""
     *own, _ = inspect.signature(command).parameters.values()
-    for name, field in Settings.model_fields.items():
+    for name in dict.fromkeys([*_MAIN, *Settings.model_fields]):
         if name in command.__annotations__:
             continue
+        field = Settings.model_fields[name]
         is_switch = field.annotation in (bool, bool | None)
         default = "" if field.default in (None, ()) else str(field.default).lower()
+        # As a metavar, the choices would leave 80 columns no room for the flags.
+        choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
         option = Option(
-            help=field.description,
+            help=f"{field.description} One of: {', '.join(choices)}."
+            if choices
+            else field.description,
             metavar=None if is_switch else _FORMS.get(name) or _form_of(field.annotation),
             show_default=f"{default}, by preset" if name in VARIES else default or False,
+            hidden=name not in _MAIN,
             rich_help_panel=None if name in _MAIN else "More settings (docs/settings.md)",
         )
         # They arrive as typed, so that `Settings` judges them as it does YAML and Python.
-        kind = bool if is_switch else list[str] if name in ("exclude", "trust") else str
+        kind = bool if is_switch else list[str] if name in _LISTS else str
         annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
         own.append(Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation))
-    command.__signature__ = inspect.Signature(own)  # type: ignore[attr-defined]
-    return command
+    own.append(Parameter("help_all", Parameter.KEYWORD_ONLY, default=False, annotation=_HelpAll))
+
+    @wraps(command)
+    def run(help_all: bool, **given: Any) -> None:
+        command(**given)
+
+    run.__signature__ = inspect.Signature(own)  # type: ignore[attr-defined]
+    return run
 
 
 def _form_of(kind: Any) -> str:
-    if get_origin(kind) is Literal:
-        return "|".join(get_args(kind))
     if get_origin(kind) is tuple:
         return "NAME,..."
     return _form_of(get_args(kind)[0]) if get_args(kind) else _TYPES.get(kind, "NAME")

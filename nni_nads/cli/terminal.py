@@ -32,7 +32,6 @@ def progress_bars(hidden: bool = False) -> Iterator[Watcher]:
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
         progress.TimeRemainingColumn(elapsed_when_finished=True),
-        progress.TextColumn("{task.fields[note]}", markup=False),
         console=console,
         redirect_stdout=False,
         disable=hidden,
@@ -41,9 +40,8 @@ def progress_bars(hidden: bool = False) -> Iterator[Watcher]:
 
     def watch(event: Progress) -> None:
         if event.task not in tasks:
-            tasks[event.task] = bars.add_task(event.task, total=event.total, note="")
-        note = f"{event.figures['default']:.3f} bits/dim" if event.figures else ""
-        bars.update(tasks[event.task], completed=event.done, note=note)
+            tasks[event.task] = bars.add_task(event.task, total=event.total)
+        bars.update(tasks[event.task], completed=event.done)
 
     with bars:
         yield watch
