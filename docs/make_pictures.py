@@ -1,6 +1,7 @@
 """Draw the docs' pictures. Run it in the folder in which docs/week.md was followed."""
 
 import shutil
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -30,10 +31,12 @@ def overlays(detector: Detector, paths: list[Path]) -> list[tuple[Image.Image, b
 
 
 def screenshot(page: Path) -> bytes:
-    with sync_playwright() as driver:
+    with sync_playwright() as driver, tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder, page.name)  # without this machine's paths
+        copy.write_text(page.read_text().replace(f"{Path.cwd()}/", ""))
         browser = driver.chromium.launch(executable_path=shutil.which("chromium"))
-        tab = browser.new_page(viewport={"width": 1200, "height": 820})
-        tab.set_content(page.read_text().replace(f"{Path.cwd()}/", ""))
+        tab = browser.new_page(viewport={"width": 1200, "height": 900})
+        tab.goto(copy.as_uri())
         tab.wait_for_timeout(2000)
         return tab.screenshot()
 
