@@ -1,18 +1,19 @@
 """Every candidate member's maps of a set's photos, on which a search is then tried in seconds.
 
-    python benchmarks/candidates.py ROOT WORK [--half development] [--seed 0]
+    python benchmarks/candidates.py ROOT WORK [--most 120] [--seed 0]
 
-ROOT is in the MVTec layout. The maps are those that a fit's search is given, and the same of the
-test photos. They go to WORK/tables, for benchmarks/prior.py.
+ROOT is in the MVTec layout. The maps are those that a fit's search is given, and the same of both
+halves of the test photos. They go to WORK/tables, for benchmarks/prior.py and searches.py.
 """
 
 import argparse
+import math
 import shutil
 from pathlib import Path
 
 import torch
 from feature_store import use_store
-from halves import add_arguments, halves
+from halves import HALVES, add_arguments, halves
 
 from nni_nads import hardware
 from nni_nads.data.reader import open_data
@@ -29,7 +30,8 @@ from nni_nads.tensors import serialised
 
 
 @torch.no_grad()
-def write_table(root: Path, tested: list[Path], seed: int, out: Path) -> None:
+def write_table(root: Path, by_half: dict[str, list[Path]], seed: int, out: Path) -> None:
+    tested = [path for own in by_half.values() for path in own]
     run = Run(Settings(data=root / "train/good", out=out / "run", seed=seed, objective="defects"))
     with run.claimed():
         cache = prepare(run, open_sources(run), unwatched)
@@ -40,19 +42,25 @@ def write_table(root: Path, tested: list[Path], seed: int, out: Path) -> None:
     table = Candidates(cache, cache.plan.ensembles[PHOTO], unwatched).table()
     write_bytes(out / "maps.safetensors", serialised({"maps": table}))
     is_bad = [path.parent.name != "good" for path in tested]
-    write_json(out / "items.json", {"listing": listing, "is_bad": is_bad})
+    of_half = [half for half, own in by_half.items() for _ in own]
+    write_json(out / "items.json", {"listing": listing, "is_bad": is_bad, "half": of_half})
     shutil.rmtree(cache.folder / "tiles")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add_arguments(parser)
+    parser.add_argument("--most", type=int, default=120, help="test photos of each half")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     hardware.keep_freed_memory()
     use_store(options.work / "features")
     out = options.work / "tables" / options.root.name
-    write_table(options.root, halves(options)[0], options.seed, out)
+    by_half = {}
+    for options.half in HALVES:
+        paths = halves(options)[0]
+        by_half[options.half] = paths[:: math.ceil(len(paths) / options.most)]
+    write_table(options.root, by_half, options.seed, out)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,10 @@
-"""The detector on photos: one-class CIFAR-10, defects on textures, and its false alarms.
+"""The detector on photos: one-class CIFAR-10, and its false alarms.
 
     python benchmarks/detection.py cifar WORK --data CIFAR --normal 1000 [--hidden 0.02]
     python benchmarks/detection.py searches WORK --data CIFAR --normal 1000 --classes 3
-    python benchmarks/detection.py defects WORK --data DEFECTS
     python benchmarks/detection.py alarms WORK --data CIFAR
 
-CIFAR holds train/<class>/ and test/<class>/, and DEFECTS comes from defect_data.py. WORK keeps
+CIFAR holds train/<class>/ and test/<class>/. WORK keeps
 the features and the runs, so a second call repeats no training. Each case prints JSON lines.
 """
 
@@ -17,11 +16,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import scipy.ndimage
 import scipy.stats
 import torch
 from feature_store import use_store
-from PIL import Image
 from sklearn.covariance import LedoitWolf
 from sklearn.metrics import roc_auc_score
 from sklearn.neighbors import NearestNeighbors
@@ -121,23 +118,6 @@ def searches(options: argparse.Namespace) -> Iterator[Row]:
         yield {"class": label} | {m: row["mean"] for m, row in aurocs(options.work / name).items()}
 
 
-def defects(options: argparse.Namespace) -> Iterator[Row]:
-    for texture in options.textures:
-        folder = options.data / texture
-        detector, seconds = fitted(options, f"{options.data.name}-{texture}", folder / "train")
-        good, bad = (open_data(folder / part) for part in ("good", "defect"))
-        scores = [detector.ensemble_.score(source).scores for source in (good, bad)]
-        labels = np.repeat([0, 1], [len(good), len(bad)])
-        row = {n: roc_auc_score(labels, np.concatenate([s[n] for s in scores])) for n in scores[0]}
-        hits = []
-        for name, heat in zip(bad.names, detector.explain(bad).heat, strict=True):
-            mask = np.array(Image.open(folder / "masks" / name)) > 0
-            peak = np.unravel_index(heat.argmax(), heat.shape)
-            y, x = (np.array(peak) + 0.5) * mask.shape // heat.shape
-            hits.append(scipy.ndimage.distance_transform_edt(~mask)[int(y), int(x)] <= 4)
-        yield {"texture": texture, **row, "peak_on_defect": np.mean(hits), "cpu_seconds": seconds}
-
-
 def alarms(options: argparse.Namespace) -> Iterator[Row]:
     """Twenty splits of 1,000 unseen normal images into 200 to calibrate on and 800 fresh ones."""
     train, test = cifar_vectors(options)
@@ -159,7 +139,7 @@ def alarms(options: argparse.Namespace) -> Iterator[Row]:
 
 
 def main() -> None:
-    cases = {"cifar": cifar, "searches": searches, "defects": defects, "alarms": alarms}
+    cases = {"cifar": cifar, "searches": searches, "alarms": alarms}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("case", choices=cases)
     parser.add_argument("work", type=Path)
@@ -167,7 +147,6 @@ def main() -> None:
     parser.add_argument("--normal", type=int, default=1000)
     parser.add_argument("--hidden", type=float, default=0.0)
     parser.add_argument("--classes", type=int, nargs="+", default=range(10))
-    parser.add_argument("--textures", nargs="+", default=["brick", "grass", "gravel"])
     parser.add_argument("--whole", action="store_true", help="fit images, with none hidden")
     parser.add_argument("--settings", default="{}", help="a JSON object")
     options = parser.parse_args()

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from nni_nads.detection.ensemble import hottest_mean
 from nni_nads.detection.spec import label_of
-from nni_nads.pipeline.objective import HOTTEST, Labels
+from nni_nads.pipeline.objective import HOTTEST, OFFSET, SLOPE, Labels
 
 
 class Pick(nn.Module):
@@ -52,8 +52,8 @@ class DefectSpace(ModelSpace):
         )
         self.labels = labels
         self.register_buffer("maps", maps.flatten(1, -3), persistent=False)
-        self.slope = nn.Parameter(torch.tensor(3.0))
-        self.offset = nn.Parameter(torch.tensor(-3.0))
+        self.slope = nn.Parameter(torch.tensor(SLOPE))
+        self.offset = nn.Parameter(torch.tensor(OFFSET))
 
     def forward(self, items: Tensor) -> Tensor:
         scores = self.labels.scores(self.peaks())

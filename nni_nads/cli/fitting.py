@@ -17,7 +17,7 @@ from .options import (
     settings_from,
     with_settings,
 )
-from .terminal import console, print_metrics, progress_bars
+from .terminal import console, progress_bars
 
 
 @with_settings
@@ -49,6 +49,7 @@ def fit(
     """
     from .. import hardware
     from ..data.layouts import open_normal
+    from ..pipeline.closing import closing_words
     from ..pipeline.run import Run
 
     run = Run(settings_from(data=data, out=out, **given))
@@ -59,9 +60,8 @@ def fit(
         from ..pipeline import stages
 
     with progress_bars() as watch:
-        metrics = stages.fit(run, source, watch)
-    print_metrics(metrics["outliers"])
-    print(f"The detector is in {run.detector}, its metrics in {run.metrics_file}.")
+        stages.fit(run, source, watch)
+    print(closing_words(run))
 
 
 def update(

@@ -11,6 +11,7 @@ from typer import Argument, Option
 from ..errors import NadsError
 from ..files import is_stream, write_bytes, write_text
 from ..imports import lasting_imports
+from ..pipeline.closing import metrics_table
 from ..serving.outputs import check_file, check_new_folder
 from ..serving.shards import Shard
 from ..signatures import signed_png
@@ -24,7 +25,7 @@ from .options import (
     Score,
     load_detector,
 )
-from .terminal import console, print_metrics, progress_bars
+from .terminal import console, progress_bars
 
 
 def score(
@@ -144,7 +145,7 @@ def evaluate(
     if as_json:
         print(json.dumps(record.results))
     else:
-        print_metrics(record.results)
+        print(*metrics_table(record.results), sep="\n")
     if page:
         data = root or str(inliers)
         write_text(

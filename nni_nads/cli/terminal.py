@@ -45,24 +45,3 @@ def progress_bars(hidden: bool = False) -> Iterator[Watcher]:
 
     with bars:
         yield watch
-
-
-def print_metrics(results: dict[str, dict[str, dict[str, float]]]) -> None:
-    """One table, of the `default` score."""
-    rows = {name: scores["default"] for name, scores in results.items()}
-    columns = {"recall": "recall (95% interval)", "auroc": "AUROC"}
-    columns |= {"pixel_auroc": "pixel AUROC", "aupro": "AUPRO", "mask_iou": "mask IoU"}
-    columns = {k: text for k, text in columns.items() if any(k in row for row in rows.values())}
-
-    def cell(row: dict[str, float], key: str) -> str:
-        if f"{key}_low" in row:
-            return f"{row[key]:.1%} ({row[f'{key}_low']:.0%} to {row[f'{key}_high']:.0%})"
-        return f"{row[key]:.3f}" if key in row else ""
-
-    lines = [["outliers", *columns.values()]] if rows else []
-    lines += [[name, *(cell(row, key) for key in columns)] for name, row in rows.items()]
-    first, *widths = [max(map(len, column)) for column in zip(*lines, strict=True)] or [0]
-    for name, *cells in lines:
-        print(name.ljust(first), *map(str.rjust, cells, widths), sep="   ")
-    if "recall" in columns:
-        print(f"False alarms at that threshold: {cell(next(iter(rows.values())), 'false_alarms')}")

@@ -15,6 +15,7 @@ from ..data.reader import open_data
 from ..data.source import Shape, Source
 from ..errors import NadsError
 from ..evaluation import densenet
+from ..evaluation.bootstrap import write_scores
 from ..evaluation.metrics import evaluate
 from ..evaluation.synthetic_outliers import synthetic_outliers
 from ..files import write_json
@@ -86,11 +87,13 @@ def fit_classifier(run: Run, method: str, auxiliary: str | None, watch: Watcher)
             return {"default": np.concatenate([baselines.scores(detector, x) for x in batches])}
 
         assert settings.inliers is not None
+        inliers = scores_of(settings.inliers)
         outliers = {name: scores_of(name) for name in settings.outliers}
+        write_scores(run.scores_file, inliers, outliers)
         metrics = {
             CLASSIFIER: figures,
             "inliers": settings.inliers,
-            "outliers": evaluate(scores_of(settings.inliers), outliers),
+            "outliers": evaluate(inliers, outliers),
         }
         write_json(run.metrics_file, metrics)
         shutil.rmtree(run.cache, ignore_errors=True)

@@ -3,12 +3,15 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import reduce
+from operator import sub
 from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.stats
 
 from ..errors import NadsError
+from ..evaluation.bootstrap import read_scores, resampled_aurocs
 from ..files import read_json, read_versioned
 from ..pipeline.run import FORMAT, Run
 
@@ -27,10 +30,11 @@ class Measure(NamedTuple):
 
 class Estimate(NamedTuple):
     mean: float
-    margin: float | None  # half of Student's 95% interval; one seed has none
+    margin: float | None  # half of the 95% interval
 
     @classmethod
     def of(cls, values: Sequence[float]) -> "Estimate":
+        """Student's, of which one value has none."""
         if len(values) == 1:
             return cls(values[0], None)
         margin = scipy.stats.t.ppf(0.975, len(values) - 1) * scipy.stats.sem(values)
@@ -41,30 +45,56 @@ class Result(NamedTuple):
     method: str
     measure: Measure
     values: dict[int, float]  # by seed
+    estimate: Estimate
     difference: Estimate | None  # from the first method, seed by seed: a seed fixes the splits
 
-    @property
-    def estimate(self) -> Estimate:
-        return Estimate.of(list(self.values.values()))
+
+class Figure(NamedTuple):
+    """One run's value of a measure."""
+
+    run: Run
+    measure: Measure
+    value: float
+
+    def resampled(self) -> np.ndarray | None:
+        """Over the test items, where the run kept their scores."""
+        name, outliers, score = self.measure
+        if name != "auroc" or not self.run.scores_file.exists():
+            return None
+        return resampled_aurocs(*read_scores(self.run.scores_file, score, outliers))
 
 
 def summarise(runs: Sequence[Run]) -> list[Result]:
     _check_comparable(runs)
-    values: dict[str, dict[Measure, dict[int, float]]] = defaultdict(lambda: defaultdict(dict))
+    figures: dict[str, dict[Measure, dict[int, Figure]]] = defaultdict(lambda: defaultdict(dict))
     for method, run in zip(_method_names(runs), runs, strict=True):
         for measure, value in _measured(read_json(run.metrics_file)).items():
-            if run.settings.seed in values[method][measure]:
+            if run.settings.seed in figures[method][measure]:
                 raise NadsError(f"{run.folder} repeats seed {run.settings.seed} of {method}.")
-            values[method][measure][run.settings.seed] = value
+            figures[method][measure][run.settings.seed] = Figure(run, measure, value)
 
-    first = next(iter(values.values()))
+    first = next(iter(figures.values()))
     results = []
-    for method, measures in values.items():
+    for method, measures in figures.items():
         for measure, own in measures.items():
             reference = {} if measures is first else first.get(measure, {})
-            paired = [value - reference[seed] for seed, value in own.items() if seed in reference]
-            results.append(Result(method, measure, own, Estimate.of(paired) if paired else None))
+            pairs = [[figure, reference[seed]] for seed, figure in own.items() if seed in reference]
+            values = {seed: figure.value for seed, figure in own.items()}
+            estimate = _estimate([[figure] for figure in own.values()])
+            difference = _estimate(pairs) if pairs else None
+            results.append(Result(method, measure, values, estimate, difference))
     return results
+
+
+def _estimate(seeds: Sequence[Sequence[Figure]]) -> Estimate:
+    """Of a figure for each seed, or of the difference of two. One seed is bootstrapped."""
+    estimate = Estimate.of([reduce(sub, (own.value for own in figures)) for figures in seeds])
+    if len(seeds) > 1:
+        return estimate
+    resampled = [own for figure in seeds[0] if (own := figure.resampled()) is not None]
+    if len(resampled) < len(seeds[0]):
+        return estimate
+    return estimate._replace(margin=1.96 * float(reduce(sub, resampled).std(ddof=1)))
 
 
 def _measured(metrics: dict[str, Any]) -> dict[Measure, float]:

@@ -118,6 +118,7 @@ def _markdown(results: Sequence[Result], data: str) -> str:
         return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
     text = "Means over seeds, with 95% intervals. "
+    text += "With one seed, an AUROC's is over the test items. " * (1 in seeds.values())
     text += (
         "Work is in passes at 224x224.\n\n" if _WORK in columns else "A higher WAIC is better.\n\n"
     )

@@ -14,6 +14,7 @@ from nni.runtime.msg_dispatcher_base import MsgDispatcherBase
 from nni.runtime.tuner_command_channel import CommandType
 
 from ..errors import NadsError
+from ..pipeline.closing import closing_words
 from ..pipeline.run import ASSEMBLE, SEARCH, Run
 from ..settings import Settings
 from .gpus import check_local_gpus
@@ -193,4 +194,4 @@ class NadsTuner(StagingTuner):
         return self.nads.failure(task)
 
     def final_message(self) -> str:
-        return f"The detector is in {self.nads.detector}, its metrics in {self.nads.metrics_file}."
+        return closing_words(self.nads)

@@ -31,13 +31,16 @@ class Curves:
         loss = figures.pop("loss")
         if "mean" in figures:
             figures["bits_per_dim"] = self.bits_per_dim(figures["mean"], self.search_unit)
+            for name in ("waic", "mean"):  # on the scale of the run's `held_out_waic`
+                figures[name] = -self.bits_per_dim(figures[name], self.search_unit)
         else:
             figures["bits_per_dim"] = self.bits_per_dim(-loss)
         if "held_out" in figures:
             figures["held_out_bits_per_dim"] = self.bits_per_dim(-figures.pop("held_out"))
         self.board.scalars(self._tagged(figures), finished.step)
         quarter = 4 * finished.step // self.steps
-        if finished.probabilities is not None and quarter > self.pictured:
+        is_of_cells = not isinstance(self.examples, LabelledExamples)
+        if finished.probabilities is not None and is_of_cells and quarter > self.pictured:
             self.pictured = quarter
             self.board.probabilities(finished.probabilities, finished.step)
         main = figures.get("held_out_bits_per_dim", figures["bits_per_dim"])
@@ -50,15 +53,14 @@ class Curves:
         )
 
     def _tagged(self, figures: dict[str, float]) -> dict[str, float]:
-        """With their units, and WAIC on the scale of the run's `held_out_waic`."""
+        """With their units."""
         unit = "label" if isinstance(self.examples, LabelledExamples) else "dim"
         tagged = {}
         for name, value in figures.items():
             if name.endswith("bits_per_dim"):
                 tagged[f"{MAIN}/{name.removesuffix('dim')}{unit}"] = value
             elif name in ("waic", "mean"):
-                bits = -self.bits_per_dim(value, self.search_unit)
-                tagged[f"{SEARCHED}/{name}_bits_per_{unit}"] = bits
+                tagged[f"{MAIN if name == 'waic' else SEARCHED}/{name}_bits_per_{unit}"] = value
             else:
                 units = {"variance": f"_{self.search_unit}_squared", "entropy": "_nats"}
                 tagged[f"{SEARCHED}/{name}{units.get(name, '')}"] = value

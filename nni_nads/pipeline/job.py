@@ -58,7 +58,8 @@ class Job(NamedTuple):
             strategy=strategy, held_out=held_out, callbacks=[OrderLogits()],
         )  # fmt: skip
         distribution = learned(module)
-        curves.board.cells(distribution.probabilities, steps)
+        curves.board.likeliest(distribution.probabilities, steps)
+        write_json(self.run.architecture(self.name), distribution.mode)
         return {**curves.last, "distribution": distribution.to_json()}
 
     def train(self, flow: Flow) -> dict[str, float]:

@@ -13,6 +13,7 @@ from ..detection.ensemble import Ensemble
 from ..detection.fitted import FittedDetector
 from ..detection.scoring import Scored
 from ..detection.spec import DetectorSpec
+from ..evaluation.bootstrap import write_scores
 from ..evaluation.record import record_of
 from ..files import read_json
 from ..flow.quantisation import bits_per_dimension
@@ -59,6 +60,7 @@ def measure(
         board.images("samples", detector.sample(40))
     if record:
         board.separation(record.inliers, record.outliers)
+        write_scores(run.scores_file, record.inliers, record.outliers)
     unit = "bits_per_dim" if flows else "bits_per_label"
     final = {k.replace("out_waic", f"out_waic_{unit}"): v for k, v in headline(metrics).items()}
     board.hparams(next(iter(plan.ensembles.values())).settings.model_dump(), final)

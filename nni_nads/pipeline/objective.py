@@ -5,7 +5,6 @@ from typing import NamedTuple, Self
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 
@@ -18,8 +17,12 @@ from .fitting import Maps
 HOTTEST = 3  # positions, whose mean is a map's peak
 # What finds synthetic anomalies best need not find real ones best. So all of them together weigh
 # only as much as so many known defects.
-_SYNTHETIC_WORTH = 3
-_PRIOR_WORTH, _FEW_GOOD = 6, 10  # in known defects; and the good items that halve what labels say
+_SYNTHETIC_WORTH = 10
+_PRIOR_WORTH, _FEW_GOOD = 10, 10  # in known defects; and the good items that halve what labels say
+# Some "good" photos hold a blemish, and some synthetic anomalies cannot be seen. A search that
+# believed every label would choose the members that are blind to blemishes.
+_WRONG_LABELS = 0.05
+SLOPE, OFFSET = 3.0, -3.6  # from a score to the log-odds of an anomaly, until they are learned
 
 
 class Labels(NamedTuple):
@@ -51,16 +54,18 @@ class Labels(NamedTuple):
         return [pooled(own, member.pooling, moments) for own in maps]
 
     def scores(self, peaks: Tensor) -> Tensor:
-        """In deviations of the good items'. Far ones are drawn in."""
-        std, mean = torch.std_mean(peaks[..., self.signs < 0], -1, correction=0, keepdim=True)
-        return ((peaks - mean) / std.clamp_min(1e-3)).asinh()
+        """In deviations of the good items', whose top quarter has no say. Far ones are drawn in."""
+        shares = peaks.new_tensor([0.16, 0.5, 0.75])  # of a normal law, 1.67 deviations end to end
+        low, median, high = peaks[..., self.signs < 0].quantile(shares, -1, keepdim=True)
+        return ((peaks - median) / ((high - low) / 1.67).clamp_min(1e-3)).asinh()
 
     def log_likelihoods(self, logits: Tensor) -> Tensor:
         """Each item's weighted log p(y | x), given the log-odds that it is an anomaly."""
-        return self.weights.to(logits) * F.logsigmoid(self.signs.to(logits) * logits)
+        right = torch.sigmoid(self.signs.to(logits) * logits)
+        return self.weights.to(logits) * (_WRONG_LABELS + (1 - 2 * _WRONG_LABELS) * right).log()
 
     def bits(self, maps: Sequence[Maps], members: Sequence[MemberSpec]) -> float:
-        """The log-loss of members with these maps: 0 tells good from bad, and 1 is a guess."""
+        """The log-loss of members with these maps: near 0 tells good from bad; 1 is a guess."""
         ready = [self.pooled(own, member) for own, member in zip(maps, members, strict=True)]
         scales = [member.scale for member in members]
         peaks = torch.cat([peak(own, scales, HOTTEST) for own in zip(*ready, strict=True)])

@@ -50,6 +50,13 @@ def prior_of(plan: Plan, ensemble: EnsemblePlan) -> tuple[ArchitectureDistributi
     return ArchitectureDistribution(values, {k: [*v.values()] for k, v in logits.items()}), count
 
 
+def fine_scales(plan: Plan, scales: Sequence[int]) -> list[int]:
+    """One that shows every pixel is fine enough, and costs less than a finer one."""
+    tiling = plan.input.tiling
+    enough = min(_FINE_SCALE, scales[-1], side_of(tiling.typical) if tiling else 0)
+    return [scale for scale in scales if scale >= enough]
+
+
 def _taking_turns(choices: Mapping[str, Sequence[str]]) -> list[Gains]:
     """For candidates that were never tried on real defects: a memory bank of each extractor."""
     names = [name for name in choices["extractor"] if name not in _SPECIAL] or choices["extractor"]
@@ -68,12 +75,9 @@ def _taking_turns(choices: Mapping[str, Sequence[str]]) -> list[Gains]:
 def _of_scales(
     plan: Plan, ensemble: EnsemblePlan, member: int, gains: Mapping[str, float]
 ) -> dict[str, float]:
-    scales, tiling = ensemble.scales, plan.input.tiling
+    scales, fine = ensemble.scales, fine_scales(plan, ensemble.scales)
     if ensemble.settings.smallest_defect and member == 0:  # no other scale would see it
         return {str(scale): _NEVER * (scale != scales[-1]) for scale in scales}
-    # A scale that shows every pixel is fine enough, and costs less than a finer one.
-    enough = min(_FINE_SCALE, scales[-1], side_of(tiling.typical) if tiling else 0)
-    fine = [scale for scale in scales if scale >= enough]
     own = fine[-1 - member % len(fine)] if ensemble.settings.smallest_defect else fine[0]
     return {
         str(scale): gains[FINE if scale in fine else COARSE]

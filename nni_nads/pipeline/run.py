@@ -33,6 +33,7 @@ class Run:
         self.folder = Path(settings.out)
         self.plan_file = self.folder / "plan.json"
         self.metrics_file = self.folder / "metrics.json"
+        self.scores_file = self.folder / "scores.safetensors"  # of the items evaluated on
         self.cache = self.folder / "cache"
         self.detector = self.folder / "detector"
         self.tensorboard = self.folder / "tensorboard"
@@ -63,6 +64,10 @@ class Run:
 
     def weights(self, stage: str, name: str) -> Path:
         return self.folder / stage / f"{name}.safetensors"
+
+    def architecture(self, name: str) -> Path:
+        """The likeliest of that ensemble's search, as NNI's `model_context` takes it."""
+        return self.folder / SEARCH / f"{name}-architecture.json"
 
     def checkpoint(self, stage: str, name: str) -> Path:
         return self.folder / stage / f"{name}.ckpt"

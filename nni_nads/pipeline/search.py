@@ -1,6 +1,7 @@
 """The first stage: learn p(a) for each ensemble, by likelihood for flows and else by labels."""
 
 import torch
+from torch import Tensor
 
 from ..densities.spaces import find_space
 from ..detection.spec import MemberSpec
@@ -14,6 +15,7 @@ from ..training.batches import LabelledExamples
 from .cache import FeatureCache
 from .candidates import Candidates
 from .job import Job, Result, once
+from .objective import Labels
 from .plan import EnsemblePlan, build_space
 from .prior import TEMPERATURE, prior_of
 from .row_cache import RowCache
@@ -84,12 +86,9 @@ def search_members(
         distribution = ArchitectureDistribution(distribution.values)
     elif strategy != "fixed" and plan.validation:
         candidates = Candidates(cache, ensemble, watch)
-        labels, table = candidates.labels, candidates.table()
-        settings = ensemble.settings.model_copy(update={"devices": 1})  # it takes seconds
-        job = Job(run, SEARCH, name, settings, LabelledExamples(len(labels.signs)), watch)
-        torch.manual_seed(job.seed())
-        space = find_space(settings.space)(ensemble.every_choice, count, table, labels)
-        result = job.search(space, Prior(distribution, TEMPERATURE / labels.evidence))
+        result = update_prior(
+            run, name, ensemble, distribution, count, candidates.table(), candidates.labels, watch
+        )
         distribution = ArchitectureDistribution.from_json(result["distribution"])
     generator = torch.Generator().manual_seed(run.seed(SEARCH, "members"))
     chosen = distribution.sample(generator) if strategy == "uniform" else distribution.mode
@@ -101,3 +100,21 @@ def search_members(
         "distribution": distribution.to_json(),
         "members": [member.model_dump() for member in members],
     }
+
+
+def update_prior(
+    run: Run,
+    name: str,
+    ensemble: EnsemblePlan,
+    prior: ArchitectureDistribution,
+    members: int,
+    table: Tensor,
+    labels: Labels,
+    watch: Watcher,
+) -> Result:
+    """The search itself, on the candidates' maps."""
+    settings = ensemble.settings.model_copy(update={"devices": 1})  # it takes seconds
+    job = Job(run, SEARCH, name, settings, LabelledExamples(len(labels.signs)), watch)
+    torch.manual_seed(job.seed())
+    space = find_space(settings.space)(ensemble.every_choice, members, table, labels)
+    return job.search(space, Prior(prior, TEMPERATURE / labels.evidence))

@@ -6,12 +6,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from matplotlib.colors import TwoSlopeNorm
 from matplotlib.figure import Figure
 
 Probabilities = Mapping[str, Mapping[Any, float]]  # label -> operation -> probability
+Cell = dict[tuple[int, int], Mapping[Any, float]]  # edge -> operation -> probability
 
-_LABEL = re.compile(r"level(\d+)(?:_step\d+)?_edge(\d)(\d)")
-_MAX_NAMED = 48  # columns
+_LABEL = re.compile(r"level(\d+)(?:_step(\d+))?_edge(\d)(\d)")
+_MAX_NAMED, _MAX_STEPS = 48, 4  # columns of the map, and rows of the cells
 _NODES = {0: (0, 1), 1: (0, -1), 2: (2, 0), 3: (4, 0)}
 _NODE_NAMES = {0: "in 0", 1: "in 1", 2: "node 2", 3: "node 3"}
 
@@ -22,7 +24,9 @@ def probability_map(probabilities: Probabilities) -> Figure:
     table = [[choice.get(op, np.nan) for choice in probabilities.values()] for op in operations]
     figure = Figure(figsize=(8, 2.4 + 0.22 * len(operations)))
     axes = figure.add_axes((0.16, 0.42, 0.74, 0.54))
-    image = axes.imshow(table, aspect="auto", vmin=0, vmax=1, cmap="magma", interpolation="nearest")
+    uniform = 1 / max(2, len(operations))  # which is white, since most stay near it
+    norm = TwoSlopeNorm(uniform, 0, max(2 * uniform, float(np.nanmax(table))))
+    image = axes.imshow(table, "RdBu_r", norm, aspect="auto", interpolation="nearest")
     axes.set_yticks(range(len(operations)), [str(op) for op in operations])
     named = range(0, len(probabilities), -(-len(probabilities) // _MAX_NAMED))
     labels = list(probabilities)[:: named.step]
@@ -50,39 +54,34 @@ def choice_bars(probabilities: Probabilities) -> Figure:
     return figure
 
 
-def level_means(probabilities: Probabilities) -> dict[int, dict[tuple[int, int], dict[Any, float]]]:
-    """level -> edge -> operation -> its mean probability over the level's steps."""
-    grouped: dict[int, dict[tuple[int, int], list[Mapping[Any, float]]]] = defaultdict(dict)
+def cells_of(probabilities: Probabilities) -> dict[tuple[int, int], Cell]:
+    """By level and step. Of a deep flow, some steps of each level from its first to its last."""
+    cells: dict[tuple[int, int], Cell] = defaultdict(dict)
     for label, choice in probabilities.items():
         if match := _LABEL.fullmatch(label):
-            level, source, target = map(int, match.groups())
-            grouped[level].setdefault((source, target), []).append(choice)
-    return {
-        level: {
-            edge: {op: float(np.mean([step[op] for step in steps])) for op in steps[0]}
-            for edge, steps in edges.items()
-        }
-        for level, edges in grouped.items()
-    }
+            level, step, source, target = map(int, match.groups("0"))
+            cells[level, step][source, target] = choice
+    shown = np.linspace(0, max((step for _, step in cells), default=0), _MAX_STEPS).round()
+    return {(level, step): cell for (level, step), cell in cells.items() if step in shown}
 
 
 def likeliest_cells(probabilities: Probabilities) -> Figure | None:
-    """Each level's likeliest cell as a graph. None for a space that is not made of our cells."""
-    if not (levels := level_means(probabilities)):
+    """The likeliest architecture's cells as graphs. None for a space that is not made of ours."""
+    if not (cells := cells_of(probabilities)):
         return None
-    figure = Figure(figsize=(4.6 * len(levels), 3))
-    figure.subplots_adjust(0, 0, 1, 0.9, wspace=0.05)
-    panels = figure.subplots(1, len(levels), squeeze=False)[0]
-    for axes, (level, edges) in zip(panels, levels.items(), strict=True):
-        axes.set(title=f"level {level}", xlim=(-0.6, 4.7), ylim=(-1.5, 1.5))
+    levels, steps = (len(set(own)) for own in zip(*cells, strict=True))
+    figure = Figure(figsize=(4.6 * levels, 2.4 * steps), layout="constrained")
+    panels = figure.subplots(steps, levels, squeeze=False).T.flat
+    for axes, ((level, step), edges) in zip(panels, sorted(cells.items()), strict=False):
+        axes.set(title=f"level {level}, step {step}", xlim=(-0.6, 4.7), ylim=(-1.5, 1.5))
         axes.set_axis_off()
-        for (source, target), means in edges.items():
-            operation = max(means, key=means.__getitem__)
+        for (source, target), choice in edges.items():
+            operation = max(choice, key=choice.__getitem__)
             colour = "0.75" if operation == "zero" else "C0"
             start, end = np.array(_NODES[source]), np.array(_NODES[target])
             arrow = {"arrowstyle": "-|>", "color": colour, "shrinkA": 16, "shrinkB": 22}
             axes.annotate("", end, start, arrowprops=arrow)
-            label = f"{operation}\n{means[operation]:.0%}"
+            label = f"{operation}\n{choice[operation]:.0%}"
             blank = {"facecolor": "white", "edgecolor": "none", "pad": 1}
             axes.text(
                 *(0.55 * start + 0.45 * end), label, size=7, ha="center", va="center", bbox=blank

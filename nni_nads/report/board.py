@@ -26,6 +26,21 @@ from .pictures import png
 MAIN, SEARCHED, FINAL = "1_main", "2_search", "3_final"
 _HISTOGRAMS, _CURVES = "4_scores", "5_precision_and_recall"
 
+_DESCRIPTIONS = {  # by how a chart's name starts
+    "waic": "What NADS raises: the draws' mean log-likelihood less its variance. Higher is better.",
+    "mean": "The mean log-likelihood of the drawn architectures. Higher is better.",
+    "variance": "How much the drawn architectures disagree about an item's log-likelihood.",
+    "entropy": "Of a choice, on average. It falls as the search makes up its mind.",
+    "temperature": "Of the Gumbel-softmax. Lower makes each draw more like one architecture.",
+    "bits_per_dim": "Minus the log-likelihood of the items in training. Lower is better.",
+    "bits_per_label": "The log-loss at telling good from anomalous: 0 is perfect, and 1 a guess.",
+    "held_out_bits": "Minus the log-likelihood of items that do not train. Lower is better.",
+    "held_out_waic": "The finished ensemble's WAIC on held-out items. Higher is better.",
+    "auroc": "How well this score ranks outliers above inliers: 1 is perfect, and 0.5 a guess.",
+    "default": "The run's figure in NNI: the AUROC, or without outliers the held-out WAIC.",
+    "": "A figure of the finished ensemble; see `views` in metrics.json.",
+}
+
 
 class Board:
     """Writes as it is told to. `SummaryWriter` has a thread, in which a full disk goes unnamed."""
@@ -36,12 +51,17 @@ class Board:
 
     def scalars(self, figures: Mapping[str, float], step: int) -> None:
         for tag, value in figures.items():
-            self._write(summary=summary.scalar(tag, value), step=step)
+            name, chart = tag.rpartition("/")[2], summary.scalar(tag, value)
+            description = next(text for k, text in _DESCRIPTIONS.items() if name.startswith(k))
+            chart.value[0].metadata.summary_description = description
+            self._write(summary=chart, step=step)
 
     def probabilities(self, probabilities: Probabilities, step: int) -> None:
         self._figure("operation_probabilities", probability_map(probabilities), step)
 
-    def cells(self, probabilities: Probabilities, step: int) -> None:
+    def likeliest(self, probabilities: Probabilities, step: int) -> None:
+        rows = (f"- `{k}`: `{max(own, key=own.__getitem__)}`" for k, own in probabilities.items())
+        self._write(summary=summary.text("likeliest_architecture", "\n".join(rows)), step=step)
         if (figure := likeliest_cells(probabilities)) is not None:
             self._figure("likeliest_cells", figure, step)
 

@@ -36,8 +36,8 @@ def chosen(spec: DetectorSpec) -> Iterator[Chosen]:
         members = [f"{len(part.weights)} flows, whose commonest operations are {commonest}."]
         figures = {
             "How likely each operation is at each choice, from the image on the left towards the "
-            "latents. Brighter is likelier.": probability_map(probabilities),
-            "Each level's likeliest cell: the operation on each edge, with its mean probability.": (
+            "latents. Red is likelier than chance.": probability_map(probabilities),
+            "The likeliest cells: the operation on each edge, with its probability.": (
                 likeliest_cells(probabilities)
             ),
         }

@@ -8,6 +8,7 @@ import torch
 from pydantic import Field
 from pydantic.dataclasses import dataclass
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from ..errors import NadsError
 from ..settings import Unit
@@ -50,12 +51,16 @@ class NadsModule(BaseOneShotLightningModule):
         self.sampler = sampler
         self.options = options
         self._batched = options.batched  # None until the first batch decides
+        self.inputs: Tensor | None = None  # a few, to try the members on
 
     def training_step(self, batch: Any, batch_idx: int) -> dict[str, Tensor]:
         options, progress = self.options, progress_of(self.trainer)
         cooling = options.final_temperature / options.temperature
         temperature = options.temperature * cooling**progress
 
+        if self.inputs is None:
+            tensors = (x for x in tree_leaves(batch) if torch.is_tensor(x) and x.ndim)
+            self.inputs = next((x[:8].detach().cpu() for x in tensors), None)
         self.sampler.zero_grad()
         draws, log_probs, log_likelihoods = self._draw_and_run(batch, temperature)
         log_likelihoods = log_likelihoods / self._nats_per_unit(batch)

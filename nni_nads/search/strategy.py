@@ -12,6 +12,7 @@ import torch
 from ..errors import NadsError
 from ..settings import Unit
 from .distribution import ArchitectureDistribution
+from .drawing import drawn_apart
 from .ensemble import Ensemble
 from .host import Lightning, LightningModule
 from .retraining import Retrainer
@@ -114,7 +115,8 @@ class NADS(Mutation):
         """Draw architectures from p(a), and train each as the evaluator trains any model.
 
         Args:
-            members: How many to draw. The draws are independent, so some may be the same.
+            members: How many to draw. None is drawn twice while others are likely, and none
+                whose output ignores its input.
             warm_start: Whether members start from the search's shared weights, or afresh.
             evaluator: Another than the search's, to train for longer or on other data.
             seed: Decides the draws, the fresh weights and the order of the batches.
@@ -134,15 +136,17 @@ class NADS(Mutation):
             )
 
         generator, distribution = torch.Generator().manual_seed(seed), self.distribution
-        architectures, trained = [], []
-        for _ in range(members):
-            architectures.append(distribution.sample(generator))
+        architectures = drawn_apart(
+            distribution, members, generator, self._supernet, self._module.inputs
+        )
+        trained = []
+        for architecture in architectures:
             with torch.random.fork_rng(range(torch.cuda.device_count())):
                 torch.manual_seed(int(torch.randint(2**62, (), generator=generator)))
                 start = self._supernet.inheriting if warm_start else self._supernet.fresh
                 searched = self._module.training_module if warm_start else None
                 clip = self.options.gradient_clip_val
-                trained.append(retrainer.train(start(architectures[-1]), clip, searched))
+                trained.append(retrainer.train(start(architecture), clip, searched))
         if members > 1 and all(_are_equal(trained[0], other) for other in trained[1:]):
             _logger.warning(
                 "All members came out the same, so they will never disagree. Shuffle the training "

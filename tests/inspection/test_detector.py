@@ -81,7 +81,7 @@ def test_the_default_metrics_are_of_what_the_detector_keeps(run):
 
 def test_the_choices_reach_tensorboard_the_report_and_the_figures(run, nads, photos, tmp_path):
     tags = EventAccumulator(str(run / "tensorboard/search/photo")).Reload().Tags()
-    assert "choices" in tags["images"] and "2_search/waic_bits_per_label" in tags["scalars"]
+    assert "choices" in tags["images"] and "1_main/waic_bits_per_label" in tags["scalars"]
     np.save(tmp_path / "new.npy", photos(3, 1))
     assert nads("report", run, tmp_path / "new.npy", "--out", tmp_path / "report.html")[0] == 0
     page = (tmp_path / "report.html").read_text()

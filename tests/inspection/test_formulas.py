@@ -102,15 +102,25 @@ def test_the_space_judges_every_detector_as_the_ensemble_joins_it():
         detector = space.freeze(dict(zip(space.simplify(), names, strict=True)))
         own = [maps[picks[0], 0, picks[1]], maps[picks[2], 0, picks[3]]]
         peaks = peak(own, picks[::2], hottest=3).numpy()
-        scores = np.arcsinh((peaks - peaks[:4].mean()) / peaks[:4].std())
-        bad = 1 / (1 + np.exp(3 - scores * np.log1p(np.exp(3))))
+        low, median, high = np.quantile(peaks[:4], [0.16, 0.5, 0.75])
+        scores = np.arcsinh((peaks - median) / (high - low) * 1.67)
+        bad = 0.05 + 0.9 / (1 + np.exp(3.6 - scores * np.log1p(np.exp(3))))
         expected = [*np.log(1 - bad[:4]) * 5 / 4, *np.log(bad[4:]) * 5 / 6]
         np.testing.assert_allclose(detector(torch.arange(10)).detach(), expected, 1e-2, 1e-4)
 
 
+def test_blemished_good_photos_move_neither_the_scores_nor_much_of_the_likelihood():
+    labels, peaks = labels_of(good=4000, synthetic=1), 5 + 2 * torch.randn(4001)
+    np.testing.assert_allclose(labels.scores(peaks).sinh(), (peaks - 5) / 2, 0.06, 0.06)
+    blemished = peaks.where(peaks < 8, 1000)
+    assert torch.equal(labels.scores(blemished)[peaks < 8], labels.scores(peaks)[peaks < 8])
+    worst = labels.log_likelihoods(-1000.0 * labels.signs) / labels.weights
+    np.testing.assert_allclose(worst, np.log(0.05), 1e-5)
+
+
 def test_good_photos_weigh_half_and_known_defects_outweigh_synthetic_ones():
-    labels = labels_of(good=3, varied=1, synthetic=70, known=9)
-    shares = [part.sum() / 83 for part in np.split(labels.weights.numpy(), [4, 74])]
+    labels = labels_of(good=3, varied=1, synthetic=70, known=30)
+    shares = [part.sum() / 104 for part in np.split(labels.weights.numpy(), [4, 74])]
     assert shares == pytest.approx([0.5, 0.125, 0.375])
 
 
@@ -119,4 +129,4 @@ def test_the_prior_weighs_more_with_few_photos_and_less_with_known_defects():
         labels_of(good=good, synthetic=70, known=known).evidence
         for good, known in ((2, 0), (48, 0), (48, 10))
     )
-    assert few < many / 3 and many < known / 3
+    assert few < many / 3 and many == pytest.approx(known / 2)

@@ -13,10 +13,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from nni.nas.space import model_context
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from nni_nads import Detector, NadsError, hardware
 from nni_nads.errors import DivergedError
+from nni_nads.files import read_json
+from nni_nads.pipeline.closing import closing_words
+from nni_nads.pipeline.plan import Plan, build_space
 from nni_nads.pipeline.run import Run
 from nni_nads.pipeline.search import learned_distribution
 from nni_nads.pipeline.stages import fit, run_stage
@@ -213,9 +217,10 @@ def test_tensorboard_has_every_picture_and_curve(digits_run):
             tag for kind in ("scalars", "images", "histograms", "tensors") for tag in found[kind]
         }
 
-    curves = {"waic_bits_per_dim", "mean_bits_per_dim", "temperature", "entropy_nats"}
+    curves = {"mean_bits_per_dim", "temperature", "entropy_nats"}
     assert tags("search/pixels") >= {f"2_search/{name}" for name in curves}
     assert tags("search/pixels") >= {"operation_probabilities", "likeliest_cells"}
+    assert "likeliest_architecture/text_summary" in tags("search/pixels")
     assert min(tags("member-1/pixels")).startswith("1_main/")
     assert "1_main/held_out_bits_per_dim" in tags("member-1/pixels")
     assert tags("assemble") >= {"samples", "4_scores/waic/inliers"}
@@ -224,13 +229,27 @@ def test_tensorboard_has_every_picture_and_curve(digits_run):
     def last(stage, tag):
         return EventAccumulator(str(digits_run / "tensorboard" / stage)).Reload().Scalars(tag)[-1]
 
-    searched = last("search/pixels", "2_search/waic_bits_per_dim").value
+    searched = last("search/pixels", "1_main/waic_bits_per_dim").value
+    assert read_json(digits_run / "search/done.json")["waic"] == pytest.approx(searched)  # NNI's
     assert -4.5 < searched < last("assemble", "3_final/held_out_waic_bits_per_dim").value < 0
     assert (
         EventAccumulator(str(digits_run / "tensorboard/assemble"))
         .Reload()
         .PluginTagToContent("hparams")
     )
+
+
+def test_a_run_ends_with_its_figures_and_an_architecture_that_nni_can_build(digits_run):
+    run = Run.open(digits_run)
+    architecture = read_json(run.architecture("pixels"))
+    plan = Plan.read(run.plan_file)
+    with model_context(architecture):
+        flow = build_space(plan.ensembles["pixels"].settings, plan.input.shape)
+    assert not flow.simplify()
+    text, metrics = closing_words(run), read_json(run.metrics_file)
+    (scores,) = metrics["outliers"].values()
+    assert f"{scores['default']['auroc']:.3f}" in text and f"{metrics['held_out_waic']:.3f}" in text
+    assert all(operation in text for operation in architecture.values())
 
 
 def test_recomputing_starts_by_itself_when_memory_is_short(new_run, monkeypatch):

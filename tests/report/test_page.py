@@ -15,7 +15,7 @@ from nni_nads.data.review import open_review
 from nni_nads.detection.fitted import FittedDetector
 from nni_nads.detection.gallery import Gallery
 from nni_nads.files import write_text
-from nni_nads.report.architecture import level_means
+from nni_nads.report.architecture import cells_of
 from nni_nads.report.page import render
 from nni_nads.report.rates import digits_apart
 
@@ -249,4 +249,6 @@ def test_a_levels_cell_is_the_mean_of_its_steps():
         "level0_step0_edge02": {"a": 0.9, "b": 0.1},
         "level0_step1_edge02": {"a": 0.3, "b": 0.7},
     }
-    assert level_means(steps | {"other": {"c": 1}})[0][0, 2] == pytest.approx({"a": 0.6, "b": 0.4})
+    assert cells_of(steps | {"other": {"c": 1}})[0, 1] == {(0, 2): {"a": 0.3, "b": 0.7}}
+    deep = {f"level0_step{k}_edge02": {"a": 1} for k in range(31)}
+    assert list(cells_of(deep)) == [(0, 0), (0, 10), (0, 20), (0, 30)]

@@ -290,3 +290,25 @@ def test_mistakes_are_named(search, tmp_path):
     (folder / "ensemble.json").write_text(json.dumps({"format": 1}))
     with pytest.raises(NadsError, match="damaged at kind"):
         Ensemble.load(folder, Mlp())
+
+
+class Zero(nn.Module):
+    def forward(self, x):
+        return 0 * x
+
+
+class Cut(ModelSpace):
+    def __init__(self):
+        super().__init__()
+        self.edge = LayerChoice([Zero(), nn.Tanh(), nn.Identity(), nn.Sigmoid()], label="edge")
+        self.head = nn.Linear(2, 2)
+
+    def forward(self, x):
+        return self.head(self.edge(x))
+
+
+def test_no_member_lacks_a_path_and_none_repeats_while_others_are_left(search):
+    search(Cut(), classification(epochs=1), strategy := NADS(arc_learning_rate=0))
+    for seed in range(2):
+        edges = [own["edge"] for own in strategy.ensemble(4, seed=seed).architectures]
+        assert sorted(edges[:3]) == [1, 2, 3] and edges[3] != 0
