@@ -91,9 +91,9 @@ def main() -> None:
     served, (tested, _) = openvino.compile_model(path, "CPU"), halves(options)
     scores, heat = zip(*(served(read(own).numpy()).to_tuple() for own in tested), strict=True)
     figures = ranking(tested, np.ravel(scores))
-    figures["pixel_auroc"] = pixel_auroc(
-        options.root, tested, [torch.tensor(h[0, 0]) for h in heat]
-    )
+    if (options.root / "ground_truth").exists():
+        maps = [torch.tensor(own[0, 0]) for own in heat]
+        figures["pixel_auroc"] = pixel_auroc(options.root, tested, maps)
     row = {"run": path.stem, "half": options.half, "anomalib": version("anomalib")}
     print(json.dumps(row | {name: round(value, 4) for name, value in figures.items()}))
 

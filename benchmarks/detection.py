@@ -4,8 +4,8 @@
     python benchmarks/detection.py searches WORK --data CIFAR --normal 1000 --classes 3
     python benchmarks/detection.py alarms WORK --data CIFAR
 
-CIFAR holds train/<class>/ and test/<class>/. WORK keeps
-the features and the runs, so a second call repeats no training. Each case prints JSON lines.
+CIFAR holds train/<class>/ and test/<class>/. WORK keeps the features and the runs, so a second call
+repeats no training. Each case prints JSON lines.
 """
 
 import argparse

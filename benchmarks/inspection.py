@@ -2,8 +2,8 @@
 
     python benchmarks/inspection.py ROOT WORK [--half report] [--methods nads fixed] [--seeds 3]
 
-ROOT is in the MVTec layout, or is a texture of defect_data.py, which is tested whole. WORK keeps
-the backbone's features for all runs, so the times here are not those of a fit.
+ROOT is in the MVTec layout. WORK holds the priors of benchmarks/prior.py, and the set gets the one
+that has not seen it. WORK also keeps the backbone's features, so the times are not those of a fit.
 """
 
 import argparse
@@ -19,13 +19,8 @@ from halves import Part, add_arguments, halves
 from nni_nads import hardware
 from nni_nads.comparison.entries import compare
 from nni_nads.comparison.grid import Comparison, Entry
-from nni_nads.comparison.methods import FOR_DEFECTS
+from nni_nads.pipeline import prior
 from nni_nads.pipeline.run import Run
-
-VARIANTS = {
-    "uniform": {"members": 12},  # in about the time of a search and five
-    "nearest": {"strategy": "fixed", "members": 1},  # the nearest patches of block 9 at 448
-}
 
 
 class OneCache(Comparison):
@@ -60,9 +55,6 @@ def known_defects(options: argparse.Namespace, parts: list[Part], name: str) -> 
 
 
 def data_of(options: argparse.Namespace, name: str) -> dict[str, Any]:
-    root = options.root
-    if not (root / "test").exists():
-        return {"data": root / "train", "inliers": root / "good", "outliers": [root / "defect"]}
     tested, others = halves(options)
     known = {"defects": known_defects(options, others, name)} if options.known else {}
     return {"data": half_as_a_set(options, tested), **known}
@@ -71,7 +63,7 @@ def data_of(options: argparse.Namespace, name: str) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add_arguments(parser)
-    parser.add_argument("--methods", nargs="+", default=[*FOR_DEFECTS, "nearest"])
+    parser.add_argument("--methods", nargs="+", default=["nads", "fixed"])
     parser.add_argument("--seeds", type=int, default=3, help="how many")
     parser.add_argument("--normal", type=int, help="fit on only so many good photos")
     parser.add_argument("--known", type=int, help="defective parts of the other half")
@@ -81,12 +73,13 @@ def main() -> None:
     logging.getLogger("nni_nads").setLevel(logging.INFO)
     hardware.keep_freed_memory()
     use_store(options.work / "features")
+    prior.TABLE = options.work / f"priors/without-{options.root.name}.json"
 
     name = f"{options.root.name}-{options.half}"
     name += "".join(f"-{n}-{key}" for key in ("normal", "known") if (n := getattr(options, key)))
     values = options.settings | data_of(options, name) | {"out": options.work / name}
     values |= {"max_items": options.normal} if options.normal else {}
-    values |= {"methods": options.methods, "seeds": options.seeds, "variants": VARIANTS}
+    values |= {"methods": options.methods, "seeds": options.seeds}
     print(compare(OneCache.parse({"features": "auto"} | values, Path.cwd())))
 
 

@@ -54,8 +54,9 @@ MAP: Presets = {
 }  # fmt: skip
 
 # The search for defects. Its maps are computed beforehand, so a step costs little.
+# Any other detector disagrees with the prior's on some items, so the full variance would bar it.
 _DEFECTS = {
-    "search_steps": 200, "search_batch_size": 512, "samples": 8,
+    "search_steps": 200, "search_batch_size": 512, "samples": 8, "search_lambda": 0.1,
     "estimator": "hard", "search_unit": "nats", "arc_learning_rate": 0.1, "entropy_floor": 0.0,
     "learning_rate": 0.05, "optimizer": "adam", "decay": False, "recompute": False,
 }  # fmt: skip

@@ -75,7 +75,7 @@ def serve(bare_python, tmp_path):
     return run
 
 
-def assert_alike(detector, batches, outputs, score="default"):
+def assert_alike(detector, batches, outputs, score="default", within=0.01):
     thresholds = detector.ensemble_.thresholds
     normal, step = thresholds.reference(score), 1.01 / sum(thresholds.groups)
     for batch, served in zip(batches, outputs, strict=True):
@@ -85,7 +85,7 @@ def assert_alike(detector, batches, outputs, score="default"):
         if score != "default":
             values = -detector.score_samples(batch, score)
             p_values = detector.p_values(batch, score)
-        np.testing.assert_allclose(served["score"], values, 1e-4, 0.01 * normal.std())
+        np.testing.assert_allclose(served["score"], values, 1e-4, within * normal.std())
         np.testing.assert_allclose(served["p_value"], p_values, 0, step)
         assert np.median(np.abs(served["p_value"] - p_values)) == 0
         rate = detector.ensemble_.spec.false_alarm_rate
@@ -223,7 +223,8 @@ def test_an_aligned_part_and_its_layout(serve, toy_backbone, nails, monkeypatch)
     assert detector.ensemble_.spec.input.tiling.alignment
     assert detector.ensemble_.scorer.members[0].conditions is not None
     batches = [np.concatenate([nails(4, 1)[0], nails(3, 2, nicked=True)[0]])[..., None]]
-    assert_alike(detector, batches, serve(detector, batches))
+    # The turned photo is rounded to grey levels, a few of which fall the other way.
+    assert_alike(detector, batches, serve(detector, batches), within=0.04)
 
 
 def test_two_products_and_a_black_frame(serve, toy_backbone):

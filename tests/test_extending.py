@@ -85,8 +85,8 @@ def test_an_extractor_gets_flows_heat_and_a_part_in_the_default(documented):
 def test_an_extractor_and_a_density_compete_with_ours(documented):
     detector, _ = documented("search")
     learned = detector.ensemble_.spec.ensembles["whole"].distribution
-    assert learned["extractor"]["values"] == ["steps", "edges-8"]
-    assert learned["density"]["values"] == ["laplace", "gaussian"]
+    assert learned["extractor-0"]["values"] == ["steps", "edges-8"]
+    assert learned["density-0"]["values"] == ["laplace", "gaussian"]
     assert all(np.ptp(own["probabilities"]) > 0.02 for own in learned.values())
     assert auroc(detector) > 0.95
 

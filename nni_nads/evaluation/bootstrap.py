@@ -15,7 +15,8 @@ _RESAMPLES = 200
 
 
 def write_scores(path: Path, inliers: Scores, outliers: Mapping[str, Scores]) -> None:
-    sets = {"inliers": inliers} | {f"outliers/{name}": own for name, own in outliers.items()}
+    # A key must be UTF-8, which a file's name need not be.
+    sets = {"inliers": inliers} | {f"outliers/{name!a}": own for name, own in outliers.items()}
     tensors = {
         f"{score}/{name}": torch.tensor(values)
         for name, own in sets.items()
@@ -28,7 +29,7 @@ def read_scores(path: Path, score: str, outliers: str) -> tuple[np.ndarray, np.n
     """Of the inliers, and of one set of outliers."""
     tensors = under(f"{score}/", read_tensors(path))
     sets = dict(sorted(under("outliers/", tensors).items()))
-    bad = torch.cat([*sets.values()]) if outliers == ALL else sets[outliers]
+    bad = torch.cat([*sets.values()]) if outliers == ALL else sets[ascii(outliers)]
     return tensors["inliers"].numpy(), bad.numpy()
 
 

@@ -8,7 +8,7 @@ from torch import Generator, Tensor, nn
 from .distribution import Architecture, ArchitectureDistribution
 from .supernet import Supernet, used_labels
 
-_TRIES = 50  # so an architecture repeats only where all others together have a few per cent
+_DRAWS = 50  # for each member
 
 
 def drawn_apart(
@@ -18,21 +18,19 @@ def drawn_apart(
     supernet: Supernet,
     inputs: Tensor | None,
 ) -> list[Architecture]:
+    """None repeats while the others together are likelier than those already drawn."""
+
+    def effective(architecture: Architecture) -> Architecture:
+        return {label: architecture[label] for label in used_labels(supernet.space, architecture)}
+
     drawn: list[Architecture] = []
-    is_dead: dict[str, bool] = {}  # of each model that has come up
     for _ in range(count):
-        repeats = []
-        for _ in range(_TRIES):
-            architecture = distribution.sample(generator)
-            used = sorted(used_labels(supernet.space, architecture))
-            model = repr([(label, architecture[label]) for label in used])
-            if is_new := model not in is_dead:
-                is_dead[model] = _ignores(supernet.inheriting(architecture), inputs)
-            if not is_dead[model]:
-                repeats.append(architecture)
-                if is_new:
-                    break
-        drawn.append(repeats[-1] if repeats else architecture)
+        draws = [distribution.sample(generator) for _ in range(_DRAWS)]
+        taken = [effective(own) for own in drawn]
+        new = [own for own in draws if effective(own) not in taken]
+        order = new + draws if 2 * len(new) > _DRAWS else draws
+        live = (own for own in order if not _ignores(supernet.inheriting(own), inputs))
+        drawn.append(next(live, draws[0]))
     return drawn
 
 

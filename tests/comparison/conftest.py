@@ -7,7 +7,7 @@ from nni_nads.report.board import Board
 def no_tensorboard_pictures():
     """Drawing them takes longer than these runs."""
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("probabilities", "cells", "histograms", "separation"):
+        for name in ("probabilities", "likeliest", "histograms", "separation"):
             patch.setattr(Board, name, lambda *_: None)
         yield
 

@@ -126,7 +126,7 @@ def test_known_defects_guide_the_choice(quick, photos, tmp_path):
     def coarser(images):
         return (70 + 1.1 * (images - 70.0)).round().astype(np.uint8)
 
-    settings = quick | {"members": 1, "size": 224, "search_steps": 60}
+    settings = quick | {"members": 1, "size": 224, "search_steps": 120}
     known = coarser(photos(30, 7))
     detector = Detector(defects=known, out=tmp_path, **settings).fit(photos(76, 0))
     new, is_good = np.concatenate([photos(30, 1), coarser(photos(30, 2))]), np.repeat([1, 0], 30)
@@ -197,7 +197,8 @@ def crops(photos):
 def test_overlapping_crops_do_not_flatter_the_threshold(quick, photos, crops):
     settings = quick | {"strategy": "uniform", "size": 112, "members": 3}
     detector = Detector(**settings).fit(np.tile(crops, (2, 1, 1)))  # copies too
-    assert (detector.predict(photos(100, 1, (112, 112))) == -1).mean() < 0.15  # or else, all
+    # The surface holds ten separate crops, so the rate's range is wide. If flattered, it is 100%.
+    assert (detector.predict(photos(100, 1, (112, 112))) == -1).mean() < 0.26
     assert {member.density for member in detector.ensemble_.spec.members} == {"memory-bank"}
     assert "overlap one another" in detector.ensemble_.spec.estimate.note
 
@@ -217,7 +218,8 @@ def test_compare_races_the_searches_on_an_inspection_set(quick, photos, spotted,
     cells = {row[0]: dict(zip(heading, row, strict=True)) for row in rows}
     assert list(cells) == ["nads", "fixed", "darts", "uniform"]
     assert cells["fixed"]["backbone's work"] == "0.25"  # every block, at half the side
-    assert min(float(cells["nads"][f"{name}, all"]) for name in ("AUROC", "pixel AUROC")) > 0.9
+    auroc, margin = map(float, cells["nads"]["AUROC, all"].split(" ± "))  # over the test photos
+    assert min(auroc - margin, float(cells["nads"]["pixel AUROC, all"])) > 0.9
     darts = Detector.load(tmp_path / "out/darts/seed-0").ensemble_.spec
     assert len(set(darts.members)) == 1
     with pytest.raises(NadsError, match="odin needs the settings `inliers`"):

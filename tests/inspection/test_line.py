@@ -144,7 +144,7 @@ def test_known_defects_choose_other_members_in_an_update(run, photos, nads, tmp_
     files = {path: path.stat().st_mtime_ns for path in run.rglob("*.*")}
     assert nads("update", run, "--normal", tmp_path / "good.npy", "--out", tmp_path / "a")[0] == 0
     words = ["update", tmp_path / "a", "--defects", tmp_path / "known.npy", "--out", tmp_path / "b"]
-    assert "The members now look at" in nads(*words)[2]
+    assert "What it now looks at" in nads(*words)[2]
     assert files == {path: path.stat().st_mtime_ns for path in run.rglob("*.*")}
 
     old, updated = Detector.load(run), Detector.load(tmp_path / "b")
@@ -166,7 +166,7 @@ def test_other_members_are_calibrated_on_the_photos_of_the_last_calibration(
     first, more, known = (save(tmp_path / name, images) for name, images in parts.items())
     assert nads("calibrate", run, first)[0] == nads("calibrate", run, more, "--add")[0] == 0
     words = ["update", run, "--defects", known, "--out"]
-    assert "The members now look at" in nads(*words, tmp_path / "next")[2]
+    assert "What it now looks at" in nads(*words, tmp_path / "next")[2]
     updated = Detector.load(tmp_path / "next")
     expected = np.sort(-updated.score_samples(since))
     np.testing.assert_allclose(

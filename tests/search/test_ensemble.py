@@ -307,8 +307,8 @@ class Cut(ModelSpace):
         return self.head(self.edge(x))
 
 
-def test_no_member_lacks_a_path_and_none_repeats_while_others_are_left(search):
+def test_no_member_lacks_a_path_and_none_repeats_while_others_are_likely(search):
     search(Cut(), classification(epochs=1), strategy := NADS(arc_learning_rate=0))
-    for seed in range(2):
+    for seed in range(4):
         edges = [own["edge"] for own in strategy.ensemble(4, seed=seed).architectures]
-        assert sorted(edges[:3]) == [1, 2, 3] and edges[3] != 0
+        assert edges[0] != edges[1] and 0 not in edges
