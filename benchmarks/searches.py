@@ -19,8 +19,9 @@ import torch
 from halves import DEVELOPMENT, HALVES
 from scipy.stats import spearmanr
 from tables import Table, labels_of, read_tables
+from worth import shown
 
-from nni_nads import hardware
+from nni_nads import hardware, presets
 from nni_nads.comparison.results import Estimate
 from nni_nads.densities.spaces import find_space
 from nni_nads.detection.spec import MemberSpec
@@ -30,6 +31,7 @@ from nni_nads.pipeline.run import Run
 from nni_nads.pipeline.search import update_prior
 from nni_nads.progress import unwatched
 from nni_nads.search.distribution import ArchitectureDistribution
+from nni_nads.settings import Settings
 
 Members = list[MemberSpec]
 
@@ -42,7 +44,8 @@ def searched(table: Table, seed: int, known: int = 0, **changed: object) -> tupl
     labels = labels_of(**table.counts, known=len(defects))
     start, count = prior.prior_of(table.plan, table.ensemble)
     with tempfile.TemporaryDirectory() as folder:
-        own = table.ensemble.settings.model_copy(update=changed | {"out": folder, "seed": seed})
+        given = Settings(out=folder, seed=seed, **changed)
+        own = presets.filled(given, presets.DEFECTS, space="defects")
         ensemble = table.ensemble.model_copy(update={"settings": own})
         result = update_prior(Run(own), "table", ensemble, start, count, maps, labels, unwatched)
     mode = ArchitectureDistribution.from_json(result["distribution"]).mode
@@ -54,8 +57,8 @@ def nads(table: Table, seed: int, known: int = 0) -> Members:
 
 
 def darts(table: Table, seed: int) -> Members:
-    trial = searched(table, 0, strategy="darts", search_steps=1)[1]
-    steps = max(1, round(searched(table, seed, 0)[1] / trial))
+    one, three = (searched(table, 0, strategy="darts", search_steps=n)[1] for n in (1, 3))
+    steps = 1 + max(0, round(2 * (searched(table, seed, 0)[1] - one) / (three - one)))
     return searched(table, seed, strategy="darts", search_steps=steps)[0]
 
 
@@ -126,7 +129,7 @@ def main() -> None:
     columns = torch.tensor(rows).T
     leads = (Estimate.of((columns[0] - own).tolist()) for own in columns[1:])
     print(f"| mean | {' | '.join(f'{own.mean():.3f}' for own in columns)} | |")
-    print(f"| the first's lead | | {' | '.join('{:+.3f} ± {:.3f}'.format(*x) for x in leads)} | |")
+    print(f"| the first's lead | | {' | '.join(shown(*own, '+') for own in leads)} | |")
 
 
 if __name__ == "__main__":
