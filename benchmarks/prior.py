@@ -8,23 +8,29 @@ nni_nads/pipeline/prior.json, and for each set one that has not seen it.
 
 import argparse
 from functools import cache
-from itertools import product
 from pathlib import Path
 
 import numpy as np
 from halves import DEVELOPMENT
+from scipy.stats import sem
 from tables import Table, labels_of, read_tables
 
 from nni_nads.files import write_json
 from nni_nads.pipeline.objective import OFFSET, SLOPE
 from nni_nads.pipeline.prior import COARSE, FINE, Gains, fine_scales
 
-MEMBERS = 5
+Member = tuple[str, ...]  # a candidate for each choice, the scale first
+
+# Members chosen freely from all candidates fit seven sets, and do worse on the eighth. So these
+# are changed only where the sets agree: by so many standard errors of the gain.
+START: list[Member] = [
+    (scale, f"block{block}", "alone", "memory-bank", "peak")
+    for scale, block in [(FINE, 9), (FINE, 7), (FINE, 11), (COARSE, 9), (COARSE, 7)]
+]
+AGREEMENT = 2
 # Among so many candidates, some gain on synthetic anomalies by chance. This is what a gain has to
 # exceed, in nats an item.
 DEPARTURE = 0.01
-
-Member = tuple[str, ...]  # a candidate for each choice, the scale first
 
 
 @cache
@@ -42,27 +48,39 @@ def log_likelihood(table: Table, members: tuple[Member, ...]) -> float:
 
 
 def learn(tables: list[Table]) -> list[Gains]:
-    """Members are added one by one, each the best for all sets together."""
-    choices = tables[0].ensemble.choices | {"scale": [FINE, COARSE]}
+    choices, members = tables[0].ensemble.choices | {"scale": [FINE, COARSE]}, list(START)
 
-    def worth(members: list[Member]) -> float:
-        return float(np.mean([log_likelihood(table, tuple(sorted(members))) for table in tables]))
+    def changed(k: int, field: str, name: str) -> Member:
+        return tuple((dict(zip(choices, members[k], strict=True)) | {field: name}).values())
 
-    members: list[Member] = []
-    for _ in range(MEMBERS):
-        members.append(max(product(*choices.values()), key=lambda new: worth([*members, new])))
+    def gains(k: int, new: Member) -> np.ndarray:
+        """In each set, when member `k` gives way to `new`."""
+        after, before = (
+            np.array([log_likelihood(table, tuple(sorted(own))) for table in tables])
+            for own in ([*members[:k], new, *members[k + 1 :]], members)
+        )
+        return after - before
 
-    def gain(k: int, field: int, name: str) -> float:
-        changed = (*members[k][:field], name, *members[k][field + 1 :])
-        change = worth([*members[:k], changed, *members[k + 1 :]]) - worth(members)
-        return 0.0 if changed == members[k] else round(min(change, 0.0) - DEPARTURE, 3)
+    def sure_gain(change: tuple[int, Member]) -> float:
+        return (own := gains(*change)).mean() - AGREEMENT * sem(own)
+
+    def best_change() -> tuple[int, Member]:
+        options = [(field, name) for field, names in choices.items() for name in names]
+        changes = ((k, changed(k, *own)) for k in range(len(members)) for own in options)
+        return max(changes, key=sure_gain)
+
+    while sure_gain(change := best_change()) > 0:
+        members[change[0]] = change[1]
+
+    def stored(k: int, new: Member) -> float:
+        return 0.0 if new == members[k] else round(min(gains(k, new).mean(), 0) - DEPARTURE, 3)
 
     return [
         {
-            field: {name: gain(k, index, name) for name in names}
-            for index, (field, names) in enumerate(choices.items())
+            field: {name: stored(k, changed(k, field, name)) for name in names}
+            for field, names in choices.items()
         }
-        for k in range(MEMBERS)
+        for k in range(len(members))
     ]
 
 

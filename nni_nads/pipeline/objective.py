@@ -18,7 +18,7 @@ HOTTEST = 3  # positions, whose mean is a map's peak
 # What finds synthetic anomalies best need not find real ones best. So all of them together weigh
 # only as much as so many known defects.
 _SYNTHETIC_WORTH = 10
-_PRIOR_WORTH, _FEW_GOOD = 10, 10  # in known defects; and the good items that halve what labels say
+_PRIOR_WORTH, _FEW_GOOD = 3, 10  # in known defects; and the good items that halve what labels say
 # Some "good" photos hold a blemish, and some synthetic anomalies cannot be seen. A search that
 # believed every label would choose the members that are blind to blemishes.
 _WRONG_LABELS = 0.05
