@@ -64,15 +64,11 @@ def calibrate(
 
 
 def screened(
-    detector: FittedDetector,
-    scored: Scored,
-    is_trusted: np.ndarray,
-    names: Sequence[str],
-    bad: int = 0,
+    detector: FittedDetector, scored: Scored, is_trusted: np.ndarray, names: Sequence[str]
 ) -> list[int]:
     """The rows of those items that calibrate: all but the ones that plainly are not good."""
     scores, inputs = scored.raw["default"], detector.spec.input
-    is_far = are_too_high(scores, scored.kinds, bool(inputs.tiling), bad)
+    is_far = are_too_high(scores, scored.kinds, bool(inputs.tiling))
     is_suspect = (is_far | are_blank(scored.figures, len(names), inputs)) & ~is_trusted
     worst_first = [row for row in np.argsort(-scores) if is_suspect[row]]
     tell_left_out([names[row] for row in worst_first], len(names), "the threshold")

@@ -21,8 +21,6 @@ class Fence(NamedTuple):
 
 _OF_PHOTOS = Fence(2.0, 1.5)
 _OF_OTHERS = Fence(20.0, 1.5)  # the scores of flows and of rows have far heavier tails
-_AMONG_BAD = Fence(1.4, 0.6)  # where some photos are plainly bad, fainter ones hide just below them
-_PLAINLY_BAD, _PLAINLY_BAD_SHARE = 2, 0.02
 _UNSURE = 20  # items, with which the quartiles are so unsure that it takes twice as far
 _FEWEST = 8  # items of a kind; fewer have no quartiles to speak of
 _BLANK = 6  # times; see `blank`
@@ -40,14 +38,9 @@ def are_far(scores: np.ndarray, kinds: np.ndarray, fence: Fence = _OF_PHOTOS) ->
     return is_far
 
 
-def are_too_high(scores: np.ndarray, kinds: np.ndarray, is_photo: bool, bad: int) -> np.ndarray:
-    """To set a threshold by. So many `bad` items were left out already."""
-    if not is_photo:
-        return are_far(scores, kinds, _OF_OTHERS)
-    is_far = are_far(scores, kinds)
-    if bad + is_far.sum() >= max(_PLAINLY_BAD, _PLAINLY_BAD_SHARE * len(scores)):
-        return are_far(scores, kinds, _AMONG_BAD)
-    return is_far
+def are_too_high(scores: np.ndarray, kinds: np.ndarray, is_photo: bool) -> np.ndarray:
+    """To set a threshold by."""
+    return are_far(scores, kinds, _OF_PHOTOS if is_photo else _OF_OTHERS)
 
 
 def are_blank(figures: Mapping[str, np.ndarray], count: int, spec: InputSpec) -> np.ndarray:

@@ -136,7 +136,7 @@ class Assembly:
         items = plan.calibration or self.good
         scored = scored.of([row_of[item] for item in items])
         is_trusted = np.isin(items, plan.trusted + found.variants)
-        rows = screened(detector, scored, is_trusted, [names[i] for i in items], len(found.spoilt))
+        rows = screened(detector, scored, is_trusted, [names[i] for i in items])
         self.calibrating = items = [items[row] for row in rows]
         # Rounding is not all that differs between cross-fitted scores and those of new photos.
         again = (

@@ -63,7 +63,7 @@ def test_too_few_folders_give_an_estimate(tmp_path):
 
 def test_heavy_tails_are_no_suspects():
     draws = scipy.stats.f(4, 6).rvs((50, 200), random_state=0)
-    assert np.mean([are_too_high(own, np.zeros(200), False, 0) for own in draws]) < 0.003
+    assert np.mean([are_too_high(own, np.zeros(200), False) for own in draws]) < 0.003
 
 
 def test_kinds_need_a_gap_and_enough_items():
@@ -84,19 +84,12 @@ def test_each_cluster_of_rows_keeps_the_rate():
     assert all(0.03 < (detector.predict(own) == -1).mean() < 0.2 for own in rows(500, 1))
 
 
-def test_faint_defects_leave_the_threshold_only_beside_plain_ones():
-    good = norm.ppf(np.arange(1, 201) / 201)
-    faint, plain = [3.2, 3.3, 3.4], [6.0, 7.0, 8.0, 9.0, 9.5]
-
-    def left_out(*others, bad=0):
-        scores = np.concatenate([good, *others])
-        return scores[are_too_high(scores, np.zeros(len(scores)), True, bad)].tolist()
-
-    assert left_out(faint) == []
-    assert left_out(faint, plain) == faint + plain
-    assert left_out(faint, bad=5) == faint
+def test_plain_defects_take_no_good_photos_with_them():
+    good, plain = norm.ppf(np.arange(1, 1001) / 1001), np.linspace(7, 10, 30)
+    scores = np.concatenate([good, [3.2, 3.3, 3.4], plain])
+    assert scores[are_too_high(scores, np.zeros(len(scores)), True)].tolist() == plain.tolist()
 
 
 def test_blemishes_that_many_good_parts_have_are_no_suspects():
     scores = np.concatenate([norm.ppf(np.arange(1, 171) / 171), np.linspace(2.5, 8, 30)])
-    assert not are_too_high(scores, np.zeros(200), True, 0).any()
+    assert not are_too_high(scores, np.zeros(200), True).any()
