@@ -34,7 +34,7 @@ class OneCache(Comparison):
 
 def link(target: Path, source: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
-    if not target.exists():
+    if source.exists() and not target.exists():
         target.symlink_to(source.resolve())
 
 
