@@ -68,8 +68,10 @@ def test_the_default_metrics_are_of_what_the_detector_keeps(run):
     )
     unseen = zip(features, map(cache.related, good + synthetic), strict=True)
     scores = np.array([detector.scorer(*own).scores["default"].item() for own in unseen])
-    scores = np.arcsinh((scores - scores[is_bad == 0].mean()) / scores[is_bad == 0].std())[:, None]
+    low, median, high = np.quantile(scores[is_bad == 0], [0.16, 0.5, 0.75])
+    scores = np.arcsinh(1.67 * (scores - median) / (high - low))[:, None]
     p = LogisticRegression(class_weight="balanced").fit(scores, is_bad).predict_proba(scores)
+    p = 0.05 + 0.9 * p  # one label in twenty is wrong
     bits = log_loss(is_bad, p, sample_weight=compute_sample_weight("balanced", is_bad)) / np.log(2)
     assert headline(json.loads(own.metrics_file.read_text()))["default"] == pytest.approx(
         -bits, abs=0.01
@@ -105,11 +107,11 @@ def test_an_interrupted_run_ends_as_an_undisturbed_one(run, photos, tmp_path):
     class Interrupted(Exception):
         pass
 
-    places = {("features", 80), ("densities", 2), ("search photo", 10), ("screen", 1)}
+    places = {"features": 80, "densities": 2, "search photo": 10, "screen": 1}
 
     def interrupt(progress):
-        if (place := (progress.task, progress.done)) in places:
-            places.remove(place)
+        if progress.done >= places.get(progress.task, np.inf):
+            del places[progress.task]
             raise Interrupted
 
     again = Run(Settings.parse(Run.open(run).settings.given() | {"out": tmp_path / "run"}))

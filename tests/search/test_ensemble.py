@@ -138,7 +138,7 @@ def test_members_start_from_the_shared_weights_or_from_none_of_them(search):
 
 def test_a_density_gives_waic(search, tmp_path):
     x = 2 + torch.randn(128, 1)
-    evaluator = Lightning(DensityEstimation(0.2), Trainer(max_epochs=8, **QUIET), **loaders(x))
+    evaluator = Lightning(DensityEstimation(0.2), Trainer(max_epochs=16, **QUIET), **loaders(x))
     search(Gaussian(), evaluator, strategy := NADS(2))
     (ensemble := strategy.ensemble(3, warm_start=False)).save(tmp_path)
     means = torch.stack([member.link(member.mean) for member in ensemble.members]).detach()
