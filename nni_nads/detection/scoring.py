@@ -77,7 +77,8 @@ def score_batches(
     )
     errors: dict[int, str] = {}
     kinds, log_likelihoods = np.zeros(count, int), defaultdict(list)
-    maps, vectors = [], [torch.zeros(0)]
+    maps: list[torch.Tensor] = []
+    vectors = [torch.zeros(0)]
     for batch in batches:
         found = scorer(batch.features, batch.without, batch.maps)
         rows, kind = slice(batch.indices.start, batch.indices.stop), found.kind.cpu()

@@ -72,7 +72,8 @@ class Alignment(BaseModel, frozen=True):
         low = torch.stack([own.quantile(0.002, 0) for own in parts]).quantile(0.1, 0)
         high = torch.stack([own.quantile(0.998, 0) for own in parts]).quantile(0.9, 0)
         reach = (high - low) / 2 + _MARGIN * (high - low)[0]
-        return cls(contrast=contrast, middle=((high + low) / 2).tolist(), reach=reach.tolist())
+        (x, y), (length, width) = ((high + low) / 2).tolist(), reach.tolist()
+        return cls(contrast=contrast, middle=(x, y), reach=(length, width))
 
     @property
     def share(self) -> float:

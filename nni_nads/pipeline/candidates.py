@@ -13,6 +13,7 @@ from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from ..detection.member import Member
 from ..detection.spec import MemberSpec
 from ..files import write_bytes
 from ..progress import Progress, Watcher
@@ -86,7 +87,8 @@ class Candidates:
     ) -> list[Tensor]:
         """For each entry, its maps under all `specs` as fitted to `items`."""
         seed = self.cache.run.seed("patches", specs[0].scale, specs[0].extractor)
-        members, capacity = [], _CAPACITY if specs[0].scale else _ITEMS
+        members: list[Member] = []
+        capacity = _CAPACITY if specs[0].scale else _ITEMS
         for _, (first, *others) in groupby(specs, lambda spec: spec.context):
             drawn = draw(self.cache, first, [items], seed, _PATCHES, capacity)
             members += map(drawn.member, [first, *others])

@@ -53,7 +53,8 @@ def draw(
 ) -> Drawn:
     """About `count` patches of each stratum, of which a density may store `capacity`."""
     generator, context = torch.Generator().manual_seed(seed), CONTEXTS[spec.context]
-    parts, means = [], []
+    parts = []
+    means: list[Tensor] = []
     for items in strata:
         for entry, tile, grid, is_taken in _tossed(cache, spec, items, count, generator, mask):
             which, where = is_taken.flatten(1).nonzero().T

@@ -33,5 +33,5 @@ def quick(toy_backbone):
 @pytest.fixture(scope="session")
 def run(quick, tmp_path_factory):
     out = tmp_path_factory.mktemp("inspection") / "run"
-    Detector(out=out, **quick | {"search_steps": 150}).fit(make_photos(60, 0))
+    Detector(out=out, **quick).fit(make_photos(60, 0))
     return out

@@ -135,7 +135,17 @@ def test_a_corrected_kind_of_false_alarm_stops(run, photos, spotted, nads, tmp_p
     assert "run folder" in nads("update", bare, "--defects", alarms, "--out", tmp_path / "no")[2]
 
 
-def test_known_defects_choose_other_members_in_an_update(run, photos, nads, tmp_path):
+@pytest.fixture(scope="module")
+def searched_run(quick, photos, tmp_path_factory):
+    """With steps enough to leave the prior."""
+    out = tmp_path_factory.mktemp("searched") / "run"
+    Detector(out=out, **quick | {"search_steps": 150}).fit(photos(60, 0))
+    return out
+
+
+def test_known_defects_choose_other_members_in_an_update(searched_run, photos, nads, tmp_path):
+    run = searched_run
+
     def coarser(images):
         return (70 + 1.06 * (images - 70.0)).round().astype(np.uint8)
 
@@ -156,22 +166,21 @@ def test_known_defects_choose_other_members_in_an_update(run, photos, nads, tmp_
 
 
 def test_other_members_are_calibrated_on_the_photos_of_the_last_calibration(
-    run, photos, nads, tmp_path
+    searched_run, photos, nads, tmp_path
 ):
     def grainier(images, gain):
         return (70 + gain * (images - 70.0)).round().clip(0, 255).astype(np.uint8)
 
-    run, since = shutil.copytree(run, tmp_path / "run"), grainier(photos(30, 3), 1.5)
+    run, since = shutil.copytree(searched_run, tmp_path / "run"), grainier(photos(30, 3), 1.5)
     parts = {"first": since[:20], "more": since[20:], "known": grainier(photos(40, 7), 1.06)}
     first, more, known = (save(tmp_path / name, images) for name, images in parts.items())
     assert nads("calibrate", run, first)[0] == nads("calibrate", run, more, "--add")[0] == 0
     words = ["update", run, "--defects", known, "--out"]
     assert "What it now looks at" in nads(*words, tmp_path / "next")[2]
     updated = Detector.load(tmp_path / "next")
-    expected = np.sort(-updated.score_samples(since))
-    np.testing.assert_allclose(
-        sorted(updated.ensemble_.spec.calibration["default"]), expected, 1e-2
-    )
+    stored = sorted(updated.ensemble_.spec.calibration["default"])
+    assert len(stored) >= 29  # the highest may be a suspect
+    np.testing.assert_allclose(stored, np.sort(-updated.score_samples(since))[: len(stored)], 1e-2)
 
     Detector.load(run).calibrate(photos(19, 4)).save(run)  # Python's photos stay in Python
     assert "would lose that calibration" in nads(*words, tmp_path / "refused")[2]

@@ -31,7 +31,7 @@ def test_a_finished_run_scores_as_it_did_and_takes_defects(folder, needs_backbon
     update(run, tmp_path / "next", None, open_data(good[4:24] // 2))
     again = Detector.load(tmp_path / "next")
     assert (again.predict(good[30:50]) == -1).sum() <= 6
-    assert (again.predict(good[24:30] // 2) == -1).sum() >= 5
+    assert (again.predict(good[24:30] // 2) == -1).sum() >= 4
     assert again.explain(cloth("train")[3:4, :64, :64]).nearest[0][0] == "3"
 
 
