@@ -179,8 +179,9 @@ def test_other_members_are_calibrated_on_the_photos_of_the_last_calibration(
     assert "What it now looks at" in nads(*words, tmp_path / "next")[2]
     updated = Detector.load(tmp_path / "next")
     stored = sorted(updated.ensemble_.spec.calibration["default"])
-    assert len(stored) >= 29  # the highest may be a suspect
-    np.testing.assert_allclose(stored, np.sort(-updated.score_samples(since))[: len(stored)], 1e-2)
+    assert len(stored) >= 29  # `calibrate` may have left out a suspect
+    gaps = np.abs(np.add.outer(stored, updated.score_samples(since)))
+    assert gaps.min(1).max() < 0.05
 
     Detector.load(run).calibrate(photos(19, 4)).save(run)  # Python's photos stay in Python
     assert "would lose that calibration" in nads(*words, tmp_path / "refused")[2]
