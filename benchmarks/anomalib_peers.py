@@ -17,7 +17,16 @@ import openvino
 import torch
 from anomalib.models import Fastflow, Patchcore
 from anomalib.models.components.sampling import KCenterGreedy
-from halves import add_arguments, groups_of, halves, parts_of, pixel_auroc, ranking
+from halves import (
+    DEVELOPMENT,
+    HALVES,
+    add_arguments,
+    groups_of,
+    halves,
+    parts_of,
+    pixel_auroc,
+    ranking,
+)
 from PIL import Image
 from torch import Tensor, nn
 
@@ -66,6 +75,7 @@ class ScoreAndHeat(nn.Module):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add_arguments(parser)
+    parser.add_argument("--half", choices=HALVES, default=DEVELOPMENT)
     parser.add_argument("--model", choices=MODELS, default="patchcore")
     parser.add_argument("--normal", type=int, default=120)
     parser.add_argument("--epochs", type=int, default=10, help="of FastFlow")
@@ -88,7 +98,7 @@ def main() -> None:
 
     path = options.work / f"{options.root.name}-{options.model}.onnx"
     torch.onnx.export(ScoreAndHeat(module.model).eval(), (images[:1],), path, dynamo=False)
-    served, (tested, _) = openvino.compile_model(path, "CPU"), halves(options)
+    served, (tested, _) = openvino.compile_model(path, "CPU"), halves(options, options.half)
     scores, heat = zip(*(served(read(own).numpy()).to_tuple() for own in tested), strict=True)
     figures = ranking(tested, np.ravel(scores))
     if (options.root / "ground_truth").exists():

@@ -57,9 +57,9 @@ def main() -> None:
     use_store(options.work / "features")
     out = options.work / "tables" / options.root.name
     by_half = {}
-    for options.half in HALVES:
-        paths = halves(options)[0]
-        by_half[options.half] = paths[:: math.ceil(len(paths) / options.most)]
+    for half in HALVES:
+        paths = halves(options, half)[0]
+        by_half[half] = paths[:: math.ceil(len(paths) / options.most)]
     write_table(options.root, by_half, options.seed, out)
 
 

@@ -30,14 +30,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a CSV of file,tile for the good photos; defective ones with near numbers in their "
         "names then count as one part",
     )
-    parser.add_argument("--half", choices=HALVES, default=HALVES[0])
 
 
-def halves(options: argparse.Namespace) -> tuple[list[Path], list[Part]]:
-    """The photos of the chosen half, and the defective parts of the other."""
+def halves(options: argparse.Namespace, half: str) -> tuple[list[Path], list[Part]]:
+    """The photos of one half, and the defective parts of the other."""
     groups = groups_of(options)
     kinds = [parts_of(folder, groups) for folder in sorted((options.root / "test").iterdir())]
-    own = int(options.half == REPORT)
+    own = int(half == REPORT)
     tested = [path for parts in kinds for part in parts[own::2] for path in part]
     others = [part for parts in kinds for part in parts[1 - own :: 2]]
     return tested, [part for part in others if part[0].parent.name != "good"]

@@ -3,18 +3,20 @@
     python benchmarks/inspection.py ROOT WORK [--half report] [--methods nads fixed] [--seeds 3]
 
 ROOT is in the MVTec layout. WORK holds the priors of benchmarks/prior.py, and the set gets the one
-that has not seen it. WORK also keeps the backbone's features, so the times are not those of a fit.
+that has not seen it. WORK also keeps the backbone's features and the tables' maps, so the times
+are not those of a fit.
 """
 
 import argparse
 import json
 import logging
+import shutil
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from feature_store import use_store
-from halves import Part, add_arguments, halves
+from halves import DEVELOPMENT, HALVES, Part, add_arguments, halves
 
 from nni_nads import hardware
 from nni_nads.comparison.entries import compare
@@ -55,7 +57,7 @@ def known_defects(options: argparse.Namespace, parts: list[Part], name: str) -> 
 
 
 def data_of(options: argparse.Namespace, name: str) -> dict[str, Any]:
-    tested, others = halves(options)
+    tested, others = halves(options, options.half)
     known = {"defects": known_defects(options, others, name)} if options.known else {}
     return {"data": half_as_a_set(options, tested), **known}
 
@@ -63,6 +65,7 @@ def data_of(options: argparse.Namespace, name: str) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add_arguments(parser)
+    parser.add_argument("--half", choices=HALVES, default=DEVELOPMENT)
     parser.add_argument("--methods", nargs="+", default=["nads", "fixed"])
     parser.add_argument("--seeds", type=int, default=3, help="how many")
     parser.add_argument("--normal", type=int, help="fit on only so many good photos")
@@ -80,6 +83,9 @@ def main() -> None:
     values = options.settings | data_of(options, name) | {"out": options.work / name}
     values |= {"max_items": options.normal} if options.normal else {}
     values |= {"methods": options.methods, "seeds": options.seeds}
+    tried = options.work / "tables" / options.root.name / "run/cache/maps"  # of the first seed
+    if tried.exists() and not (options.normal or options.known or options.settings):
+        shutil.copytree(tried, options.work / name / ".cache-0/maps", dirs_exist_ok=True)
     print(compare(OneCache.parse({"features": "auto"} | values, Path.cwd())))
 
 

@@ -7,6 +7,7 @@ nni_nads/pipeline/prior.json, and for each set one that has not seen it.
 """
 
 import argparse
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
@@ -15,17 +16,21 @@ from halves import DEVELOPMENT
 from scipy.stats import sem
 from tables import Table, labels_of, read_tables
 
+from nni_nads.detection.spec import MemberSpec
 from nni_nads.files import write_json
-from nni_nads.pipeline.objective import OFFSET, SLOPE
 from nni_nads.pipeline.prior import COARSE, FINE, Gains, fine_scales
 
 Member = tuple[str, ...]  # a candidate for each choice, the scale first
+Figure = Callable[[Table, tuple[Member, ...]], float]
 
 # Members chosen freely from all candidates fit seven sets, and do worse on the eighth. So these
 # are changed only where the sets agree: by so many standard errors of the gain.
 START: list[Member] = [
-    (scale, f"block{block}", "alone", "memory-bank", "peak")
-    for scale, block in [(FINE, 9), (FINE, 7), (FINE, 11), (COARSE, 9), (COARSE, 7)]
+    (FINE, "block9", "alone", "memory-bank", "peak"),
+    (FINE, "colour", "template", "gaussian", "peak"),
+    (FINE, "block7", "alone", "memory-bank", "peak"),
+    (FINE, "block9", "whole-image", "memory-bank", "peak"),
+    (COARSE, "block9", "position", "memory-bank", "peak"),
 ]
 AGREEMENT = 2
 # Among so many candidates, some gain on synthetic anomalies by chance. This is what a gain has to
@@ -33,18 +38,31 @@ AGREEMENT = 2
 DEPARTURE = 0.01
 
 
-@cache
-def log_likelihood(table: Table, members: tuple[Member, ...]) -> float:
-    """Of the real labels, in nats an item."""
-    ensemble, (good, bad) = table.ensemble, table.tested(DEVELOPMENT)
+def specs_of(table: Table, members: tuple[Member, ...]) -> list[MemberSpec]:
+    ensemble = table.ensemble
     scales = {COARSE: ensemble.scales[0], FINE: fine_scales(table.plan, ensemble.scales)[0]}
-    specs = [
+    return [
         ensemble.member(**dict(zip(ensemble.choices, (scales[scale], *rest), strict=True)))
         for scale, *rest in members
     ]
+
+
+@cache
+def log_likelihood(table: Table, members: tuple[Member, ...]) -> float:
+    """Of the real labels, in nats an item."""
+    good, bad = table.tested(DEVELOPMENT)
     labels = labels_of(good=len(good), synthetic=len(bad))
-    scores = labels.scores(table.peaks(specs, np.concatenate([good, bad])))
-    return float(labels.log_likelihoods(SLOPE * scores + OFFSET).mean())
+    return table.log_likelihood(specs_of(table, members), labels, np.concatenate([good, bad]))
+
+
+@cache
+def unforeseen(table: Table, members: tuple[Member, ...]) -> float:
+    """That, less what the search will add to the prior from the synthetic anomalies.
+
+    Those favour early blocks on every product. Only what differs by product should move a search.
+    """
+    synthetic = table.log_likelihood(specs_of(table, members), table.labels, table.searched)
+    return log_likelihood(table, members) - table.labels.evidence * synthetic
 
 
 def learn(tables: list[Table]) -> list[Gains]:
@@ -53,10 +71,10 @@ def learn(tables: list[Table]) -> list[Gains]:
     def changed(k: int, field: str, name: str) -> Member:
         return tuple((dict(zip(choices, members[k], strict=True)) | {field: name}).values())
 
-    def gains(k: int, new: Member) -> np.ndarray:
+    def gains(k: int, new: Member, of: Figure = log_likelihood) -> np.ndarray:
         """In each set, when member `k` gives way to `new`."""
         after, before = (
-            np.array([log_likelihood(table, tuple(sorted(own))) for table in tables])
+            np.array([of(table, tuple(sorted(own))) for table in tables])
             for own in ([*members[:k], new, *members[k + 1 :]], members)
         )
         return after - before
@@ -73,7 +91,8 @@ def learn(tables: list[Table]) -> list[Gains]:
         members[change[0]] = change[1]
 
     def stored(k: int, new: Member) -> float:
-        return 0.0 if new == members[k] else round(min(gains(k, new).mean(), 0) - DEPARTURE, 3)
+        gain = min(gains(k, new, unforeseen).mean(), 0) - DEPARTURE
+        return 0.0 if new == members[k] else round(gain, 3)
 
     return [
         {

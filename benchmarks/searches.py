@@ -26,7 +26,6 @@ from nni_nads.comparison.results import Estimate
 from nni_nads.densities.spaces import find_space
 from nni_nads.detection.spec import MemberSpec
 from nni_nads.pipeline import prior
-from nni_nads.pipeline.objective import OFFSET, SLOPE
 from nni_nads.pipeline.run import Run
 from nni_nads.pipeline.search import update_prior
 from nni_nads.progress import unwatched
@@ -73,20 +72,19 @@ def nearest(table: Table, seed: int) -> Members:
 
 
 def objective(table: Table, members: Members) -> float:
-    labels = labels_of(**table.counts)
-    scores = labels.scores(table.peaks(members, table.searched))
-    return float(labels.log_likelihoods(SLOPE * scores + OFFSET).mean())
+    return table.log_likelihood(members, table.labels, table.searched)
 
 
 def random_search(table: Table, seed: int, is_timed: bool = True) -> Members:
     """NNI's random draws from the space, of which the objective keeps the best."""
     ensemble, count = table.ensemble, table.ensemble.settings.members
-    space = find_space("defects")(ensemble.every_choice, count, table.maps, labels_of(good=1))
+    space = find_space("defects")(ensemble.every_choice, count, table.maps, table.labels)
+    choices = space.simplify()
     seconds = searched(table, seed, 0)[1] if is_timed else 0.0
     end, state = time.perf_counter() + seconds, np.random.RandomState(seed)
     tried: list[tuple[float, Members]] = []
     while not tried or time.perf_counter() < end:
-        drawn = {label: own.random(random_state=state) for label, own in space.simplify().items()}
+        drawn = {label: own.random(random_state=state) for label, own in choices.items()}
         tried.append((objective(table, members := ensemble.members(drawn, count)), members))
     return max(tried, key=lambda pair: pair[0])[1]
 

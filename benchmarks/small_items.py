@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+from halves import DEVELOPMENT, HALVES
 from sklearn import datasets
 from sklearn.neighbors import NearestNeighbors
 
@@ -66,7 +67,7 @@ def saved(path: Path, items: np.ndarray) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("work", type=Path)
-    parser.add_argument("--half", choices=["development", "report"], default="development")
+    parser.add_argument("--half", choices=HALVES, default=DEVELOPMENT)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--methods", nargs="+", default=FOR_DEFECTS)
     parser.add_argument("--seeds", type=int, default=3, help="how many")

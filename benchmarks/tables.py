@@ -8,11 +8,11 @@ import torch
 from sklearn.metrics import roc_auc_score
 from torch import Tensor
 
-from nni_nads.detection.ensemble import peak
+from nni_nads.detection.pooling import HOTTEST, peak
 from nni_nads.detection.spec import MemberSpec
 from nni_nads.files import read_json
 from nni_nads.pipeline.cache import Entry
-from nni_nads.pipeline.objective import HOTTEST, Labels
+from nni_nads.pipeline.objective import OFFSET, SLOPE, Labels
 from nni_nads.pipeline.plan import PHOTO, Plan
 from nni_nads.tensors import read_tensors
 
@@ -32,6 +32,7 @@ class Table:
         self.counts = {
             kind: len(items["listing"][kind]) for kind in ("good", "varied", "synthetic")
         }
+        self.labels = labels_of(**self.counts)
         self.searched = np.arange(sum(self.counts.values()))
         self._is_bad, self._half = np.array(items["is_bad"]), np.array(items["half"])
 
@@ -48,7 +49,14 @@ class Table:
         for member in members:
             index = tuple(own.index(str(getattr(member, key))) for key, own in choices.items())
             maps.append(self.maps[index][torch.from_numpy(items)].float())
-        return peak(maps, [member.scale for member in members], HOTTEST)
+        return peak(maps, [member.sight for member in members], HOTTEST)
+
+    def log_likelihood(
+        self, members: Sequence[MemberSpec], labels: Labels, items: np.ndarray
+    ) -> float:
+        """Of the labels, in nats an item."""
+        scores = labels.scores(self.peaks(members, items))
+        return float(labels.log_likelihoods(SLOPE * scores + OFFSET).mean())
 
     def auroc(self, members: Sequence[MemberSpec], good: np.ndarray, bad: np.ndarray) -> float:
         is_bad = np.repeat([False, True], [len(good), len(bad)])

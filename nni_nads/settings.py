@@ -54,6 +54,7 @@ class Settings(BaseModel):
     smallest_defect: Annotated[float, Field(ge=1)] | None = about(
         None, "The width, in pixels, of the smallest defect to find."
     )
+    latency: Positive | None = about(None, "The milliseconds that one photo may take here.")
     region: Text | None = about(None, "A picture that is white where the detector is to look.")
     exclude: tuple[Text, ...] = about((), "Files or folders to leave out, such as '*_raw.png'.")
     false_alarm_rate: Rate = about(0.05, "The share of normal items to flag.")

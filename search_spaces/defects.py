@@ -2,15 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from functools import reduce
+from itertools import product
 
 import torch
 import torch.nn.functional as F
 from nni.nas.nn.pytorch import LayerChoice, ModelSpace
 from torch import Tensor, nn
 
-from nni_nads.detection.ensemble import hottest_mean
-from nni_nads.detection.spec import label_of
-from nni_nads.pipeline.objective import HOTTEST, OFFSET, SLOPE, Labels
+from nni_nads.detection.pooling import HOTTEST, hottest_mean
+from nni_nads.detection.spec import MemberSpec, label_of
+from nni_nads.pipeline.objective import OFFSET, SLOPE, Labels
 
 
 class Pick(nn.Module):
@@ -41,6 +42,7 @@ class DefectSpace(ModelSpace):
 
     dimensions = 1  # the likelihood is of one label
     maps: Tensor
+    sights: Tensor
 
     def __init__(
         self, choices: Mapping[str, Sequence[str]], members: int, maps: Tensor, labels: Labels
@@ -51,7 +53,8 @@ class DefectSpace(ModelSpace):
             for k in range(members)
         )
         self.labels = labels
-        self.register_buffer("maps", maps.flatten(1, -3), persistent=False)
+        self.register_buffer("maps", maps.flatten(0, -3), persistent=False)
+        self.register_buffer("sights", _sights(choices), persistent=False)
         self.slope = nn.Parameter(torch.tensor(SLOPE))
         self.offset = nn.Parameter(torch.tensor(OFFSET))
 
@@ -61,15 +64,22 @@ class DefectSpace(ModelSpace):
         return self.labels.log_likelihoods(logits)[items]
 
     def peaks(self) -> Tensor:
-        """Each item's score, as `nni_nads.detection.ensemble.peak` joins the members."""
+        """Each item's score, as `nni_nads.detection.pooling.peak` joins the members."""
         members = [[choice() for choice in own] for own in self.members.children()]  # type: ignore[attr-defined]
         shares = torch.stack([reduce(torch.kron, own) for own in members]).mean(0)
         peaks = []
-        for own, maps in zip(shares.view(len(self.maps), -1), self.maps, strict=True):
+        for own in shares * self.sights:
             if len(used := own.nonzero()[:, 0]):
-                total = torch.tensordot(own[used], maps[used].float(), 1)
+                total = torch.tensordot(own[used], self.maps[used].float(), 1)
                 peaks.append(hottest_mean(total, HOTTEST))
         return torch.stack(peaks).sum(0)
+
+
+def _sights(choices: Mapping[str, Sequence[str]]) -> Tensor:
+    """A row for each, which says what candidates have it."""
+    rows = (dict(zip(choices, own, strict=True)) for own in product(*choices.values()))
+    sights = [MemberSpec.model_validate(row).sight for row in rows]
+    return torch.tensor([[own == sight for own in sights] for sight in dict.fromkeys(sights)])
 
 
 def _choice(label: str, names: Sequence[str]) -> nn.Module:

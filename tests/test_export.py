@@ -19,9 +19,9 @@ from nni_nads import Detector, NadsError, densities, extractors, hardware, score
 from nni_nads.data.masks import packed_region
 from nni_nads.data.reader import open_data
 from nni_nads.data.reading import Levels
-from nni_nads.detection.member import Member, moments_of, outputs_of
+from nni_nads.detection.member import Member, outputs_of
+from nni_nads.detection.pooling import moments_of
 from nni_nads.extractors.tiling import resized
-from nni_nads.pipeline import prior
 from nni_nads.pipeline.accepting import accept_photos
 from nni_nads.progress import unwatched
 from nni_nads.serving import onnx_model
@@ -216,12 +216,11 @@ def test_tiled_photos_with_a_region_and_corrections(serve, toy_backbone, tmp_pat
     assert facts["backbone"].startswith("Backbone: model\nLicence: ")
 
 
-def test_an_aligned_part_and_its_layout(serve, toy_backbone, nails, monkeypatch):
-    monkeypatch.setitem(prior._USUAL, "context", "layout")
-    settings = {"members": 2, "size": 224, "strategy": "fixed", "extractors": ["block3"]}
+def test_an_aligned_part_and_its_template(serve, toy_backbone, nails):
+    settings = {"members": 2, "size": 224, "strategy": "fixed", "extractors": ["block3", "colour"]}
     detector = Detector(features=toy_backbone, **settings).fit(nails(20, 0)[0])
     assert detector.ensemble_.spec.input.tiling.alignment
-    assert detector.ensemble_.scorer.members[0].conditions is not None
+    assert detector.ensemble_.scorer.members[1].template is not None
     batches = [np.concatenate([nails(4, 1)[0], nails(3, 2, nicked=True)[0]])[..., None]]
     # The turned photo is rounded to grey levels, a few of which fall the other way.
     assert_alike(detector, batches, serve(detector, batches), within=0.04)

@@ -15,6 +15,7 @@ from gpytorch.mlls import ExactMarginalLogLikelihood
 from nni.algorithms.hpo.tpe_tuner import TpeTuner
 from scipy.stats import qmc
 
+from nni_nads.probo.parameters import is_number
 from nni_nads.probo.space import Space
 
 from .problem import Parameters
@@ -107,16 +108,23 @@ class Optuna(Peer):
     def __init__(self, space: dict[str, Any], sampler: optuna.samplers.BaseSampler) -> None:
         super().__init__()
         self.study = optuna.create_study(sampler=sampler)
-        self.distributions = {
-            name: optuna.distributions.FloatDistribution(
-                *spec["_value"], log=spec["_type"] == "loguniform"
-            )
-            for name, spec in space.items()
-        }
+        self.choices = {k: own["_value"] for k, own in space.items() if own["_type"] == "choice"}
+        self.distributions = {name: self._distribution(spec) for name, spec in space.items()}
+
+    @staticmethod
+    def _distribution(spec: dict[str, Any]) -> optuna.distributions.BaseDistribution:
+        """A choice is of an index, so that numbers keep their order, as they do in ProBO."""
+        kinds, values = optuna.distributions, spec["_value"]
+        if spec["_type"] != "choice":
+            return kinds.FloatDistribution(*values, log=spec["_type"] == "loguniform")
+        if all(map(is_number, values)):
+            return kinds.IntDistribution(0, len(values) - 1)
+        return kinds.CategoricalDistribution(range(len(values)))
 
     def ask(self, context: None = None) -> Parameters:
         self.trial = self.study.ask(self.distributions)
-        return self.trial.params
+        drawn = self.trial.params
+        return drawn | {name: values[drawn[name]] for name, values in self.choices.items()}
 
     def record(self, parameters: Parameters, value: float) -> None:
         if math.isfinite(value):

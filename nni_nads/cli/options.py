@@ -27,13 +27,23 @@ Score = Annotated[str, Option(help="default, likelihood, waic, disagreement, typ
 
 
 # What a line needs, in the order of --help. The rest is in --help-all.
-_MAIN = ("false_alarm_rate", "recall", "defects", "smallest_defect", "region", "exclude", "trust")
+_MAIN = (
+    "false_alarm_rate",
+    "recall",
+    "defects",
+    "smallest_defect",
+    "latency",
+    "region",
+    "exclude",
+    "trust",
+)
 _LISTS = ("exclude", "trust", "outliers")
 _TYPES = {int: "INTEGER", float: "NUMBER"}
 _FORMS = {
     "defects": "DATA",
     "inliers": "DATA",
     "outliers": "DATA",
+    "latency": "MS",
     "region": "MASK",
     "size": "HxW",
     "exclude": "GLOB",

@@ -20,19 +20,11 @@ class Sample(NamedTuple):
     axes: Tensor  # (C, fewer): their main directions
     capacity: int  # how many of them a density may store
     is_private: bool  # whether a patch that is stored as it is would give its item away
-    conditions: int = 0  # the last so many channels say only where a patch was found
 
     @classmethod
-    def of(
-        cls, patches: Tensor, groups: Tensor, capacity: int, is_private: bool, conditions: int
-    ) -> Self:
+    def of(cls, patches: Tensor, groups: Tensor, capacity: int, is_private: bool) -> Self:
         axes = principal_axes(patches[:MAX_FOR_COVARIANCE])[1][:, -_AXES:].float()
-        return cls(patches, groups, axes, capacity, is_private, conditions)
-
-    @property
-    def is_measured(self) -> Tensor:
-        """Of each channel. The conditions help to find a neighbour, and add no distance."""
-        return torch.arange(self.patches.shape[1]).flip(0) >= self.conditions
+        return cls(patches, groups, axes, capacity, is_private)
 
     def of_rows(self, is_taken: Tensor) -> Self:
         """A part of it, with the same share of its capacity."""

@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from typing import Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..flow import Flow
@@ -36,7 +35,7 @@ class CentredDensity(Density):
     centres: Tensor  # (K, C), in float16
     groups: Tensor  # (K,): the group of items that a centre was taken from, or -1
     axes: Tensor  # (C, fewer): the directions along which the nearest centre is sought
-    scaling: Tensor  # (C, fewer), or a number for each channel or for all
+    scaling: Tensor  # (C, C), or one number for all channels
     keys: Tensor
 
     def __init__(self, centres: Tensor, groups: Tensor, axes: Tensor, scaling: Tensor) -> None:
@@ -70,11 +69,10 @@ class CentredDensity(Density):
     def _whitened(cls, normal: Sample, centres: Tensor) -> Self:
         patches = normal.patches[: 2 * MAX_FOR_COVARIANCE]
         residuals = patches - centres[nearest(patches @ normal.axes, centres @ normal.axes)]
-        variances, axes = principal_axes(residuals[:, normal.is_measured])
+        variances, axes = principal_axes(residuals)
         shrunk = variances + (_SHRINKAGE * variances.mean()).clamp_min(1e-6)
         groups = torch.full((len(centres),), -1)
-        scaling = F.pad(axes * shrunk.rsqrt(), (0, 0, 0, normal.conditions))
-        return cls(centres, groups, normal.axes, scaling.float())
+        return cls(centres, groups, normal.axes, (axes * shrunk.rsqrt()).float())
 
 
 class Gaussian(CentredDensity):
@@ -110,15 +108,14 @@ class MemoryBank(CentredDensity):
 
     @classmethod
     def fit(cls, normal: Sample) -> Self:
-        patches, groups, axes, capacity, *_ = (
+        patches, groups, axes, capacity, _ = (
             _microaggregated(normal) if normal.is_private else normal
         )
         keys = patches @ axes
         kept = coreset(keys, capacity)
         others = kept[nearest(keys[-1024:], keys[kept], groups[kept] == groups[-1024:, None])]
-        variance = (patches[-1024:] - patches[others])[:, normal.is_measured].square().mean()
-        scaling = normal.is_measured * variance.clamp_min(1e-4).rsqrt()
-        return cls(patches[kept], groups[kept], axes, scaling)
+        variance = (patches[-1024:] - patches[others]).square().mean()
+        return cls(patches[kept], groups[kept], axes, variance.clamp_min(1e-4).rsqrt())
 
 
 def _microaggregated(sample: Sample) -> Sample:

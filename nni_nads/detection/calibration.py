@@ -31,6 +31,7 @@ def calibrate(
     groups: Sequence[int],
     rate: float,
     score_again: ScoreAgain | None,
+    left_out: int,
     add: bool = False,
 ) -> None:
     """Take the detector's p-values from the readable items of `scored`, or `add` those to its own.
@@ -50,6 +51,7 @@ def calibrate(
             {k: old[k] + columns[k].tolist() for k in old} if columns and is_known else None
         )
     changes["figures"] = changes["figures"] or {}
+    changes["left_out"] = spec.left_out * add + left_out
     numbers = count + np.unique(groups, return_inverse=True)[1]
     earlier = (spec.calibration_groups or list(range(count)), spec.calibration_kinds or [0] * count)
     changes["calibration_groups"] = earlier[0] * add + numbers.tolist()
@@ -106,6 +108,7 @@ def recalibrate(
     names = source.subset(items).names
     is_trusted = np.isin(items, list(repeats.common)) | matching(names, trust)
     rows = screened(detector, scored, is_trusted, names)
+    left_out = len(items) - len(rows)
     scored, taken = scored.of(rows), source.subset(items := [items[row] for row in rows])
 
     keys = [key_of(repeats.contents[item]) for item in items if item in group_of]
@@ -118,7 +121,7 @@ def recalibrate(
     }
     detector.spec, groups = spec.model_copy(update=changes), [group_of.get(i, i) for i in items]
     try:
-        calibrate(detector, scored, groups, rate, lambda own: own.score(taken), add)
+        calibrate(detector, scored, groups, rate, lambda own: own.score(taken), left_out, add)
     except NadsError:
         detector.spec = spec
         raise

@@ -67,17 +67,23 @@ def levels(points: int) -> np.ndarray:
     return np.arange(points, 0, -1) / (points + 1)
 
 
-def smoothed(scores: np.ndarray, groups: np.ndarray, points: int, lowest: float) -> np.ndarray:
+def smoothed(
+    scores: np.ndarray, groups: np.ndarray, points: int, lowest: float, suspects: float = 0.0
+) -> np.ndarray:
     """Quantiles of the score of an item from a new group, to stand in for calibration scores.
 
     Each group has the weight of one item (Lee, Barber and Willett, 2023), and ranks are
     interpolated (Beran and Hall, 1993), which keeps the rate wherever the scores thin out upwards.
     A `lowest` rate that the groups cannot show comes from Student's predictive law.
+
+    `suspects` is the share of the items that were left out for scoring too high. If those were
+    good, their like are false alarms too, so they take up to half of any rate.
     """
     _, group, sizes = np.unique(groups, return_inverse=True, return_counts=True)
     order, count, p = np.argsort(-scores), len(sizes), levels(max(_POINTS, points))
     scores, weights = scores[order], 1 / sizes[group[order]]
-    quantiles = np.interp(p, (1 + weights.cumsum() - weights) / (count + 1), scores)
+    rest = np.maximum((p - suspects) / (1 - suspects), p / 2)
+    quantiles = np.interp(rest, (1 + weights.cumsum() - weights) / (count + 1), scores)
     if lowest * (count + 1) >= 1 - _ROUNDING:
         return quantiles
     from scipy.special import stdtrit

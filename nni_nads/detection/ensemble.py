@@ -13,7 +13,8 @@ from ..scores import Evidence, Score, State
 from ..tensors import under
 from .corrections import corrected
 from .heat import resampled, with_surround
-from .member import Member, moments_of
+from .member import Member
+from .pooling import moments_of, peak
 from .spec import EnsembleSpec
 
 
@@ -90,11 +91,12 @@ class Ensemble(nn.Module):
         # Corrections touch only what they cannot raise, so that its calibration still holds.
         maps = [(member, corrected(member, output)) for member, output in pairs]
         scales = [member.spec.scale for member in self.members]
+        sights = [member.spec.sight for member in self.members]
         return Evidence(
             log_likelihoods=torch.stack(log_likelihoods, dim=1),
             statistics=torch.stack(statistics, dim=1),
             anomaly_map=self._mean_map([member.standardised(x) for member, x in maps], scales),
-            peak=peak([member.pooled(x) for member, x in maps], scales, self.spec.hottest),
+            peak=peak([member.pooled(x) for member, x in maps], sights, self.spec.hottest),
             weights=self.weights,
             dimensions=self.dimensions,
         )
@@ -113,23 +115,6 @@ class Ensemble(nn.Module):
         if (heat := self.spec.heat) is None:
             return mean
         return resampled(with_surround(mean, heat) if heat.surround else mean, heat.size)
-
-
-def peak(maps: Sequence[Tensor], scales: Sequence[int], hottest: int) -> Tensor:
-    """The members' pooled maps as one score.
-
-    Those of one scale are averaged first, so that what only one member finds odd fades. Scales
-    are joined after their peaks are taken: a small defect shows on the fine grid alone.
-    """
-    peaks = []
-    for scale in dict.fromkeys(scales):
-        own = [x for x, its in zip(maps, scales, strict=True) if its == scale]
-        peaks.append(hottest_mean(torch.stack(own).sum(0).flatten(1), hottest))
-    return torch.stack(peaks).sum(0) / len(maps)
-
-
-def hottest_mean(positions: Tensor, hottest: int) -> Tensor:
-    return positions.topk(min(hottest, positions.shape[-1])).values.mean(-1)
 
 
 def _summary(member: Member, output: Output) -> tuple[Tensor, Tensor]:

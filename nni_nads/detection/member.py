@@ -19,37 +19,30 @@ from ..extractors.extraction import Features
 from ..extractors.tiling import Span, Tile, stitched
 from ..flow import Flow
 from ..tensors import under
+from .pooling import pooled
 from .spec import FLOW, FlowSpec, MemberSpec
+from .template import Template
 
 
 class Context(NamedTuple):
     apply: Callable[[Tensor], Tensor]  # from a grid to a grid
     waves: int = 1  # along each axis, of the mean's change with the position
-    is_conditional: bool = False  # whether like patches are sought at like places of like photos
+    has_template: bool = False  # whether that mean also depends on the rest of the photo
 
 
 CONTEXTS = {
     "alone": Context(lambda x: x),
     "neighbours": Context(box_mean),
     "position": Context(lambda x: x, waves=6),
-    "layout": Context(box_mean, is_conditional=True),
+    "template": Context(box_mean, has_template=True),
     "whole-image": Context(lambda x: x - x.mean((2, 3), keepdim=True)),
     "flat": Context(lambda x: as_grid(x.flatten(1).float())),  # the whole item as one patch
-}
-
-# What is made of a member's map, (batch, h, w), before the hottest positions give the score.
-POOLINGS: dict[str, Callable[[Tensor], Tensor]] = {
-    "peak": lambda x: x,
-    "area": box_mean,
-    "mean": lambda x: x.mean((1, 2), keepdim=True).expand_as(x),
-    "log": lambda x: x.sign() * x.abs().log1p(),  # a few whole items lie very far from all others
 }
 
 
 class Member(nn.Module):
     trend: Tensor | None  # (waves**2, C): the mean patch, as a function of the position
-    conditions: Tensor | None  # (2 + C, fewer): from a patch's place and its tile's mean
-    moments: Tensor  # (2, 2): the mean and deviation of normal items' maps, as they are and pooled
+    moments: Tensor  # (2, 2): see `moments_of`
     accepted: Tensor | None  # (K, C): patches of the false alarms that the user corrected
 
     def __init__(
@@ -57,12 +50,11 @@ class Member(nn.Module):
         spec: MemberSpec,
         density: Density,
         trend: Tensor | None = None,
-        conditions: Tensor | None = None,
+        template: Template | None = None,
     ) -> None:
         super().__init__()
-        self.spec, self.density = spec, density
+        self.spec, self.density, self.template = spec, density, template
         self.register_buffer("trend", trend)
-        self.register_buffer("conditions", conditions)
         self.register_buffer("moments", torch.tensor([[0.0, 1.0], [0.0, 1.0]]))
         self.register_buffer("accepted", None)
 
@@ -82,7 +74,8 @@ class Member(nn.Module):
         else:
             tensors = {name: tensor for name, tensor in own.items() if "." not in name}
             density = find_density(spec.density)(**tensors)
-            self = cls(spec, density, state["trend"], state.get("conditions"))
+            template = under("template.", state)
+            self = cls(spec, density, state["trend"], Template(**template) if template else None)
             if spec.flow:  # which is alike at every position
                 self.density.flow = _restored(spec.flow, (self.channels, 1, 1), own)
         self.moments, self.accepted = state["moments"], state.get("accepted")
@@ -91,23 +84,20 @@ class Member(nn.Module):
     @property
     def channels(self) -> int:
         assert self.trend is not None
-        return self.trend.shape[1] + (0 if self.conditions is None else self.conditions.shape[1])
+        return self.trend.shape[1]
 
-    def centred(self, features: Features) -> Tensor:
-        """Its grid as the density takes it: in its context, less the trend, and with conditions."""
+    def centred(self, features: Features, without: Sequence[int] = ()) -> Tensor:
+        """Its grid as the density takes it: in its context, less the template and the trend."""
         grid = CONTEXTS[self.spec.context].apply(features.grids[self.spec.extractor])
+        if self.template is not None:
+            grid = grid - self.template(grid, without)
         if self.trend is None:
             return grid
         basis = cosine_basis(grid, features.tile, math.isqrt(len(self.trend)))
-        patches = patches_of(grid) - basis @ self.trend
-        if self.conditions is not None:
-            of_place = places(grid, features.tile) @ self.conditions[:2]
-            of_mean = patches.mean(1, keepdim=True) @ self.conditions[2:]
-            patches = torch.cat([patches, of_place + of_mean], dim=2)
-        return grid_of(patches, grid)
+        return grid_of(patches_of(grid) - basis @ self.trend, grid)
 
     def forward(self, features: Features, without: Sequence[int] = ()) -> Output:
-        grid, tile = self.centred(features), features.tile
+        grid, tile = self.centred(features, without), features.tile
         output, corrected = self.density(grid, without), None
         if self.accepted is not None:
             corrected = _on_tile(self.density.nll_about(grid, self.accepted), tile)
@@ -136,25 +126,6 @@ def outputs_of(
         )
         for by_tile in parts
     ]
-
-
-def moments_of(maps: Sequence[Tensor], pooling: str) -> Tensor:
-    """A member's `moments`, from its maps of normal items."""
-    rows = []
-    for pool in (POOLINGS["peak"], POOLINGS[pooling]):
-        std, mean = torch.std_mean(torch.cat([pool(own).flatten() for own in maps]), correction=0)
-        rows.append(torch.stack([mean, std.clamp_min(1e-4 * (1 + mean.abs()))]))
-    return torch.stack(rows)
-
-
-def pooled(nll: Tensor, pooling: str, moments: Tensor) -> Tensor:
-    return (POOLINGS[pooling](nll) - moments[1, 0]) / moments[1, 1]
-
-
-def places(grid: Tensor, tile: Tile) -> Tensor:
-    """Of each patch on its photo, down and across from -0.5 to 0.5: `(h * w, 2)`."""
-    down, across = _along(tile.rows, grid.shape[2]), _along(tile.columns, grid.shape[3])
-    return torch.stack(torch.meshgrid(down, across, indexing="ij"), 2).flatten(0, 1).to(grid) - 0.5
 
 
 def cosine_basis(grid: Tensor, tile: Tile, waves: int) -> Tensor:

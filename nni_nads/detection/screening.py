@@ -55,8 +55,8 @@ def tell_left_out(names: Sequence[str], of: int, what: str) -> None:
     if names:
         log.warning(
             f"Left {len(names)} of the {of:,} good items out of {what}, since they look defective: "
-            f"{listed(names)}. If they are good, their like will be flagged, which adds about "
-            f"{len(names) / of:.1%} to the false alarms. To keep them, pass --trust NAME."
+            f"{listed(names)}. If they are good, their like will be flagged: about "
+            f"{len(names) / of:.1%} of all good items. To keep them, pass --trust NAME."
         )
 
 

@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
 
+from ..extractors.colour import COLOUR
 from ..extractors.extraction import InputSpec, Wanted
 from ..extractors.frame import FRAME
 from ..scores import StoredScore
@@ -40,10 +41,15 @@ class MemberSpec(BaseModel, frozen=True):
 
     scale: int = 0  # see `Tiling`
     extractor: str
-    context: Literal["alone", "neighbours", "position", "layout", "whole-image", "flat"] = "alone"
+    context: Literal["alone", "neighbours", "position", "template", "whole-image", "flat"] = "alone"
     density: str
     pooling: Literal["peak", "area", "mean", "log"] = "peak"
     flow: FlowSpec | None = None  # the density itself, or one over its residuals
+
+    @property
+    def sight(self) -> tuple[int, bool]:
+        """Members that share it find the same places odd. Colour and a backbone do not."""
+        return self.scale, self.extractor == COLOUR
 
     def __str__(self) -> str:
         if not self.scale:
@@ -137,6 +143,7 @@ class DetectorSpec(BaseModel):
     figures: dict[str, list[float]] = {}  # of their heat, their frames and their "distance"
     calibration_groups: list[int] = []  # of near duplicates; else each is its own
     calibration_kinds: list[int] = []  # else all are of one
+    left_out: int = 0  # suspects, which may yet have been good
     cross_fitted: bool = False  # whether they also trained, and were scored as if they had not
     overlaps: bool = False  # whether they show pieces of the photos that trained
     lowest_rate: float | None = None  # if that is lower than they can show

@@ -83,9 +83,10 @@ class Thresholds:
 
     def _reference(self, scores: np.ndarray, groups: np.ndarray) -> np.ndarray:
         is_plain = self.groups == [len(self._groups)] and not self.spec.cross_fitted
-        if not is_plain or self.spec.lowest_rate:
+        if not is_plain or self.spec.lowest_rate or self.spec.left_out:
             points = max(*self.groups, conformal.items_needed(self.lowest_rate))
-            scores = conformal.smoothed(scores, groups, points, self.lowest_rate)
+            suspects = self.spec.left_out / (self.spec.left_out + len(self._groups))
+            scores = conformal.smoothed(scores, groups, points, self.lowest_rate, suspects)
         return conformal.above_rounding(np.sort(scores))
 
     def _checked(self, rate: float | None) -> float:

@@ -16,7 +16,7 @@ _CONTEXTS = {
     "alone": "wherever that lay",
     "neighbours": "surroundings included",
     "position": "allowing for its place",
-    "layout": "at the same place in like photos",
+    "template": "allowing for what belongs at that place in such a photo",
     "whole-image": "allowing for the photo's overall look",
 }
 _POOLINGS = {"peak": "the worst spot", "area": "the worst area", "mean": "the whole photo"}

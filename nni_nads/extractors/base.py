@@ -76,6 +76,11 @@ class Extractor(Part):
         return "vector" if len(self.shape) == 1 else "map"
 
     @property
+    def positions_a_patch(self) -> int:
+        """Along each axis, to which its grid of a photo is averaged if it uses no backbone."""
+        return 1
+
+    @property
     def bit_depth(self) -> int:
         """Of features that are whole numbers, which a flow must dequantise; else 0."""
         return 0

@@ -91,7 +91,8 @@ class Extraction(nn.Module):
         for name, extractor in extractors.items():
             if tiling and not extractor.uses_backbone and extractor.form != "vector":
                 finer = extractor.shape[1] * tiling.stride // self.spec.shape[1]
-                grids[name] = F.avg_pool2d(grids[name].float(), max(1, finer))  # one for a patch
+                finer //= extractor.positions_a_patch
+                grids[name] = F.avg_pool2d(grids[name].float(), max(1, finer))
         return grids
 
     def batches(self, source: Source, wanted: Wanted) -> Iterator[Batch]:

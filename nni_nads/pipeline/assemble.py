@@ -17,6 +17,7 @@ from ..detection.fitted import FittedDetector
 from ..detection.kinds import Kinds
 from ..detection.member import outputs_of
 from ..detection.operating_point import expectation, note_anomalies, set_recall, warn_if_useless
+from ..detection.pooling import HOTTEST
 from ..detection.scorer import Scorer
 from ..detection.scoring import Scored
 from ..detection.screening import listed, tell_left_out
@@ -38,8 +39,9 @@ from ..progress import Watcher
 from ..scores import Score, planned_scores
 from .cache import Entry, FeatureCache
 from .inputs import SEEN_SHARE
+from .latency import tell_latency
 from .members import Trained, label_bits, trained_member
-from .objective import HOTTEST, Labels
+from .objective import Labels
 from .plan import WHOLE, Plan
 from .run import ASSEMBLE
 from .screening import Screening, fitted_kinds
@@ -85,6 +87,8 @@ def assemble(cache: FeatureCache, source: Source, watch: Watcher) -> FittedDetec
         lambda own: assembly.score(cache.entries(own), "suspects", heat=True),
     )
     _tell(assembly, source)
+    if plan.input.tiling:
+        tell_latency(detector, source.subset(assembly.good), run.settings.latency)
     return detector
 
 
@@ -137,13 +141,14 @@ class Assembly:
         scored = scored.of([row_of[item] for item in items])
         is_trusted = np.isin(items, plan.trusted + found.variants)
         rows = screened(detector, scored, is_trusted, [names[i] for i in items])
+        left_out = len(found.suspects) + len(items) - len(rows)
         self.calibrating = items = [items[row] for row in rows]
         # Rounding is not all that differs between cross-fitted scores and those of new photos.
         again = (
             (lambda exact: score_again(exact, items)) if score_again and plan.calibration else None
         )
         groups, rate = list(map(plan.group, items)), self.cache.run.settings.false_alarm_rate
-        calibrate(detector, scored.of(rows), groups, rate, again)
+        calibrate(detector, scored.of(rows), groups, rate, again, left_out)
         for name, entries in self.cache.listing().items():
             if entries and (name == "known" or (name == "synthetic" and plan.input.tiling)):
                 note_anomalies(detector, name, self.score(entries, f"score {name}"))

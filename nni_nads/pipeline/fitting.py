@@ -1,6 +1,7 @@
 """Fitting members to a random sample of cached patches, and their maps of cached items."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, islice, zip_longest
 from typing import Any, NamedTuple
 
 import torch
@@ -10,9 +11,10 @@ from torch import Tensor
 from .. import hardware
 from ..data.masks import region_at
 from ..densities import Sample, find_density
-from ..densities.base import patches_of, principal_axes
-from ..detection.member import CONTEXTS, Member, cosine_basis, places
+from ..densities.base import patches_of
+from ..detection.member import CONTEXTS, Member, cosine_basis
 from ..detection.spec import MemberSpec
+from ..detection.template import MAX_GRIDS, Folds, Template
 from ..extractors.extraction import Features
 from ..extractors.tiling import Tile, stitched
 from .cache import Entry, FeatureCache
@@ -22,21 +24,17 @@ Mask = Callable[[int, Tile], Tensor]  # which positions of a photo's tile to use
 _POOL = 128_000  # patches
 _OUTSIDE = 0.05  # the region: all is black there, and needs few patches
 
-# In a conditional context, what a photo's side and its mean count for, in deviations of a patch.
-_PLACE, _MEAN, _MEAN_AXES = 2.0, 0.5, 8
-_FEW_CHANNELS, _STIFFER = 16, 4.0  # such a patch finds a match by chance wherever it may look
-
 
 class Drawn(NamedTuple):
     """A sample of patches, and what centred them; see `Member`."""
 
     sample: Sample
     trend: Tensor
-    conditions: Tensor | None
+    template: Template | None
 
     def member(self, spec: MemberSpec) -> Member:
         density = find_density(spec.density).fit(self.sample)
-        return Member(spec, density, self.trend, self.conditions)
+        return Member(spec, density, self.trend, self.template)
 
     def of_rows(self, is_taken: Tensor) -> "Drawn":
         return self._replace(sample=self.sample.of_rows(is_taken))
@@ -53,28 +51,21 @@ def draw(
 ) -> Drawn:
     """About `count` patches of each stratum, of which a density may store `capacity`."""
     generator, context = torch.Generator().manual_seed(seed), CONTEXTS[spec.context]
+    template = _template(cache, spec, strata) if context.has_template else None
     parts = []
-    means: list[Tensor] = []
     for items in strata:
         for entry, tile, grid, is_taken in _tossed(cache, spec, items, count, generator, mask):
+            if template is not None:  # what it leaves of a new photo, and not of one that it knows
+                grid = grid - template(grid, cache.related(entry))
             which, where = is_taken.flatten(1).nonzero().T
-            basis, patches = cosine_basis(grid, tile, context.waves), patches_of(grid)
+            basis = cosine_basis(grid, tile, context.waves)
             groups = torch.tensor([cache.plan.group(item) for item in entry.items])
-            at = places(grid, tile)[where], len(means) + which
-            parts.append((patches[which, where], basis[where], groups[which], *at))
-            means.extend(patches.mean(1) if context.is_conditional else ())
+            parts.append((patches_of(grid)[which, where], basis[where], groups[which]))
     order = torch.randperm(sum(len(own[0]) for own in parts), generator=generator)
-    patches, basis, groups, place, tiles = (torch.cat(c)[order] for c in zip(*parts, strict=True))
-    trend, conditions = _trend(patches, basis), None
-    patches.addmm_(basis, trend, alpha=-1)
-    if context.is_conditional:
-        conditions = _conditions(patches, centred := torch.stack(means) - trend)
-        added = place @ conditions[:2] + (centred @ conditions[2:])[tiles]
-        patches = torch.cat([patches, added], dim=1)
+    patches, basis, groups = (torch.cat(column)[order] for column in zip(*parts, strict=True))
+    patches.addmm_(basis, trend := _trend(patches, basis), alpha=-1)
     is_private = not spec.scale  # each patch is then a whole item
-    added_channels = patches.shape[1] - trend.shape[1]
-    sample = Sample.of(patches, groups, capacity * len(strata), is_private, added_channels)
-    return Drawn(sample, trend, conditions)
+    return Drawn(Sample.of(patches, groups, capacity * len(strata), is_private), trend, template)
 
 
 def draw_to_keep(
@@ -87,6 +78,8 @@ def draw_to_keep(
     """For a member of the detector. Its memory bank gets many times its size to choose from."""
     capacity = cache.plan.budget.memory_bank
     count = max(2 * capacity, _POOL // len(strata))
+    if cache.run.settings.latency:  # which allows for one bank, so the kinds share it
+        capacity //= len(strata)
     return draw(cache, spec, strata, seed, count, capacity, mask)
 
 
@@ -131,13 +124,15 @@ def _tossed(
         yield entry, tile, grid, is_taken
 
 
-def _conditions(patches: Tensor, means: Tensor) -> Tensor:
-    """Given centred patches, and the means of their tiles."""
-    axes = principal_axes(means)[1][:, -_MEAN_AXES:].float()
-    deviation, of_means = (x.square().sum(1).mean().sqrt() for x in (patches[:4096], means @ axes))
-    unit = deviation * (_STIFFER if patches.shape[1] < _FEW_CHANNELS else 1)
-    gain = _MEAN / of_means.clamp_min(1e-3 * deviation + 1e-9)
-    return unit * torch.block_diag(_PLACE * torch.eye(2), gain * axes)
+def _template(cache: FeatureCache, spec: MemberSpec, strata: Sequence[Sequence[int]]) -> Template:
+    in_turn = [item for item in chain(*zip_longest(*strata)) if item is not None]
+    apply = CONTEXTS[spec.context].apply
+    grids = (
+        (cache.plan.group(entry.items[0]), apply(cache.grid(key, spec.extractor).cpu()))
+        for entry in cache.entries(in_turn)
+        for _, key in cache.tiles(entry, spec.scale)
+    )
+    return Folds(islice(grids, MAX_GRIDS)).template()
 
 
 def _trend(patches: Tensor, basis: Tensor) -> Tensor:

@@ -144,7 +144,7 @@ def defect_ensembles(
     if not scales:
         return {WHOLE: EnsemblePlan(choices=choices, settings=search)}
     choices = {"scale": list(map(str, scales))} | choices
-    choices["context"] = ["alone", "neighbours", "position", "layout", "whole-image"]
+    choices["context"] = ["alone", "neighbours", "position", "template", "whole-image"]
     choices["pooling"] = ["peak", "area", "mean"]
     return {PHOTO: EnsemblePlan(choices=choices, settings=search)}
 

@@ -8,13 +8,11 @@ import torch
 from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 
-from ..detection.ensemble import peak
-from ..detection.member import moments_of, pooled
+from ..detection.pooling import HOTTEST, moments_of, peak, pooled, robust_moments
 from ..detection.spec import MemberSpec
 from .cache import Entry, Listing
 from .fitting import Maps
 
-HOTTEST = 3  # positions, whose mean is a map's peak
 # What finds synthetic anomalies best need not find real ones best. So all of them together weigh
 # only as much as so many known defects.
 _SYNTHETIC_WORTH = 10
@@ -54,10 +52,9 @@ class Labels(NamedTuple):
         return [pooled(own, member.pooling, moments) for own in maps]
 
     def scores(self, peaks: Tensor) -> Tensor:
-        """In deviations of the good items', whose top quarter has no say. Far ones are drawn in."""
-        shares = peaks.new_tensor([0.16, 0.5, 0.75])  # of a normal law, 1.67 deviations end to end
-        low, median, high = peaks[..., self.signs < 0].quantile(shares, -1, keepdim=True)
-        return ((peaks - median) / ((high - low) / 1.67).clamp_min(1e-3)).asinh()
+        """In deviations of the good items'. Far ones are drawn in."""
+        median, deviation = robust_moments(peaks[self.signs < 0])
+        return ((peaks - median) / deviation.clamp_min(1e-3)).asinh()
 
     def log_likelihoods(self, logits: Tensor) -> Tensor:
         """Each item's weighted log p(y | x), given the log-odds that it is an anomaly."""
@@ -67,8 +64,8 @@ class Labels(NamedTuple):
     def bits(self, maps: Sequence[Maps], members: Sequence[MemberSpec]) -> float:
         """The log-loss of members with these maps: near 0 tells good from bad; 1 is a guess."""
         ready = [self.pooled(own, member) for own, member in zip(maps, members, strict=True)]
-        scales = [member.scale for member in members]
-        peaks = torch.cat([peak(own, scales, HOTTEST) for own in zip(*ready, strict=True)])
+        sights = [member.sight for member in members]
+        peaks = torch.cat([peak(own, sights, HOTTEST) for own in zip(*ready, strict=True)])
         scores = self.scores(peaks)[:, None].numpy()
         model = LogisticRegression().fit(scores, self.signs.numpy(), self.weights.numpy())
         # A score that ranks anomalies lowest detects nothing.

@@ -12,6 +12,7 @@ from ..data.source import Source
 from ..densities import find_density
 from ..errors import NadsError
 from ..extractors import planned_extractor
+from ..extractors.colour import COLOUR, Colour
 from ..extractors.extraction import InputSpec
 from ..extractors.frame import FRAME
 from ..flow.operations import extended
@@ -19,8 +20,10 @@ from ..progress import Watcher
 from ..scores import planned_scores
 from ..settings import Settings
 from . import inputs
+from .latency import Costs, keep_within
 from .limits import check_flows
 from .plan import PHOTO, Plan, fingerprint
+from .prior import fine_scales
 from .recipe import choose_recipe
 from .run import Run
 from .split import MIN_GROUPS_TO_SEARCH, MIN_VALIDATION, check_enough, fewest_items, split
@@ -38,6 +41,8 @@ def new_plan(run: Run, source: Source, watch: Watcher) -> Plan:
     log.info(f"Recipe: {recipe}.")
     if not (is_tiled := recipe.name == "patches"):
         check_enough(len(source), rate)
+        if settings.latency:
+            raise NadsError(f"`latency` is for photos of one product, and the recipe is {recipe}.")
     planned_scores(settings, "photo")  # refuses an unknown name
     preview, modelled = inputs.preview_of(settings, recipe, source.shape, backbone)
     candidates = inputs.candidate_extractors(recipe, preview)
@@ -77,6 +82,10 @@ def new_plan(run: Run, source: Source, watch: Watcher) -> Plan:
         sizes=sizes,
         unreadable=found.unreadable,
     )
+    if settings.latency:
+        keep_within(plan, settings, Costs(plan, source))
+    if tiling and isinstance(colour := plan.input.extractors.get(COLOUR), Colour):
+        plan.input.extractors[COLOUR] = colour.for_scale(fine_scales(plan, plan.scales)[0])
     _split(run, plan, found)
     plan.ensembles = inputs.flow_ensembles(settings, modelled, len(plan.training)) | plan.ensembles
     return plan
@@ -109,6 +118,8 @@ def _split(run: Run, plan: Plan, found: Survey) -> None:
     if plan.input.tiling:
         items = plan.references(plan.scales[:1])
         plan.overlapped = found.overlapped(items)
+    if plan.input.tiling and (plan.overlapped or not validation):  # no others to judge a photo by
+        plan.ensembles[PHOTO].choices["context"].remove("template")
     if plan.overlapped:  # any other density has seen a photo in part, which flatters it
         choices = plan.ensembles[PHOTO].choices
         forgetful = [name for name in choices["density"] if find_density(name).can_forget]

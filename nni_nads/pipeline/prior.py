@@ -24,6 +24,7 @@ FINE, COARSE = "fine", "coarse"
 _FINE_SCALE = 448
 _DEPARTURE, _NEVER = -0.03, -1.0  # gains, where none were learned
 _USUAL = {"context": "alone", "density": "memory-bank", "pooling": "peak"}
+_TEMPLATE = _USUAL | {"extractor": COLOUR, "context": "template", "density": "gaussian"}
 _SPECIAL = (COLOUR, "direction")  # extractors that have to show that they suit the data
 
 
@@ -38,6 +39,7 @@ def prior_of(plan: Plan, ensemble: EnsemblePlan) -> tuple[ArchitectureDistributi
     table = learned_gains()
     if any(set(own) - table[0][k].keys() for k, own in choices.items() if k != "scale"):
         table = _taking_turns(choices)
+    table = [gains for gains in table if _can_be_had(gains, choices)]
     if plan.input.tiling is None:  # each is fitted to all items, so a repeat would add nothing
         count = min(count, len(table))
     logits = {}
@@ -58,18 +60,28 @@ def fine_scales(plan: Plan, scales: Sequence[int]) -> list[int]:
 
 
 def _taking_turns(choices: Mapping[str, Sequence[str]]) -> list[Gains]:
-    """For candidates that were never tried on real defects: a memory bank of each extractor."""
+    """For candidates that were never tried on real defects: a bank of each, and the template."""
     names = [name for name in choices["extractor"] if name not in _SPECIAL] or choices["extractor"]
     if "scale" in choices:  # a backbone's middle layers serve best
         names = sorted(names, key=lambda name: abs(names.index(name) - len(names) // 2))
+    members = [_USUAL | {"extractor": name} for name in names]
+    if COLOUR in choices["extractor"] and "template" in choices["context"]:
+        members.insert(1, _TEMPLATE)
     return [
         {
             field: {own: _DEPARTURE * (own != best) for own in choices[field]}
-            for field, best in (_USUAL | {"extractor": name}).items()
+            for field, best in member.items()
         }
         | {"scale": {FINE: 0.0, COARSE: _DEPARTURE}}
-        for name in names
+        for member in members
     ]
+
+
+def _can_be_had(gains: Gains, choices: Mapping[str, Sequence[str]]) -> bool:
+    """A member that is there for the template of colours has no second best."""
+    if gains["context"].get("template") != 0:
+        return True
+    return COLOUR in choices["extractor"] and "template" in choices["context"]
 
 
 def _of_scales(

@@ -83,9 +83,11 @@ def reselected(
 
 def _searched_again(cache: TileCache, scales: list[int], watch: Watcher) -> Result:
     run, name = cache.run, f"{PHOTO}-with-{len(cache.listing()['known'])}-defects"
+    planned = cache.plan.ensembles[PHOTO]
+    fixed = {"space": "defects", "strategy": "nads", "members": planned.settings.members}
     ensemble = EnsemblePlan(
-        choices=cache.plan.ensembles[PHOTO].choices | {"scale": list(map(str, scales))},
-        settings=presets.filled(run.settings, presets.DEFECTS, space="defects", strategy="nads"),
+        choices=planned.choices | {"scale": list(map(str, scales))},
+        settings=presets.filled(run.settings, presets.DEFECTS, **fixed),
     )
     try:
         return search_members(cache, name, ensemble, watch)
@@ -125,4 +127,6 @@ def _calibrate_as_before(
     groups = old.calibration_groups[-len(entries) :]
     groups = groups if len(groups) == len(entries) else list(range(len(entries)))
     again = from_pixels if all(cache.has_pixels(entry, wanted) for entry in entries) else None
-    calibrate(new, scored, groups, old.false_alarm_rate, again, add=new.spec.cross_fitted)
+    is_added = new.spec.cross_fitted
+    left_out = max(0, old.left_out - new.spec.left_out * is_added)
+    calibrate(new, scored, groups, old.false_alarm_rate, again, left_out, is_added)

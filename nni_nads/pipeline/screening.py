@@ -13,9 +13,8 @@ from torch import Tensor
 
 from ..densities.base import patches_of
 from ..detection.conformal import items_needed
-from ..detection.ensemble import peak
 from ..detection.kinds import Kinds, find_kinds
-from ..detection.member import moments_of, pooled
+from ..detection.pooling import HOTTEST, moments_of, peak, pooled
 from ..detection.screening import Fence, are_blank, are_far
 from ..detection.spec import MemberSpec
 from ..extractors.colour import COLOUR
@@ -25,7 +24,6 @@ from ..flow.features import spread_of
 from ..progress import Progress, Watcher
 from .cache import FeatureCache
 from .fitting import Maps, draw, maps_of
-from .objective import HOTTEST
 
 _MAX_CLUSTERED = 2000
 _MIN_KIND, _MIN_KIND_SHARE = 5, 0.06  # groups; fewer may be defects that resemble each other

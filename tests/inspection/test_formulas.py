@@ -7,12 +7,14 @@ import pytest
 import scipy.stats
 import torch
 from scipy.spatial.distance import cdist
+from sklearn.decomposition import PCA
 from sklearn.neighbors import NearestNeighbors
 
 from nni_nads.densities import Sample
 from nni_nads.densities.centred import Gaussian, MemoryBank, Mixture
 from nni_nads.densities.coreset import coreset
-from nni_nads.detection.ensemble import peak
+from nni_nads.detection.pooling import moments_of, peak, pooled
+from nni_nads.detection.template import Folds, Template
 from nni_nads.pipeline.cache import Entry
 from nni_nads.pipeline.objective import Labels
 from search_spaces.defects import DefectSpace
@@ -46,7 +48,7 @@ def test_the_memory_measures_from_the_nearest_patch_and_can_forget_a_group():
     memory = MemoryBank.fit(sample)
     assert nll(memory, own).max() == 0
     others = NearestNeighbors(n_neighbors=1).fit(patches[sample.groups != 0])
-    expected = 0.5 * (others.kneighbors(own)[0][:, 0] * memory.scaling[0].item()) ** 2
+    expected = 0.5 * (others.kneighbors(own)[0][:, 0] * memory.scaling.item()) ** 2
     np.testing.assert_allclose(nll(memory, own, without=[0]), expected, 1e-3)
 
 
@@ -66,14 +68,45 @@ def test_a_coreset_covers_nearly_as_well_as_one_chosen_point_by_point():
     assert len(coreset(torch.ones(1000, 3), 128)) < 128  # copies are not worth their room
 
 
-@pytest.mark.parametrize("kind", [MemoryBank, Mixture])
-def test_conditions_choose_the_neighbour_and_add_no_distance(kind):
-    side = torch.randn(600, 1).sign()  # the first channel is high on one side, and low on the other
-    patches = torch.cat([side + 0.1 * torch.randn(600, 1), 0.1 * torch.randn(600, 1), 9 * side], 1)
-    density = kind.fit(sample_of(patches, 256)._replace(conditions=1))
-    usual, misplaced, far_out = (patches[:20] * torch.tensor([1, 1, k]) for k in (1, -1, 2))
-    assert nll(density, misplaced).min() > 3 * nll(density, usual).max()
-    assert nll(density, misplaced).min() > 3 * nll(density, far_out).max()
+def test_the_template_is_the_posterior_mean_of_probabilistic_pca():
+    grids, new = torch.randn(12, 2, 3, 4), torch.randn(5, 2, 3, 4)
+    pca = PCA(6).fit(rows := grids.flatten(1).numpy())
+    squares, noise = pca.singular_values_**2, 0.05 * np.square(rows - pca.mean_).sum(1).mean()
+    expected = pca.inverse_transform(pca.transform(new.flatten(1)) * squares / (squares + noise))
+    np.testing.assert_allclose(Template.fit(grids)(new).flatten(1), expected, atol=5e-3)
+
+
+def test_the_template_scores_a_photo_as_one_that_never_saw_its_group():
+    grids = torch.randn(8, 1, 2, 3, 4)
+    template = Folds(zip([0, 0, 1, 2, 3, 4, 5, 6], grids, strict=True)).template()
+    unaware = Template.fit(grids[2:, 0])
+    torch.testing.assert_close(template(grids[0], without=[0]), unaware(grids[0]))
+    assert not torch.allclose(template(grids[0]), unaware(grids[0]), atol=0.1)
+
+
+def test_the_template_knows_which_pieces_go_together():
+    def photos(juice, label):
+        return torch.stack([juice, label], 1)[:, None, :, None] + 0.05 * torch.randn(
+            len(juice), 1, 2, 8
+        )
+
+    kinds = torch.randn(40).sign()
+    template = Template.fit(photos(kinds, kinds))
+    right, wrong = (
+        (x - template(x)).square().sum((1, 2, 3))
+        for x in (photos(kinds, kinds), photos(kinds, -kinds))
+    )
+    assert wrong.min() > 50 * right.max()
+
+
+def test_a_member_that_is_hot_somewhere_in_every_good_photo_has_little_say():
+    calm = torch.randn(200, 16, 16)
+    spiky = calm.clone()
+    spiky[:, 0, :3] = 20 + 5 * torch.randn(200, 1)
+    for maps in (calm, spiky):
+        peaks = peak([pooled(maps, "peak", moments_of([maps], "peak"))], [0], hottest=3)
+        assert peaks.std() == pytest.approx(1, abs=0.25)
+    assert moments_of([calm[:1]], "peak")[1, 1] > 1  # one photo says nothing of that spread
 
 
 def test_the_mixture_sees_the_gap_that_the_gaussian_covers():
@@ -93,15 +126,17 @@ def test_maps_of_one_scale_are_joined_before_the_peak_and_scales_after():
 
 
 def test_the_space_judges_every_detector_as_the_ensemble_joins_it():
-    choices = {"scale": ["224", "448"], "extractor": ["only"], "density": ["a", "b", "c"]}
-    maps, labels = torch.randn(2, 1, 3, 10, 16), labels_of(good=4, synthetic=6)
+    choices = {"scale": ["224", "448"], "extractor": ["a", "b", "colour"], "density": ["only"]}
+    maps, labels = torch.randn(2, 3, 1, 10, 16), labels_of(good=4, synthetic=6)
     space = DefectSpace(choices, 2, maps, labels)
-    assert list(space.simplify()) == ["scale-0", "density-0", "scale-1", "density-1"]
+    assert list(space.simplify()) == ["scale-0", "extractor-0", "scale-1", "extractor-1"]
     for picks in product(range(2), range(3), repeat=2):
-        names = (choices[k][pick] for k, pick in zip(["scale", "density"] * 2, picks, strict=True))
+        names = (
+            choices[k][pick] for k, pick in zip(["scale", "extractor"] * 2, picks, strict=True)
+        )
         detector = space.freeze(dict(zip(space.simplify(), names, strict=True)))
-        own = [maps[picks[0], 0, picks[1]], maps[picks[2], 0, picks[3]]]
-        peaks = peak(own, picks[::2], hottest=3).numpy()
+        own = [maps[picks[0], picks[1], 0], maps[picks[2], picks[3], 0]]
+        peaks = peak(own, [(picks[k], picks[k + 1] == 2) for k in (0, 2)], hottest=3).numpy()
         low, median, high = np.quantile(peaks[:4], [0.16, 0.5, 0.75])
         scores = np.arcsinh((peaks - median) / (high - low) * 1.67)
         bad = 0.05 + 0.9 / (1 + np.exp(3.6 - scores * np.log1p(np.exp(3))))

@@ -84,7 +84,7 @@ def test_bad_photos_among_the_good_are_named_and_left_out(fit, caplog):
     images[[7, 19]], images[30] = marked(images[[7, 19]], 1), 0
     detector = fit(images)
     assert set(detector.ensemble_.gallery.suspects[:3]) == {"7", "19", "30"}
-    assert "Left 3 of the 40" in caplog.text and "about 7.5% to the false alarms" in caplog.text
+    assert "Left 3 of the 40" in caplog.text and "about 7.5% of all good items" in caplog.text
     assert flagged(detector, marked(plain(20, 1), 2)) == 1 and flagged(detector, images[30:31]) == 1
     assert flagged(detector, plain(100, 2)) <= 0.12
     caplog.clear()

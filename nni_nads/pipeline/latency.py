@@ -1,0 +1,176 @@
+"""Keeping the time for one photo within `latency`, by what each part takes on this machine.
+
+The budget bounds the space: every detector that the search can draw from it is fast enough.
+"""
+
+import logging
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
+
+import torch
+from torch import Tensor
+
+from .. import hardware
+from ..backbones.dinov2 import Dinov2
+from ..data.source import Source
+from ..densities import Sample, find_density
+from ..detection.fitted import FittedDetector
+from ..detection.member import Member
+from ..errors import NadsError
+from ..extractors.extraction import Extraction, Features
+from ..extractors.tiling import Tile
+from ..settings import Precision, Settings
+from .plan import PHOTO, Plan
+from .prior import prior_of
+
+log = logging.getLogger(__name__)
+
+_SPENT = 0.85  # of the budget; the rest is for the heat and the verdict, and for a busier moment
+_STEP, _FEWEST_PATCHES = 0.9, 6  # from one scale to the next; along the side of the coarsest
+_FEWEST_MEMBERS = 2  # a finer scale finds more than a third member does
+_REPEATS, _TIMED_PHOTOS = 3, 7
+
+
+def milliseconds(works: Sequence[Callable[[], object]]) -> float:
+    """The median of their times, after the first has warmed up."""
+    times = []
+    for work in [works[0], *works]:
+        start = time.perf_counter()
+        work()
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        times.append(1000 * (time.perf_counter() - start))
+    return statistics.median(times[1:])
+
+
+def tell_latency(detector: FittedDetector, source: Source, budget: float | None) -> None:
+    """Of a finished detector, from decoding to the verdict."""
+    photos = range(min(len(source), _TIMED_PHOTOS if budget else _REPEATS))
+    taken = milliseconds([partial(detector.score, source.subset([k])) for k in photos])
+    told = f"One photo takes {taken:,.0f} ms on this machine."
+    if budget and taken > budget:
+        log.warning(f"{told} That is over the latency of {budget:g}: was it busy meanwhile?")
+    else:
+        log.info(told)
+
+
+class Costs:
+    """In milliseconds a photo. Each is measured when it is first asked for."""
+
+    def __init__(self, plan: Plan, source: Source) -> None:
+        assert plan.input.tiling is not None
+        self.plan, self.tiling, self.source = plan, plan.input.tiling, source
+        self._extractions: dict[Precision, Extraction] = {}
+
+    def reading(self, scale: int) -> float:
+        return milliseconds([partial(self._tiles, scale)] * _REPEATS)
+
+    def features(self, scale: int, precision: Precision, names: Sequence[str]) -> float:
+        (_, pixels), *others = self._tiles(scale)
+        work = partial(self._extraction(precision), pixels, names)
+        return (1 + len(others)) * milliseconds([work] * _REPEATS)
+
+    def member(self, scale: int) -> float:
+        """The slowest candidate's."""
+        tile, *others = self.tiling.tiles(self.tiling.typical, scale)
+        first, size = self._widest[0], (tile.rows.length, tile.columns.length)
+        grid = torch.randn(1, first.channels, *size, device=hardware.device())
+        features = Features(tile, {first.spec.extractor: grid})
+        times = (milliseconds([partial(own, features)] * _REPEATS) for own in self._widest)
+        return (1 + len(others)) * max(times)
+
+    @cached_property
+    def _widest(self) -> list[Member]:
+        """Each density on the most channels. It takes as long on any patches, so on noise."""
+        ensemble, extractors = self.plan.ensembles[PHOTO], self.plan.input.extractors
+        name = max(ensemble.choices["extractor"], key=lambda own: extractors[own].shape[0])
+        channels, count = extractors[name].shape[0], self.plan.budget.memory_bank
+        noise = Sample.of(torch.randn(count, channels), torch.arange(count), count, False)
+        return [
+            Member(
+                ensemble.member(extractor=name, context="neighbours", density=own),
+                find_density(own).fit(noise),
+                trend=torch.zeros(1, channels),
+            ).to(hardware.device())
+            for own in ensemble.choices["density"]
+        ]
+
+    def can_quantise(self) -> bool:
+        backbone = self._extraction(self.plan.input.precision).backbone
+        return backbone is not None and isinstance(backbone.network, Dinov2)
+
+    def _extraction(self, precision: Precision) -> Extraction:
+        if precision not in self._extractions:
+            spec = self.plan.input.model_copy(update={"precision": precision})
+            self._extractions[precision] = Extraction(spec)
+        return self._extractions[precision]
+
+    def _tiles(self, scale: int) -> list[tuple[Tile, Tensor]]:
+        """Of the photo of the middle size."""
+        sizes, tiling = self.plan.sizes, self.tiling.model_copy(update={"finest": scale})
+        item = sorted(sizes, key=lambda own: math.prod(sizes[own]))[len(sizes) // 2]
+        photo = tiling.read(self.source.whole(item))
+        cut = tiling.cut(photo.batch(), photo.size, scale)
+        return [(tile, pixels.to(hardware.device())) for tile, pixels in cut]
+
+
+@torch.no_grad()
+def keep_within(plan: Plan, settings: Settings, costs: Costs) -> None:
+    """Narrow the plan, unless its slowest detector is fast enough.
+
+    It then has one scale, the finest that leaves time for the prior's first members. What time is
+    over goes to deeper blocks, and then to more members.
+    """
+    assert settings.latency is not None
+    ensemble, budget = plan.ensembles[PHOTO], _SPENT * settings.latency
+    names, count = ensemble.choices["extractor"], ensemble.settings.members
+    slowest = costs.reading(plan.scales[-1]) + count * costs.member(plan.scales[-1])
+    if slowest + sum(costs.features(s, plan.input.precision, names) for s in plan.scales) <= budget:
+        return
+
+    first = ensemble.members(prior_of(plan, ensemble)[0].mode, min(count, _FEWEST_MEMBERS))
+    needed, least = [own.extractor for own in first], math.inf
+    for scale, precision in _ladder(plan, settings, costs):
+        reading, member = costs.reading(scale), costs.member(scale)
+        features = partial(costs.features, scale, precision)
+        rest, spent = reading + len(first) * member, features(needed)
+        if (least := min(least, rest + spent)) <= budget:
+            break
+    else:
+        raise NadsError(
+            f"A latency of {settings.latency:g} ms cannot be kept on this machine. The least is "
+            f"about {math.ceil(least / _SPENT):,} ms"
+            + (", at this size or smallest_defect." if _is_scale_set(settings) else ".")
+        )
+    times = {name: spent if name in needed else features([*needed, name]) for name in names}
+    kept = [name for name in names if rest + times[name] <= budget]
+    members = int((budget - reading - max(times[name] for name in kept)) / member)
+    ensemble.choices |= {"scale": [str(scale)], "extractor": kept}
+    ensemble.settings = ensemble.settings.model_copy(update={"members": min(count, members)})
+    plan.input.precision = precision
+    plan.input.tiling = costs.tiling.model_copy(update={"finest": scale})
+    plan.input.extractors = {
+        name: own for name, own in plan.input.extractors.items() if name not in {*names} - {*kept}
+    }
+    log.info(
+        f"For a latency of {settings.latency:g} ms: the scale {scale} in {precision}, and "
+        f"{ensemble.settings.members} members among {', '.join(kept)}."
+    )
+
+
+def _ladder(plan: Plan, settings: Settings, costs: Costs) -> Iterator[tuple[int, Precision]]:
+    """Ever faster ways to see a photo. Rounding to int8 loses less than a coarser scale does."""
+    scale, precision, stride = plan.scales[-1], plan.input.precision, costs.tiling.stride
+    yield scale, precision
+    is_free = "precision" not in settings.model_fields_set and hardware.device().type == "cpu"
+    if is_free and costs.can_quantise():
+        yield scale, (precision := "int8")
+    while not _is_scale_set(settings) and (scale := int(_STEP * scale)) >= _FEWEST_PATCHES * stride:
+        yield scale, precision
+
+
+def _is_scale_set(settings: Settings) -> bool:
+    return bool(settings.size or settings.smallest_defect)
