@@ -92,7 +92,7 @@ def assert_alike(detector, batches, outputs, score="default", within=0.01):
         np.testing.assert_array_equal(served["outlier"], served["p_value"] <= rate + 1e-9)
         assert ("heat" in served) == (found.heat is not None)
         if found.heat is not None:
-            np.testing.assert_allclose(served["heat"], found.heat, 1e-3, 0.05)
+            np.testing.assert_allclose(served["heat"], found.heat, within / 10, 0.05)
 
 
 def noise(*shape):

@@ -76,7 +76,8 @@ class Ensemble(nn.Module):
         """Learn from the members' outputs on batches of normal items that they never saw."""
         for member, outputs in zip(self.members, zip(*normal, strict=True), strict=True):
             if outputs[0].log_likelihood is None:  # an exact likelihood keeps its nats
-                member.moments = moments_of([own.nll for own in outputs], member.spec.pooling)
+                maps = [own.nll for own in outputs]
+                member.moments = moments_of(maps, member.spec.pooling, member.spec.weight)
         evidence = Evidence.join([self(outputs) for outputs in normal])
         for name, score in self.spec.scores.items():
             self.scores[name] = FittedScore.fit(score, evidence)

@@ -21,6 +21,7 @@ from .heat import resampled
 log = logging.getLogger(__name__)
 
 _MASK_LEVEL = 0.6  # of the way from the background to the photo's hottest place
+_GLOW = 0.1  # likewise; a glaring defect warms all of its photo nearly so much
 
 
 @dataclass
@@ -70,14 +71,14 @@ class Finding:
         (background, hottest), peak = self.typical_heat, float(self.heat.max())
         if peak <= hottest:  # nothing stands out
             return np.inf
-        return min(self.heat_threshold, background + _MASK_LEVEL * (peak - background))
+        lowest, highest = (background + k * (peak - background) for k in (_GLOW, _MASK_LEVEL))
+        return max(lowest, min(self.heat_threshold, highest))
 
     @property
     def tinted_from(self) -> float:
         """The heat that a picture shows in yellow. Nothing in a mask goes without."""
-        return (
-            min(self.heat_threshold, self.mask_threshold) if self.outlier else self.heat_threshold
-        )
+        has_mask = self.outlier and self.mask_threshold < np.inf
+        return self.mask_threshold if has_mask else self.heat_threshold
 
     @cached_property
     def mask(self) -> np.ndarray:

@@ -20,17 +20,17 @@ POOLINGS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def moments_of(maps: Sequence[Tensor], pooling: str) -> Tensor:
+def moments_of(maps: Sequence[Tensor], pooling: str, weight: float = 1.0) -> Tensor:
     """A centre and a unit for a member's maps as they are, and pooled; from those of normal items.
 
-    The second unit is the spread of their peaks. So a member that finds some odd place in every
-    good photo has little say.
+    The second unit is the spread of their peaks, over its `weight`. So a member that finds some odd
+    place in every good photo has little say.
     """
     own = [POOLINGS[pooling](x) for x in maps]
     peaks = torch.cat([hottest_mean(x.flatten(1), HOTTEST) for x in own])
     mean, deviation = _of_positions(own)
     spread = robust_moments(peaks)[1].maximum((_LEAST_SPREAD + _UNSURE / len(peaks)) * deviation)
-    return torch.stack([_of_positions(maps), torch.stack([mean, spread])])
+    return torch.stack([_of_positions(maps), torch.stack([mean, spread / weight])])
 
 
 def robust_moments(values: Tensor) -> tuple[Tensor, Tensor]:

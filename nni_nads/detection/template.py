@@ -64,6 +64,15 @@ class Folds:
         template.folds = self
         return template
 
+    def unexplained(self) -> float:
+        """The share of a typical new photo's variance that the template leaves."""
+        shares = []
+        for fold, group in {fold: group for group, fold in self._fold_of.items()}.items():
+            grids = self._grids[self._folds == fold]
+            left = (grids - self.without([group])(grids)).square().mean((1, 2, 3))
+            shares.append(left / grids.var((2, 3), correction=0).mean(1).clamp_min(1e-12))
+        return float(torch.cat(shares).median())
+
     def without(self, groups: Sequence[int]) -> Template:
         folds = frozenset(self._fold_of[own] for own in groups if own in self._fold_of)
         if folds not in self._fitted:

@@ -19,7 +19,7 @@ from ..files import write_bytes
 from ..progress import Progress, Watcher
 from ..tensors import read_tensors, serialised
 from .cache import Entry, FeatureCache
-from .fitting import Maps, draw, maps_of
+from .fitting import Maps, draw, maps_of, weighted
 from .objective import Labels
 from .plan import EnsemblePlan
 
@@ -50,7 +50,7 @@ class Candidates:
     def table(self) -> Tensor:
         """The pooled maps, as `DefectSpace` takes them."""
         sizes = [len(own) for own in self.ensemble.every_choice.values()]
-        rows = [self._pooled(member) for member in self.ensemble.candidates()]
+        rows = [self._pooled(member) for member in weighted(self.cache, self.ensemble.candidates())]
         positions = max(own.shape[1] for own in rows)
         for k, own in enumerate(rows):
             rows[k] = F.pad(own, (0, positions - own.shape[1]), value=-_FAR)

@@ -1,9 +1,11 @@
 """Fitting members to a random sample of cached patches, and their maps of cached items."""
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice, zip_longest
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -15,6 +17,7 @@ from ..densities.base import patches_of
 from ..detection.member import CONTEXTS, Member, cosine_basis
 from ..detection.spec import MemberSpec
 from ..detection.template import MAX_GRIDS, Folds, Template
+from ..extractors.colour import COLOUR
 from ..extractors.extraction import Features
 from ..extractors.tiling import Tile, stitched
 from .cache import Entry, FeatureCache
@@ -23,6 +26,7 @@ Maps = list[Tensor]  # one member's: (batch, h, w) for each entry
 Mask = Callable[[int, Tile], Tensor]  # which positions of a photo's tile to use
 _POOL = 128_000  # patches
 _OUTSIDE = 0.05  # the region: all is black there, and needs few patches
+_USUALLY_LEFT, _WEIGHTS = 0.005, (0.05, 2.0)  # by a template of the weight 1; the least and most
 
 
 class Drawn(NamedTuple):
@@ -51,7 +55,7 @@ def draw(
 ) -> Drawn:
     """About `count` patches of each stratum, of which a density may store `capacity`."""
     generator, context = torch.Generator().manual_seed(seed), CONTEXTS[spec.context]
-    template = _template(cache, spec, strata) if context.has_template else None
+    template = folds_of(cache, spec, strata).template() if context.has_template else None
     parts = []
     for items in strata:
         for entry, tile, grid, is_taken in _tossed(cache, spec, items, count, generator, mask):
@@ -124,7 +128,7 @@ def _tossed(
         yield entry, tile, grid, is_taken
 
 
-def _template(cache: FeatureCache, spec: MemberSpec, strata: Sequence[Sequence[int]]) -> Template:
+def folds_of(cache: FeatureCache, spec: MemberSpec, strata: Sequence[Sequence[int]]) -> Folds:
     in_turn = [item for item in chain(*zip_longest(*strata)) if item is not None]
     apply = CONTEXTS[spec.context].apply
     grids = (
@@ -132,7 +136,26 @@ def _template(cache: FeatureCache, spec: MemberSpec, strata: Sequence[Sequence[i
         for entry in cache.entries(in_turn)
         for _, key in cache.tiles(entry, spec.scale)
     )
-    return Folds(islice(grids, MAX_GRIDS)).template()
+    return Folds(islice(grids, MAX_GRIDS))
+
+
+def weighted(cache: FeatureCache, specs: Iterable[MemberSpec]) -> list[MemberSpec]:
+    """A template of colours counts by how well it predicts the good photos.
+
+    Synthetic anomalies cannot tell: they show it no better on a rigid part than on a texture.
+    """
+    weights: dict[int, float] = {}
+
+    def weight_of(spec: MemberSpec) -> float:
+        if spec.extractor != COLOUR or not CONTEXTS[spec.context].has_template:
+            return 1.0
+        if spec.scale not in weights:
+            left = folds_of(cache, spec, [cache.plan.fitted(spec.scale)]).unexplained()
+            weight = math.log(np.clip(left, 1e-9, 1), _USUALLY_LEFT) ** 2
+            weights[spec.scale] = round(float(np.clip(weight, *_WEIGHTS)), 2)
+        return weights[spec.scale]
+
+    return [spec.model_copy(update={"weight": weight_of(spec)}) for spec in specs]
 
 
 def _trend(patches: Tensor, basis: Tensor) -> Tensor:

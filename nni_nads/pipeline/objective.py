@@ -48,7 +48,7 @@ class Labels(NamedTuple):
 
     def pooled(self, maps: Maps, member: MemberSpec) -> Maps:
         """A member's maps, on the scale of the good items'."""
-        moments = moments_of(maps[: self.good_entries], member.pooling)
+        moments = moments_of(maps[: self.good_entries], member.pooling, member.weight)
         return [pooled(own, member.pooling, moments) for own in maps]
 
     def scores(self, peaks: Tensor) -> Tensor:

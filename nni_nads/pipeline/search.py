@@ -14,6 +14,7 @@ from ..tensors import serialised
 from ..training.batches import LabelledExamples
 from .cache import FeatureCache
 from .candidates import Candidates
+from .fitting import weighted
 from .job import Job, Result, once
 from .objective import Labels
 from .plan import EnsemblePlan, build_space
@@ -98,7 +99,7 @@ def search_members(
         members = list(dict.fromkeys(members))
     return result | {
         "distribution": distribution.to_json(),
-        "members": [member.model_dump() for member in members],
+        "members": [member.model_dump() for member in weighted(cache, members)],
     }
 
 

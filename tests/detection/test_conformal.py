@@ -27,6 +27,18 @@ def test_false_alarms_are_beta_binomial(rate, rank):
     assert np.std(counts) == pytest.approx(law.std(), rel=0.08)
 
 
+@pytest.mark.parametrize(
+    ("left_out", "expected"), [(0, 0.05), (4, 0.05), (16, 0.08 + 0.92 * 0.025)]
+)
+def test_good_items_that_were_taken_for_suspects_count_towards_the_rate(left_out, expected):
+    rates = []
+    for scores in np.sort(np.random.default_rng(0).random((400, 200))):
+        kept = scores[: 200 - left_out]
+        normal = conformal.smoothed(kept, np.arange(len(kept)), 0, 0.05, left_out / 200)
+        rates.append(1 - conformal.threshold(normal, 0.05))
+    assert np.mean(rates) == pytest.approx(expected, abs=0.003)
+
+
 def test_one_percent_needs_99_items():
     assert conformal.threshold(np.arange(99), 0.01) == 98
     with pytest.raises(NadsError, match="at least 99 calibration items, and there are 98"):

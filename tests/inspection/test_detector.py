@@ -16,6 +16,7 @@ from nni_nads import Detector, NadsError
 from nni_nads.comparison.grid import Comparison
 from nni_nads.data.reader import open_data
 from nni_nads.pipeline import recipe, tile_cache
+from nni_nads.pipeline.fitting import folds_of
 from nni_nads.pipeline.measure import headline
 from nni_nads.pipeline.prepare import prepare
 from nni_nads.pipeline.run import Run
@@ -57,9 +58,16 @@ def test_a_photo_scores_alike_in_any_form_and_an_unreadable_one_is_flagged(run, 
         detector.predict(np.zeros((3, 5)))
 
 
-def test_the_default_metrics_are_of_what_the_detector_keeps(run):
+def test_the_default_metrics_are_of_what_the_detector_keeps(run, tmp_path):
     own, detector = Run.open(run), Detector.load(run).ensemble_
-    cache, wanted = TileCache.of_finished(run), detector.spec.wanted
+    cache, wanted = (
+        TileCache.of_finished(shutil.copytree(run, tmp_path / "run")),
+        detector.spec.wanted,
+    )
+    for member in (
+        own for own in detector.scorer.members if own.template
+    ):  # stored, it cannot forget
+        member.template = folds_of(cache, member.spec, [cache.plan.references(wanted)]).template()
     listing = cache.listing()
     good, synthetic = listing["good"] + listing["varied"], listing["synthetic"]
     is_bad = np.repeat([0, 1], [len(good), len(synthetic)])

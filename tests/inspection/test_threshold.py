@@ -164,6 +164,23 @@ def test_each_of_two_products_keeps_its_rate_and_its_recall(fit, run, nads, tmp_
         both.calibrate(plain(30, 6))
 
 
+def test_ordinary_pieces_in_a_wrong_combination_are_flagged(fit):
+    def bottles(count, seed, is_wrong=False):
+        """Two kinds of juice, each with a label of its own."""
+        images, kinds = plain(count, seed), np.arange(count) % 2
+        images[kinds == 1, :10, :, 1] += 40
+        images[kinds != is_wrong, 44:54, 20:40, 2] += 40
+        return images
+
+    good, wrong = bottles(40, 1), bottles(20, 2, is_wrong=True)
+    with_template, without = (fit(bottles(40, 0), members=count) for count in (2, 1))
+    assert flagged(with_template, wrong) == 1 and flagged(with_template, good) <= 0.15
+    assert flagged(without, wrong) < 0.5
+    of_noise = fit(plain(20, 0), members=2)
+    weights = [own.ensemble_.spec.members[1].weight for own in (of_noise, with_template)]
+    assert weights[0] == 0.05 and weights[1] > 0.15
+
+
 def test_a_flagged_photo_has_a_mask_or_a_cause(run):
     images = np.concatenate([plain(60, 7), marked(plain(20, 8), 1, colour=(135, 70, 50))])
     found = Detector.load(run).set_params(false_alarm_rate=0.5).inspect(images)
