@@ -24,6 +24,8 @@ from nni_nads.comparison.grid import Comparison, Entry
 from nni_nads.pipeline import prior
 from nni_nads.pipeline.run import Run
 
+VARIANTS = ("normal", "known", "latency")
+
 
 class OneCache(Comparison):
     """All methods of a seed look at the same photos, and try the same densities."""
@@ -70,21 +72,23 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3, help="how many")
     parser.add_argument("--normal", type=int, help="fit on only so many good photos")
     parser.add_argument("--known", type=int, help="defective parts of the other half")
+    parser.add_argument("--latency", type=int, help="in milliseconds")
     parser.add_argument("--settings", type=json.loads, default={}, help="as a JSON object")
     options = parser.parse_args()
     logging.basicConfig(format="%(asctime)s %(message)s")
     logging.getLogger("nni_nads").setLevel(logging.INFO)
     hardware.keep_freed_memory()
-    use_store(options.work / "features")
+    if not options.latency:  # which has to time the backbone itself
+        use_store(options.work / "features")
     prior.TABLE = options.work / f"priors/without-{options.root.name}.json"
 
     name = f"{options.root.name}-{options.half}"
-    name += "".join(f"-{n}-{key}" for key in ("normal", "known") if (n := getattr(options, key)))
+    name += "".join(f"-{n}-{key}" for key in VARIANTS if (n := getattr(options, key)))
     values = options.settings | data_of(options, name) | {"out": options.work / name}
     values |= {"max_items": options.normal} if options.normal else {}
-    values |= {"methods": options.methods, "seeds": options.seeds}
+    values |= {"methods": options.methods, "seeds": options.seeds, "latency": options.latency}
     tried = options.work / "tables" / options.root.name / "run/cache/maps"  # of the first seed
-    if tried.exists() and not (options.normal or options.known or options.settings):
+    if tried.exists() and not (options.settings or any(getattr(options, k) for k in VARIANTS)):
         shutil.copytree(tried, options.work / name / ".cache-0/maps", dirs_exist_ok=True)
     print(compare(OneCache.parse({"features": "auto"} | values, Path.cwd())))
 

@@ -12,8 +12,10 @@ tuner:
     inliers: digits:test@0-4
     outliers: [digits:test@5-9]
     objective: likelihood
+    warm_start: false
     bits: 4 # the digits have only 17 grey levels
     strategy: darts
+    arc_learning_rate: 0.003 # its own best, by benchmarks/search_tuning.py
     out: ../runs/darts
 trainingService:
   platform: local

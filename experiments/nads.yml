@@ -12,6 +12,8 @@ tuner:
     inliers: digits:test@0-4
     outliers: [digits:test@5-9]
     objective: likelihood # the paper's method alone
+    estimator: relaxed # Gumbel-softmax draws
+    warm_start: false # members that share a start agree, which weakens WAIC
     bits: 4 # the digits have only 17 grey levels
     out: ../runs/nads
 trainingService:

@@ -60,7 +60,7 @@ def serve(bare_python, tmp_path):
         detector.export(model := tmp_path / "d.onnx", score)
         for private in ("secret", tmp_path, Path(__file__).parents[1], sys.prefix):
             assert str(private).encode() not in model.read_bytes()
-        onnx.checker.check_model(model)
+        onnx.checker.check_model(model, full_check=True)
         assert [(own.domain, own.version) for own in onnx.load(model).opset_import] == [("", 20)]
         check_replaceable(model)
         paths = [tmp_path / f"{k}.npz" for k in range(len(batches))]
@@ -224,6 +224,14 @@ def test_an_aligned_part_and_its_template(serve, toy_backbone, nails):
     batches = [np.concatenate([nails(4, 1)[0], nails(3, 2, nicked=True)[0]])[..., None]]
     # The turned photo is rounded to grey levels, a few of which fall the other way.
     assert_alike(detector, batches, serve(detector, batches), within=0.04)
+
+
+def test_a_detector_too_large_for_onnx_is_refused_before_it_is_traced(monkeypatch, tmp_path):
+    detector = Detector.load(STORED / "format-3-rows")
+    monkeypatch.setattr("nni_nads.serving.export._MAX_BYTES", 100)
+    monkeypatch.setattr(onnx_model, "model_of", None)
+    with pytest.raises(NadsError, match="An ONNX file holds"):
+        detector.export(tmp_path / "d.onnx")
 
 
 def test_two_products_and_a_black_frame(serve, toy_backbone):

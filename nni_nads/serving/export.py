@@ -14,6 +14,8 @@ from ..signatures import check_replaceable
 
 log = logging.getLogger(__name__)
 
+_MAX_BYTES = 2**31  # of a protobuf message
+
 
 def export(detector: FittedDetector, path: Path, score: str = "default") -> str:
     """Gives what the file takes and gives, in words."""
@@ -28,6 +30,11 @@ def export(detector: FittedDetector, path: Path, score: str = "default") -> str:
     from .onnx_model import model_of
 
     check_replaceable(path)
+    if (size := _weight_bytes(detector)) > _MAX_BYTES:
+        raise NadsError(
+            f"An ONNX file holds {_MAX_BYTES / 1e9:.1f} GB, and this detector has "
+            f"{size / 1e9:.1f}. Hand it on with `nads pack`, or fit with a smaller backbone."
+        )
     precision = detector.spec.input.precision
     if precision != "float32" and not detector.spec.float32_calibration:
         log.warning(
@@ -44,6 +51,12 @@ def export(detector: FittedDetector, path: Path, score: str = "default") -> str:
     results = ", ".join(output.name for output in model.graph.output)
     told = f"{path} maps `{given.name}`, {dtype} of shape ({axes}), to {results}."
     return f"{told} {facts.get('estimate', '')}".strip()
+
+
+def _weight_bytes(detector: FittedDetector) -> int:
+    """The backbone's are exported in float32, whatever it computes in."""
+    backbone = sum(4 * own.numel() for own in detector.extraction.state_dict().values())
+    return backbone + sum(own.nbytes for own in detector.scorer.state_dict().values())
 
 
 def _facts(detector: FittedDetector, score: str) -> dict[str, str]:

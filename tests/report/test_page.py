@@ -244,7 +244,7 @@ def test_a_report_without_new_data_shows_the_suspects(opened, nads, digits_run, 
     assert tab.is_visible("#large")
 
 
-def test_a_levels_cell_is_the_mean_of_its_steps():
+def test_each_step_has_its_own_cell_and_a_deep_flow_shows_four():
     steps = {
         "level0_step0_edge02": {"a": 0.9, "b": 0.1},
         "level0_step1_edge02": {"a": 0.3, "b": 0.7},
