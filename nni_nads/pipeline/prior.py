@@ -39,7 +39,8 @@ def prior_of(plan: Plan, ensemble: EnsemblePlan) -> tuple[ArchitectureDistributi
     table = learned_gains()
     if any(set(own) - table[0][k].keys() for k, own in choices.items() if k != "scale"):
         table = _taking_turns(choices)
-    table = [gains for gains in table if _can_be_had(gains, choices)]
+    table = [own for own in table if _allows_template(choices) or not _is_template(own)]
+    table = [_fixed(own) if _is_template(own) else own for own in table]
     if plan.input.tiling is None:  # each is fitted to all items, so a repeat would add nothing
         count = min(count, len(table))
     logits = {}
@@ -65,7 +66,7 @@ def _taking_turns(choices: Mapping[str, Sequence[str]]) -> list[Gains]:
     if "scale" in choices:  # a backbone's middle layers serve best
         names = sorted(names, key=lambda name: abs(names.index(name) - len(names) // 2))
     members = [_USUAL | {"extractor": name} for name in names]
-    if COLOUR in choices["extractor"] and "template" in choices["context"]:
+    if _allows_template(choices):
         members.insert(1, _TEMPLATE)
     return [
         {
@@ -77,11 +78,19 @@ def _taking_turns(choices: Mapping[str, Sequence[str]]) -> list[Gains]:
     ]
 
 
-def _can_be_had(gains: Gains, choices: Mapping[str, Sequence[str]]) -> bool:
-    """A member that is there for the template of colours has no second best."""
-    if gains["context"].get("template") != 0:
-        return True
+def _allows_template(choices: Mapping[str, Sequence[str]]) -> bool:
     return COLOUR in choices["extractor"] and "template" in choices["context"]
+
+
+def _is_template(gains: Gains) -> bool:
+    return gains["extractor"].get(COLOUR) == gains["context"].get("template") == 0
+
+
+def _fixed(gains: Gains) -> Gains:
+    """Synthetic anomalies are seldom of the kind that only a template sees, so a search would
+    trade it away, and then pass a missing screw.
+    """
+    return {field: {k: _NEVER * (v != 0) for k, v in own.items()} for field, own in gains.items()}
 
 
 def _of_scales(

@@ -43,6 +43,13 @@ def test_it_is_the_default_for_photos_and_finds_and_places_a_spot(run, photos, s
         assert np.abs(peak_of(heat, (96, 128)) - (30, 86)).max() < 8
 
 
+def test_the_search_cannot_trade_the_template_away(run):
+    (ensemble,) = Detector.load(run).ensemble_.spec.ensembles.values()
+    for label, best in {"extractor-1": "colour", "context-1": "template"}.items():
+        own = ensemble.distribution[label]
+        assert own["probabilities"][own["values"].index(best)] > 1 - 1e-9
+
+
 def test_fresh_good_photos_have_uniform_p_values(run, photos):
     assert 0.3 < Detector.load(run).p_values(photos(100, 2)).mean() < 0.7
 
