@@ -34,6 +34,16 @@ def one_drawing_of_each_size():
         yield
 
 
+@pytest.fixture(autouse=True, scope="session")
+def fewer_synthetic_photos():
+    """Scoring them under every candidate is half of a toy fit. This is three of each family."""
+    from nni_nads.presets import BUDGETS
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(BUDGETS, "quick", BUDGETS["quick"]._replace(synthetic=33))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

@@ -5,6 +5,7 @@ from typing import Any
 from . import conformal
 from .spec import FLOW, DetectorSpec
 from .thresholds import Thresholds
+from .words import in_words
 
 
 def summary(spec: DetectorSpec) -> dict[str, Any]:
@@ -31,6 +32,7 @@ def summary(spec: DetectorSpec) -> dict[str, Any]:
         "columns": reading.columns and list(reading.columns),
         "has_region": reading.region is not None,
         "smallest_defect": inspection and inspection.smallest_defect,
+        "looks_at": in_words(spec),
         "members": members,
         "scores": list(spec.calibration),
         "false_alarm_rate": rate,
