@@ -93,10 +93,11 @@ class Ensemble(nn.Module):
         maps = [(member, corrected(member, output)) for member, output in pairs]
         scales = [member.spec.scale for member in self.members]
         sights = [member.spec.sight for member in self.members]
+        heats = [min(1, member.spec.weight) * member.standardised(x) for member, x in maps]
         return Evidence(
             log_likelihoods=torch.stack(log_likelihoods, dim=1),
             statistics=torch.stack(statistics, dim=1),
-            anomaly_map=self._mean_map([member.standardised(x) for member, x in maps], scales),
+            anomaly_map=self._mean_map(heats, scales),
             peak=peak([member.pooled(x) for member, x in maps], sights, self.spec.hottest),
             weights=self.weights,
             dimensions=self.dimensions,
