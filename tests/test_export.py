@@ -205,6 +205,8 @@ def test_tiled_photos_with_a_region_and_corrections(serve, toy_backbone, tmp_pat
 
     marked = photos[:2].copy()
     marked[:, 80:120, 100:160] = 255
+    first = fitted.scorer.members[0]
+    first.rejected = first.density.centres[:6].unflatten(0, (3, 2)) + 0.3
     before = detector.score_samples(marked)
     accept_photos(fitted, lambda: fitted.batches(open_data(marked[:1])), 1, unwatched)
     assert detector.score_samples(marked)[0] > before[0]
@@ -224,6 +226,16 @@ def test_an_aligned_part_and_its_template(serve, toy_backbone, nails):
     batches = [np.concatenate([nails(4, 1)[0], nails(3, 2, nicked=True)[0]])[..., None]]
     # The turned photo is rounded to grey levels, a few of which fall the other way.
     assert_alike(detector, batches, serve(detector, batches), within=0.04)
+
+
+def test_int8_is_exported_as_it_was_calibrated(serve, toy_backbone, tmp_path):
+    settings = {"members": 1, "size": 112, "strategy": "fixed", "precision": "int8"}
+    detector = Detector(features=toy_backbone, **settings).fit(noise(12, 64, 64, 3))
+    batches = [noise(9, 64, 64, 3)]
+    (served,), expected = serve(detector, batches), -detector.score_samples(batches[0])
+    assert b"MatMulInteger" in (tmp_path / "d.onnx").read_bytes()
+    # A last digit can tip a rounding, so some photos differ more. In float32 all of them would.
+    assert np.median(abs(served["score"] - expected)) < 1e-3 * expected.std()
 
 
 def test_a_detector_too_large_for_onnx_is_refused_before_it_is_traced(monkeypatch, tmp_path):

@@ -90,7 +90,7 @@ class Backbone(nn.Module):
         if precision == "int8":
             if not isinstance(self.network, Dinov2):
                 raise NadsError(f"The precision int8 is for DINOv2 backbones, and not for {name}.")
-            self.network.int8 = True
+            self.network.quantise()
         self.config = read_json(folder / "config.json")
         self.spec = BackboneSpec(
             name=name,

@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from .engine import run_blocks
+from .int8 import Int8Linear
 from .network import Layer, VisionTransformer
 from .preprocessing import Preprocessing
 
@@ -48,6 +49,11 @@ class Block(nn.Module):
         attention = F.scaled_dot_product_attention(q, k, v)
         x = x + self.proj(attention.transpose(1, 2).flatten(2))
         return x + self.fc2(F.gelu(self.fc1(self.norm(x))))
+
+    def quantise(self) -> None:
+        for name, layer in list(self.named_children()):
+            if isinstance(layer, nn.Linear):
+                setattr(self, name, Int8Linear(layer))
 
 
 class Dinov2(VisionTransformer):
@@ -89,11 +95,17 @@ class Dinov2(VisionTransformer):
             for k, layer in zip(indices, layers, strict=True)
         ]
 
+    def quantise(self) -> None:
+        self.int8 = True
+        for block in self.blocks:
+            assert isinstance(block, Block)
+            block.quantise()
+
     def _hidden_states(self, x: Tensor, indices: Sequence[int]) -> list[Tensor]:
         """The outputs of these blocks, by ONNX Runtime where that is faster than torch."""
         use_onnxruntime = self.int8 or (x.is_cpu and x.dtype == torch.float32)
         if use_onnxruntime and not torch.compiler.is_compiling() and len(x):
-            return [state.to(x) for state in run_blocks(self.blocks, x.cpu(), indices, self.int8)]
+            return [state.to(x) for state in run_blocks(self.blocks, x.cpu(), indices)]
         states = [x := self.blocks[k](x) for k in range(1 + indices[-1])]
         return [states[k] for k in indices]
 

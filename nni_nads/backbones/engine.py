@@ -17,14 +17,12 @@ from torch import Tensor, nn
 
 from ..errors import NadsError
 from ..files import cache_folder, write_bytes
+from .int8 import Int8Linear
 
 __all__ = ["run_blocks"]
 
 # ONNX Runtime reports to its makers unless this is set before it is imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-
-# Seven bits. With eight, a CPU without VNNI overflows its sums, and gives other features.
-_MAX_WEIGHT = 63
 
 _sessions: WeakKeyDictionary[nn.Module, dict[Any, Any]] = WeakKeyDictionary()
 _inherited_sessions: list[Any] = []
@@ -40,10 +38,10 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_abandon_sessions)
 
 
-def run_blocks(blocks: Any, tokens: Tensor, indices: Sequence[int], int8: bool) -> list[Tensor]:
+def run_blocks(blocks: Any, tokens: Tensor, indices: Sequence[int]) -> list[Tensor]:
     """The outputs `(n, tokens, C)` of the blocks with these indices, which ascend."""
     sessions = _sessions.setdefault(blocks, {})
-    key = tuple(indices), int8, torch.get_num_threads()
+    key = tuple(indices), torch.get_num_threads()
     if key not in sessions:
         sessions[key] = _session(blocks, *key)
     # One image at a time stays in the cache, and int8's ranges must not depend on the batch.
@@ -51,11 +49,11 @@ def run_blocks(blocks: Any, tokens: Tensor, indices: Sequence[int], int8: bool) 
     return [torch.from_numpy(np.concatenate(parts)) for parts in zip(*outputs, strict=True)]
 
 
-def _session(blocks: Any, indices: Sequence[int], int8: bool, threads: int) -> Any:
+def _session(blocks: Any, indices: Sequence[int], threads: int) -> Any:
     import onnxruntime as ort
 
     ort.disable_telemetry_events()  # the caller may have imported it before we set the variable
-    text, weights = _graph(blocks, indices, int8)
+    text, weights = _graph(blocks, indices)
     arrays = [tensor.cpu().contiguous().numpy() for tensor in weights.values()]
     values = list(map(ort.OrtValue.ortvalue_from_numpy, arrays))
 
@@ -77,17 +75,17 @@ def _session(blocks: Any, indices: Sequence[int], int8: bool, threads: int) -> A
     return ort.InferenceSession(graph, options, ["CPUExecutionProvider"])
 
 
-def _graph(blocks: Any, indices: Sequence[int], int8: bool) -> tuple[str, dict[str, Tensor]]:
+def _graph(blocks: Any, indices: Sequence[int]) -> tuple[str, dict[str, Tensor]]:
     """The blocks in ONNX's text syntax, and their weights. Block `k` maps `x{k}` to `x{k + 1}`."""
-    dim = blocks[0].qkv.in_features
+    dim = blocks[0].norm.normalized_shape[0]
     weights = {"ones": torch.ones(dim)}
 
-    def linear(layer: nn.Linear, x: str, y: str) -> str:
+    def linear(layer: nn.Linear | Int8Linear, x: str, y: str) -> str:
         weight, bias, scale = f"{y}_weight", f"{y}_bias", f"{y}_scale"
-        weights[weight], weights[bias] = layer.weight.T, layer.bias
-        if not int8:
+        if isinstance(layer, nn.Linear):
+            weights[weight], weights[bias] = layer.weight.T, layer.bias
             return f"{y}_product = MatMul({x}, {weight}) {y} = Add({y}_product, {bias})"
-        weights[weight], weights[scale] = _quantize(layer.weight.T)
+        weights[weight], weights[scale], weights[bias] = layer.weight, layer.scale, layer.bias
         return f"{y} = com.microsoft.DynamicQuantizeMatMul({x}, {weight}, {scale}, , {bias})"
 
     nodes = []
@@ -121,12 +119,3 @@ def _graph(blocks: Any, indices: Sequence[int], int8: bool) -> tuple[str, dict[s
         <{", ".join(initializers)}> {{ {" ".join(nodes)} }}
     """
     return text, weights
-
-
-def _quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Symmetric, with a scale for each output channel.
-
-    Not `onnxruntime.quantization`, which takes seconds, and whose range of 64 gives other scores.
-    """
-    scale = weight.abs().amax(0).clamp_min(1e-30) / _MAX_WEIGHT
-    return (weight / scale).round().char(), scale

@@ -36,12 +36,12 @@ def calibrate(
 ) -> None:
     """Take the detector's p-values from the readable items of `scored`, or `add` those to its own.
 
-    One that computes in bfloat16 or int8 also needs those items' scores in float32, for an export
+    One that computes in bfloat16 also needs those items' scores in float32, for an export
     or another machine, and gets them by `score_again`.
     """
     spec, count = detector.spec, len(detector.spec.calibration["default"]) if add else 0
-    is_rounded = spec.input.precision != "float32"
-    exact = score_again(detector.in_float32()).raw if is_rounded and score_again else None
+    is_rounded = spec.input.precision == "bfloat16"
+    exact = score_again(detector.portable()).raw if is_rounded and score_again else None
     new = {"calibration": scored.raw, "figures": scored.figures, "float32_calibration": exact}
     changes: dict[str, object] = {}
     for field, columns in new.items():

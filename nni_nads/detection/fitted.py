@@ -54,7 +54,7 @@ class FittedDetector:
         on_disk = {folder.resolve(): storage.revision(folder)}
         spec, tensors, gallery = storage.load(folder)
         if spec.input.precision != hardware.native_precision(spec.input.precision):
-            spec = spec.in_float32()
+            spec = spec.portable()
         try:
             scorer = Scorer.restore(spec, tensors).to(hardware.device())
         except (KeyError, RuntimeError, TypeError) as error:
@@ -116,9 +116,9 @@ class FittedDetector:
             return self.spec.neighbour_distances
         return self.gallery.neighbour_distances()
 
-    def in_float32(self) -> "FittedDetector":
+    def portable(self) -> "FittedDetector":
         """A copy that computes as any machine can, with the calibration that belongs to that."""
-        spec, scorer = self.spec.in_float32(), copy.deepcopy(self.scorer)
+        spec, scorer = self.spec.portable(), copy.deepcopy(self.scorer)
         return FittedDetector(spec, Extraction(spec.input), scorer, self.gallery)
 
     def batches(self, source: Source) -> Iterator[Batch]:

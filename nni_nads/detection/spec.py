@@ -168,7 +168,10 @@ class DetectorSpec(BaseModel):
             wanted | {first: [*wanted[first], FRAME]} if FRAME in self.input.extractors else wanted
         )
 
-    def in_float32(self) -> "DetectorSpec":
+    def portable(self) -> "DetectorSpec":
+        """With float32 for bfloat16, which not every machine has."""
+        if self.input.precision != "bfloat16":
+            return self
         changes = {
             "input": self.input.model_copy(update={"precision": "float32"}),
             "calibration": self.float32_calibration or self.calibration,

@@ -35,10 +35,9 @@ def export(detector: FittedDetector, path: Path, score: str = "default") -> str:
             f"An ONNX file holds {_MAX_BYTES / 1e9:.1f} GB, and this detector has "
             f"{size / 1e9:.1f}. Hand it on with `nads pack`, or fit with a smaller backbone."
         )
-    precision = detector.spec.input.precision
-    if precision != "float32" and not detector.spec.float32_calibration:
+    if detector.spec.input.precision == "bfloat16" and not detector.spec.float32_calibration:
         log.warning(
-            f"This detector was calibrated in {precision} alone, and an export computes in "
+            "This detector was calibrated in bfloat16 alone, and an export computes in "
             "float32. For exact p-values, run `nads calibrate` first."
         )
     model, facts = model_of(detector, score), _facts(detector, score)
@@ -54,8 +53,9 @@ def export(detector: FittedDetector, path: Path, score: str = "default") -> str:
 
 
 def _weight_bytes(detector: FittedDetector) -> int:
-    """The backbone's are exported in float32, whatever it computes in."""
-    backbone = sum(4 * own.numel() for own in detector.extraction.state_dict().values())
+    """A backbone in bfloat16 is exported in float32."""
+    weights = detector.extraction.state_dict().values()
+    backbone = sum(own.nbytes * (1 + (own.dtype == torch.bfloat16)) for own in weights)
     return backbone + sum(own.nbytes for own in detector.scorer.state_dict().values())
 
 

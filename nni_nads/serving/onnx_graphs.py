@@ -5,6 +5,7 @@
 
 import io
 import logging
+import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple
 import onnx
 import onnx_ir
 import torch
-from onnx import GraphProto, TensorProto, helper
+from onnx import GraphProto, TensorProto, ValueInfoProto, helper
 from onnx_ir.passes import common as passes
 from onnxscript import opset20
 from torch import Tensor, nn
@@ -21,6 +22,7 @@ from torch import Tensor, nn
 from ..errors import NadsError
 
 OPSET, _IR_VERSION = 20, 10
+_MAX_INLINED = 8  # numbers: enough for any shape, or list of axes
 Shape = Sequence[int | str]  # a name stands for any length
 
 
@@ -65,12 +67,13 @@ def wired(graph: GraphProto, inputs: Sequence[str], outputs: Sequence[str]) -> G
     own = onnx.compose.add_prefix_graph(graph, f"{outputs[0]}/")
     takes, gives = zip(inputs, own.input, strict=True), zip(own.output, outputs, strict=True)
     nodes = [helper.make_node("Identity", [name], [value.name]) for name, value in takes]
+    # Within a loop, shapes are not inferred from the weights of the graph around it.
+    small = [weight for weight in own.initializer if math.prod(weight.dims) <= _MAX_INLINED]
+    large = [weight for weight in own.initializer if math.prod(weight.dims) > _MAX_INLINED]
+    nodes += [helper.make_node("Constant", [], [weight.name], value=weight) for weight in small]
     nodes += own.node
     nodes += [helper.make_node("Identity", [value.name], [name]) for value, name in gives]
-    # No shapes: each trace names its free lengths alike, and a runtime would take them as equal.
-    types = [value.type.tensor_type.elem_type for value in own.output]
-    results = map(helper.make_tensor_value_info, outputs, types, [None] * len(types))
-    return helper.make_graph(nodes, outputs[0], [], list(results), own.initializer)
+    return helper.make_graph(nodes, outputs[0], [], list(map(_like, outputs, own.output)), large)
 
 
 def chained(*graphs: GraphProto) -> GraphProto:
@@ -108,8 +111,15 @@ def in_batches(
         takes.append(helper.make_tensor_sequence_value_info(own + "/old", dtype, None))
         within.append(node("SequenceInsert", [own + "/old", part.name], [own + "/new"]))
         gives.append(helper.make_tensor_sequence_value_info(own + "/new", dtype, None))
-        after.append(node("ConcatFromSequence", [own], [name], axis=0))
-        results.append(declared(name, dtype, None))
+        rank = len(part.type.tensor_type.shape.dim)
+        after += [
+            node("ConcatFromSequence", [own], [own + "/joined"], axis=0),
+            # These change nothing, but OpenVINO cannot tell a sequence's type or rank.
+            node("Cast", [own + "/joined"], [own + "/typed"], to=dtype),
+            node("Constant", [], [own + "/same"], value_ints=[0] * rank),
+            node("Reshape", [own + "/typed", own + "/same"], [name]),
+        ]
+        results.append(_like(name, part))
     loop = node(
         "Loop",
         [at + "turns", "", *(f"{at}{name}/empty" for name in outputs)],
@@ -132,6 +142,12 @@ def as_model(graph: GraphProto, given: Tensor, shapes: Mapping[str, Shape]) -> o
     passes.ClearMetadataAndDocStringPass()(model)  # stack traces, with this machine's paths
     passes.DeduplicateHashedInitializersPass()(model)  # each scale's trace has the backbone
     return onnx_ir.to_proto(model)
+
+
+def _like(name: str, value: ValueInfoProto) -> ValueInfoProto:
+    """Of its type and rank. Each trace names its free lengths alike, so those are left out."""
+    kind = value.type.tensor_type
+    return helper.make_tensor_value_info(name, kind.elem_type, [None] * len(kind.shape.dim))
 
 
 def _log_sigmoid(x: Any) -> Any:

@@ -40,7 +40,9 @@ def model_of(detector: FittedDetector, score: str) -> ModelProto:
             body = _of_tiles(served, photo, spec.tiling.stride, verdict)
         else:
             body = _of_images(served, batch, verdict)
-    graph = in_batches(body, spec.batch_size, {"batch": name}, list(outputs))
+    # An image's rounding to int8 must not depend on the others.
+    size = 1 if spec.precision == "int8" else spec.batch_size
+    graph = in_batches(body, size, {"batch": name}, list(outputs))
     return as_model(graph, batch.tensor, {name: shape} | outputs)
 
 

@@ -29,7 +29,7 @@ _LUMA = (19595 / 2**16, 38470 / 2**16, 7471 / 2**16)  # Pillow's; the sums are e
 class Served(nn.Module):
     def __init__(self, detector: FittedDetector, score: str) -> None:
         super().__init__()
-        detector = detector.in_float32()  # the serving machine is unknown
+        detector = detector.portable()  # the serving machine is unknown
         self.extraction, self.scorer = detector.extraction.cpu(), detector.scorer.cpu()
         self.spec, self.wanted, self.score = detector.spec.input, detector.spec.wanted, score
         self.thresholds, self.threshold = detector.thresholds, detector.thresholds.threshold(score)

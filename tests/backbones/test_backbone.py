@@ -115,12 +115,12 @@ def test_export_with_any_batch_size(kind, saved):
 
 
 def test_dinov2_is_exported_with_free_image_sizes(saved):
-    network = Backbone(str(saved["dinov2"][0]), precision="int8").network
+    network = Backbone(str(saved["dinov2"][0])).network
     both = torch.nn.Module()
     both.network, both.forward = network, lambda images: network(images, BOTH)
     free = dict.fromkeys((0, 2, 3), torch.export.Dim.DYNAMIC)
     program = torch.export.export(both, (torch.randn(2, 3, 48, 64),), dynamic_shapes=(free,))
-    network.int8, images = False, torch.randn(3, 3, 112, 80)
+    images = torch.randn(3, 3, 112, 80)
     torch.testing.assert_close(program.module()(images), both(images), atol=1e-4, rtol=1e-4)
 
 

@@ -30,29 +30,33 @@ def plain(blocks, x):
 def test_float32_gives_what_torch_does_and_runs_no_further(blocks):
     x = torch.randn(3, 50, 16)
     first, _, third = plain(blocks, x)
-    torch.testing.assert_close(engine.run_blocks(blocks, x, [0, 2], False), [first, third], **LOOSE)
+    torch.testing.assert_close(engine.run_blocks(blocks, x, [0, 2]), [first, third], **LOOSE)
     blocks[1].qkv = None
-    torch.testing.assert_close(engine.run_blocks(blocks, x, [0], False), [first], **LOOSE)
+    torch.testing.assert_close(engine.run_blocks(blocks, x, [0]), [first], **LOOSE)
 
 
 def test_int8_is_close_and_the_same_in_any_batch(blocks):
     x = torch.randn(3, 50, 16) * torch.tensor([1, 9, 0.1])[:, None, None]
-    (rough,), exact = engine.run_blocks(blocks, x, [1], True), plain(blocks, x)[1]
+    exact = plain(blocks, x)[1]
+    for block in blocks:
+        block.quantise()
+    (rough,) = engine.run_blocks(blocks, x, [1])
     assert 1e-3 < (rough - exact).norm() / exact.norm() < 0.05
-    assert torch.equal(engine.run_blocks(blocks, x[2:], [1], True)[0], rough[2:])
+    assert torch.equal(engine.run_blocks(blocks, x[2:], [1])[0], rough[2:])
 
 
 def test_int8_weights_have_seven_bits(blocks):
-    _, weights = engine._graph(blocks, [2], True)
+    blocks[0].quantise()
+    _, weights = engine._graph(blocks, [0])
     largest = [weight.abs().amax(0) for weight in weights.values() if weight.dtype == torch.int8]
-    assert len(largest) == 3 * 4 and torch.cat(largest).unique().tolist() == [63]
+    assert len(largest) == 4 and torch.cat(largest).unique().tolist() == [63]
 
 
 @pytest.mark.parametrize("cache", ["whole", "truncated", "empty", "unwritable"])
 def test_the_cached_graph_only_saves_an_import(cache, blocks, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     x = torch.randn(1, 5, 16)
-    expected = engine.run_blocks(blocks, x, [1], False)
+    expected = engine.run_blocks(blocks, x, [1])
     (path,) = tmp_path.glob("nni-nads/*")
     graph = path.read_bytes()
     if cache == "whole":
@@ -62,7 +66,7 @@ def test_the_cached_graph_only_saves_an_import(cache, blocks, tmp_path, monkeypa
     else:
         path.write_bytes(graph[: len(graph) // 2] if cache == "truncated" else b"")
     copy = pickle.loads(pickle.dumps(blocks))
-    torch.testing.assert_close(engine.run_blocks(copy, x, [1], False), expected, atol=0, rtol=0)
+    torch.testing.assert_close(engine.run_blocks(copy, x, [1]), expected, atol=0, rtol=0)
     assert path.read_bytes() == graph
 
 

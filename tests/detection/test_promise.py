@@ -96,7 +96,7 @@ def test_whatever_computes_in_float32_has_a_float32_calibration(monkeypatch, tmp
         settings = FAST | {"width": 8, "features": "none", "precision": "bfloat16"}
         rounded = Detector(out=tmp_path / "run", **settings).fit(images)
     held = images[Plan.read(tmp_path / "run/plan.json").calibration]
-    exact = rounded.ensemble_.in_float32().score(open_data(held)).scores["default"]
+    exact = rounded.ensemble_.portable().score(open_data(held)).scores["default"]
     spec = rounded.ensemble_.spec
     assert spec.calibration["likelihood"] != spec.float32_calibration["likelihood"]
     np.testing.assert_allclose(exact, spec.float32_calibration["default"], 1e-3, 1e-3)
