@@ -20,12 +20,12 @@ import scipy.stats
 import torch
 import torch.nn.functional as F
 from benchmark_data import idx
-from nni.nas.evaluator.pytorch import Classification, DataLoader
+from cpu_budget import classification
+from nni.nas.evaluator.pytorch import Classification
 from nni.nas.experiment import NasExperiment
 from nni.nas.hub.pytorch import NasBench201
 from nni.nas.space import model_context
 from nni.nas.strategy import DARTS
-from pytorch_lightning import Callback, Trainer
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 from torchmetrics.functional.classification import multiclass_calibration_error
@@ -36,8 +36,7 @@ from nni_nads.files import read_json, write_json
 from nni_nads.search.retraining import Retrainer
 
 CLASSES, TRAINING_ITEMS, TEST_ITEMS = 5, 10_000, 2000
-MEMBERS, BATCH_SIZE, LEARNING_RATE = 5, 64, 0.01
-SEARCH_SHARE = 1 / 3
+MEMBERS, SEARCH_SHARE = 5, 1 / 3
 
 Strategies = dict[str, Callable[[], Any]]
 # `--development` tries these on other classes and images; the best log-loss of each kind is used.
@@ -86,29 +85,8 @@ def space() -> NasBench201:
     return NasBench201(stem_out_channels=8, num_modules_per_stack=1, num_labels=CLASSES)
 
 
-class CpuBudget(Callback):
-    """Stops after `seconds` of this process's CPU time, as the weights' rate reaches zero."""
-
-    def __init__(self, seconds: float) -> None:
-        self.seconds = seconds
-
-    def on_train_start(self, trainer: Trainer, module: Any) -> None:
-        self.started = time.process_time()
-
-    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        left = 1 - (time.process_time() - self.started) / self.seconds
-        trainer.optimizers[0].param_groups[0]["lr"] = LEARNING_RATE * max(0, min(1, 2 * left))
-        trainer.should_stop = left <= 0
-
-
 def evaluator(seconds: float, *sets: Any) -> Classification:
-    loaders = [DataLoader(own, BATCH_SIZE, shuffle=True, drop_last=True) for own in sets]
-    return Classification(
-        learning_rate=LEARNING_RATE, num_classes=CLASSES, max_epochs=-1, accelerator="cpu",
-        train_dataloaders=loaders[0], val_dataloaders=loaders[-1], limit_val_batches=0,
-        callbacks=[CpuBudget(seconds)], logger=False, enable_checkpointing=False,
-        enable_progress_bar=False, enable_model_summary=False,
-    )  # fmt: skip
+    return classification(seconds, CLASSES, *sets)
 
 
 def built(architecture: dict[str, Any]) -> nn.Module:

@@ -1,0 +1,22 @@
+# The paper's Table 1 with SVHN as normal, at a size for two cores. See docs/results.md.
+experimentName: Table 1 on a CPU, SVHN
+searchSpace: {}
+trialCommand: python -m nni_nads.experiment.compare_trial
+trialCodeDirectory: .
+trialConcurrency: 2
+tuner:
+  className: nni_nads.CompareTuner
+  codeDirectory: . # NNI insists on one
+  classArgs:
+    methods: [nads, backbone, max-softmax, odin, outlier-exposure]
+    variants:
+      nads: {search_steps: 600, member_steps: 1200, warm_start: false}
+      backbone: {features: dinov2-small, views: vector, precision: int8, max_items: 1500}
+    seeds: 1
+    objective: likelihood
+    data: svhn:train
+    inliers: svhn:test
+    outliers: [dtd:test, cifar10:test]
+    out: ../../runs/table1/svhn-cpu
+trainingService:
+  platform: local
