@@ -28,19 +28,27 @@ def accept_patches(
     each = max(_FEWEST, min(_MOST, _BUDGET // count))
     kept: list[list[Tensor]] = [[] if m.accepted is None else [m.accepted] for m in members]
     for photo in photos:
-        best = [(m.moments.new_zeros(0), m.moments.new_zeros(0, m.channels)) for m in members]
-        for features in photo:
-            for k, member in enumerate(members):
-                if member.spec.scale == features.tile.scale:
-                    grid = member.centred(features)
-                    heat = member.standardised(member.density.nll(grid)).flatten()
-                    heat = torch.cat([best[k][0], heat])
-                    top = heat.topk(min(each, len(heat))).indices
-                    best[k] = (heat[top], torch.cat([best[k][1], patches_of(grid)[0]])[top])
+        best = oddest_patches(members, photo, each)
         for own, (heat, patches) in zip(kept, best, strict=True):
             own.append(patches[: max(1, int((heat > _ODD).sum()))].half())
     for member, own in zip(members, kept, strict=True):
         member.accepted = torch.cat(own)
+
+
+def oddest_patches(
+    members: Sequence[Member], photo: Iterable[Features], count: int
+) -> list[tuple[Tensor, Tensor]]:
+    """For each member, their standardised heat and the patches themselves, the oddest first."""
+    best = [(m.moments.new_zeros(0), m.moments.new_zeros(0, m.channels)) for m in members]
+    for features in photo:
+        for k, member in enumerate(members):
+            if member.spec.scale == features.tile.scale:
+                grid = member.centred(features)
+                heat = member.standardised(member.density.nll(grid)).flatten()
+                heat = torch.cat([best[k][0], heat])
+                top = heat.topk(min(count, len(heat))).indices
+                best[k] = (heat[top], torch.cat([best[k][1], patches_of(grid)[0]])[top])
+    return best
 
 
 def corrected(member: Member, output: Output) -> Tensor:

@@ -19,6 +19,7 @@ from ..extractors.extraction import Features
 from ..extractors.tiling import Span, Tile, stitched
 from ..flow import Flow
 from ..tensors import under
+from .likeness import raised
 from .pooling import pooled
 from .spec import FLOW, FlowSpec, MemberSpec
 from .template import Template
@@ -44,6 +45,7 @@ class Member(nn.Module):
     trend: Tensor | None  # (waves**2, C): the mean patch, as a function of the position
     moments: Tensor  # (2, 2): see `moments_of`
     accepted: Tensor | None  # (K, C): patches of the false alarms that the user corrected
+    rejected: Tensor | None  # (photos, K, C): the oddest patches of known defects
 
     def __init__(
         self,
@@ -57,6 +59,7 @@ class Member(nn.Module):
         self.register_buffer("trend", trend)
         self.register_buffer("moments", torch.tensor([[0.0, 1.0], [0.0, 1.0]]))
         self.register_buffer("accepted", None)
+        self.register_buffer("rejected", None)
 
     @classmethod
     def of_flow(cls, spec: MemberSpec, flow: Flow, extractor: Extractor) -> Self:
@@ -78,7 +81,8 @@ class Member(nn.Module):
             self = cls(spec, density, state["trend"], Template(**template) if template else None)
             if spec.flow:  # which is alike at every position
                 self.density.flow = _restored(spec.flow, (self.channels, 1, 1), own)
-        self.moments, self.accepted = state["moments"], state.get("accepted")
+        self.moments = state["moments"]
+        self.accepted, self.rejected = state.get("accepted"), state.get("rejected")
         return self
 
     @property
@@ -99,6 +103,8 @@ class Member(nn.Module):
     def forward(self, features: Features, without: Sequence[int] = ()) -> Output:
         grid, tile = self.centred(features, without), features.tile
         output, corrected = self.density(grid, without), None
+        if self.rejected is not None:
+            output = output._replace(nll=raised(output.nll, self.density, grid, self.rejected))
         if self.accepted is not None:
             corrected = _on_tile(self.density.nll_about(grid, self.accepted), tile)
         return output._replace(nll=_on_tile(output.nll, tile), corrected=corrected)

@@ -14,6 +14,8 @@ from .. import hardware
 from ..data.masks import region_at
 from ..densities import Sample, find_density
 from ..densities.base import patches_of
+from ..densities.centred import CentredDensity
+from ..detection.corrections import oddest_patches
 from ..detection.member import CONTEXTS, Member, cosine_basis
 from ..detection.spec import MemberSpec
 from ..detection.template import MAX_GRIDS, Folds, Template
@@ -24,7 +26,7 @@ from .cache import Entry, FeatureCache
 
 Maps = list[Tensor]  # one member's: (batch, h, w) for each entry
 Mask = Callable[[int, Tile], Tensor]  # which positions of a photo's tile to use
-_POOL = 128_000  # patches
+_POOL, _REJECTED = 128_000, 8  # patches; and those of each known defect
 _OUTSIDE = 0.05  # the region: all is black there, and needs few patches
 _USUALLY_LEFT, _WEIGHTS = 0.005, (0.05, 2.0)  # by a template of the weight 1; the least and most
 
@@ -85,6 +87,21 @@ def draw_to_keep(
     if cache.run.settings.latency:  # which allows for one bank, so the kinds share it
         capacity //= len(strata)
     return draw(cache, spec, strata, seed, count, capacity, mask)
+
+
+@torch.no_grad()
+def rejected_by(cache: FeatureCache, member: Member) -> Tensor | None:
+    """The oddest patches of each known defect's photo; see `raised`.
+
+    Colours are too few numbers to tell a defect by, and a user's density has no known zero.
+    """
+    spec, known = member.spec, cache.listing()["known"]
+    is_rich = spec.scale and cache.plan.input.extractors[spec.extractor].uses_backbone
+    if not (known and is_rich and isinstance(member.density, CentredDensity)):
+        return None
+    photos = (cache.features(entry, {spec.scale: [spec.extractor]}) for entry in known)
+    oddest = (oddest_patches([member.to(hardware.device())], x, _REJECTED)[0][1] for x in photos)
+    return torch.stack([own[torch.arange(_REJECTED) % len(own)] for own in oddest]).half()
 
 
 @torch.no_grad()

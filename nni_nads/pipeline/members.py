@@ -14,7 +14,7 @@ from ..progress import Progress, Watcher
 from ..tensors import read_tensors, serialised
 from .cache import FeatureCache
 from .cross_fitting import cross_fitted
-from .fitting import draw_to_keep, maps_of
+from .fitting import draw_to_keep, maps_of, rejected_by
 from .job import Job, Result
 from .objective import Labels
 from .plan import build_space, space_sizes
@@ -65,6 +65,7 @@ def closed_form(cache: FeatureCache, spec: MemberSpec, seed: int, watch: Watcher
     if plan.calibration:
         strata = found.strata(plan.fitted(spec.scale))
         member = draw_to_keep(cache, spec, strata, seed).member(spec)
+        member.rejected = rejected_by(cache, member)
         (maps,) = maps_of(cache, entries := listing["good"] + entries, [member])
     else:
         items = plan.references(chosen_scales(cache))

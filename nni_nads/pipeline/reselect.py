@@ -1,7 +1,6 @@
 """Choosing the members again, as new defects get known."""
 
 import logging
-from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 
@@ -34,7 +33,7 @@ log = logging.getLogger(__name__)
 def reselected(
     cache: TileCache, old: FittedDetector, defects: Source, watch: Watcher
 ) -> FittedDetector:
-    """`old`, unless other members serve better. They keep to its scales, which the cache holds."""
+    """A successor to `old`. Its members keep to the old scales, which the cache holds."""
     run, plan, scales, listing = cache.run, cache.plan, list(old.spec.wanted), cache.listing()
     known = numbered("known", range(len(listing["known"]), len(listing["known"]) + len(defects)))
     cache.add(known, defects, scales, watch)
@@ -43,12 +42,8 @@ def reselected(
         cache.extract([entry], scales)
         watch(Progress("features", done, len(references)))
 
-    present = [member.model_copy(update={"flow": None}) for member in old.spec.members]
     found = _searched_again(cache, scales, watch)
     specs = [MemberSpec(**own) for own in found["members"]]
-    if Counter(specs) == Counter(present):
-        log.info("No other members find the known defects better, so these stay.")
-        return old
     trained = [closed_form(cache, own, run.seed(str(own)), watch) for own in specs]
     assembly = Assembly(cache, {PHOTO: trained}, screening(cache, watch), watch)
     new = assembly.detector

@@ -156,6 +156,18 @@ def test_known_defects_guide_the_choice(quick, photos, tmp_path):
         detector.set_params(defects=photos(3, 8)).fit(photos(76, 0))
 
 
+def test_known_defects_are_remembered_and_do_not_vouch_for_themselves(
+    quick, photos, spotted, tmp_path
+):
+    settings = quick | {"members": 1, "size": 224, "strategy": "fixed"}
+    known, good, bad = spotted(photos(1, 7)), photos(8, 1), spotted(photos(8, 2))
+    Detector(defects=known, out=tmp_path, **settings).fit(photos(24, 0))
+    taught, blind = Detector.load(tmp_path), Detector(**settings).fit(photos(24, 0))
+    for same in good, known:
+        assert taught.score_samples(same) == pytest.approx(blind.score_samples(same), 1e-3, 1e-2)
+    assert (taught.score_samples(bad) < 1.3 * blind.score_samples(bad)).all()
+
+
 @pytest.mark.parametrize("count", [1, 2, 5, 16])
 def test_few_photos_all_train_and_the_threshold_is_said_to_be_an_estimate(
     count, quick, photos, spotted, nads, tmp_path

@@ -13,6 +13,7 @@ from sklearn.neighbors import NearestNeighbors
 from nni_nads.densities import Sample
 from nni_nads.densities.centred import Gaussian, MemoryBank, Mixture
 from nni_nads.densities.coreset import coreset
+from nni_nads.detection.likeness import raised
 from nni_nads.detection.pooling import moments_of, peak, pooled
 from nni_nads.detection.template import Folds, Template
 from nni_nads.pipeline.cache import Entry
@@ -165,3 +166,16 @@ def test_the_prior_weighs_more_with_few_photos_and_less_with_known_defects():
         for good, known in ((2, 0), (48, 0), (48, 10))
     )
     assert few < many / 3 and many == pytest.approx(known / 2)
+
+
+def test_a_patch_counts_more_near_a_known_defect_but_not_near_itself():
+    good, rows, known = torch.randn(30, 3), 2 * torch.randn(20, 3), 2 * torch.randn(4, 2, 3)
+    known[0, 0] = rows[7]  # so the first known defect is this very photo
+    density, grid = MemoryBank.fit(sample_of(good, 30)), rows.T.reshape(1, 3, 5, 4)
+    to_good, to_bad = (
+        cdist(rows, own, "sqeuclidean").min(1) for own in (density.centres, known[1:].flatten(0, 1))
+    )
+    expected = np.maximum(1, 2 * to_good / (to_good + to_bad))
+    factors = raised(density.nll(grid), density, grid, known) / density.nll(grid)
+    assert factors.flatten().tolist() == pytest.approx(expected.tolist(), rel=1e-4)
+    assert expected.min() == 1 and expected.max() > 1.3

@@ -1,0 +1,21 @@
+"""What known defects teach a member: a patch counts for more if it resembles one of theirs."""
+
+from torch import Tensor
+
+from ..densities.base import Density, patches_of
+
+_SAME, _AWAY = 1e-3, 1e3  # a squared distance, as a share of the squared length; a shift
+
+
+def raised(nll: Tensor, density: Density, grid: Tensor, rejected: Tensor) -> Tensor:
+    """Up to double, where one of the `rejected` patches explains a patch better than good ones do.
+
+    It lowers none, since defects of a new kind resemble neither. A known defect is not held against
+    itself, so its score says how others like it will fare.
+    """
+    patches, known = patches_of(grid).flatten(0, 1), rejected.float()
+    lengths = known.square().sum(2)
+    gaps = lengths + (patches.square().sum(1) - 2 * known @ patches.T).amin(2)
+    is_itself = (gaps < _SAME * lengths).any(1)
+    about = density.nll_about(grid, (known + _AWAY * is_itself[:, None, None]).flatten(0, 1))
+    return nll * (2 * nll / (nll + about).clamp_min(1e-12)).clamp_min(1)
