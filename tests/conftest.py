@@ -11,6 +11,14 @@ os.environ["HF_HUB_OFFLINE"] = "1"  # scripts/test fetches the backbones beforeh
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
+SLOW = ("tests/experiment/", "tests/test_export", "tests/test_week", "tests/inspection/")
+
+
+def pytest_collection_modifyitems(items):
+    """Slow files go first, so that neither worker waits for the other at the end."""
+    items.sort(key=lambda item: not item.nodeid.startswith(SLOW))
+
+
 def pytest_collection_finish():
     """Collections would scan all that the imports made, for a tenth of the tests' time."""
     gc.freeze()

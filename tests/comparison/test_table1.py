@@ -67,6 +67,17 @@ def test_every_row_gets_every_method(base, tmp_path, name, rows):
     assert len({r["outliers"] for r in cells}) == rows and len(cells) == 4 * rows
 
 
+@pytest.mark.parametrize("name", ["mnist", "svhn", "cifar10"])
+def test_a_config_for_a_cpu_has_flows_on_pixels_and_on_a_backbone(name):
+    path = ROOT / f"experiments/table1/{name}-cpu.yml"
+    ExperimentConfig.load(path).validate()
+    values = yaml.safe_load(path.read_text())["tuner"]["classArgs"]
+    comparison = Comparison.parse(values, path.parent)
+    pixels, backbone, *_ = (comparison.run(entry).settings for entry in comparison.entries)
+    assert (pixels.features, pixels.warm_start) == ("none", False)
+    assert backbone.features == "dinov2-small"
+
+
 def test_the_celeba_search_gives_cells_and_samples(base, tmp_path):
     fit(run := Run(Settings.parse(arguments("celeba")).anchored(base)))
     names = {path.stem for path in write_figures(run.folder, tmp_path)}
