@@ -10,7 +10,6 @@ are not those of a fit.
 import argparse
 import json
 import logging
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +20,10 @@ from halves import DEVELOPMENT, HALVES, Part, add_arguments, halves
 from nni_nads import hardware
 from nni_nads.comparison.entries import compare
 from nni_nads.comparison.grid import Comparison, Entry
+from nni_nads.files import write_bytes
 from nni_nads.pipeline import prior
 from nni_nads.pipeline.run import Run
+from nni_nads.tensors import read_tensors, serialised
 
 VARIANTS = ("normal", "known", "latency")
 
@@ -64,6 +65,13 @@ def data_of(options: argparse.Namespace, name: str) -> dict[str, Any]:
     return {"data": half_as_a_set(options, tested), **known}
 
 
+def reuse_maps(table: Path, comparison: Path) -> None:
+    """A table's are those of the first seed. What it calls known are its test photos."""
+    for path in table.glob("run/cache/maps/*"):
+        maps = {k: own for k, own in read_tensors(path).items() if not k.startswith("known")}
+        write_bytes(comparison / ".cache-0/maps" / path.name, serialised(maps))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add_arguments(parser)
@@ -87,9 +95,8 @@ def main() -> None:
     values = options.settings | data_of(options, name) | {"out": options.work / name}
     values |= {"max_items": options.normal} if options.normal else {}
     values |= {"methods": options.methods, "seeds": options.seeds, "latency": options.latency}
-    tried = options.work / "tables" / options.root.name / "run/cache/maps"  # of the first seed
-    if tried.exists() and not (options.settings or any(getattr(options, k) for k in VARIANTS)):
-        shutil.copytree(tried, options.work / name / ".cache-0/maps", dirs_exist_ok=True)
+    if not (options.settings or options.normal or options.latency):
+        reuse_maps(options.work / "tables" / options.root.name, options.work / name)
     print(compare(OneCache.parse({"features": "auto"} | values, Path.cwd())))
 
 

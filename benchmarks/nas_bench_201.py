@@ -54,7 +54,7 @@ TRIED: dict[str, Callable[[], Any]] = {
     "GumbelDARTS, rate 0.003": lambda: gumbel_darts(1.0, arc_learning_rate=0.003),
     "GumbelDARTS, rate 0.03": lambda: gumbel_darts(1.0, arc_learning_rate=0.03),
 }
-CHOSEN = list(TRIED)
+CHOSEN = ["NADS, relaxed", "NADS, relaxed, lambda 0", "DARTS, rate 0.03", "GumbelDARTS, rate 0.03"]
 
 
 def space() -> NasBench201:
