@@ -3,6 +3,7 @@
 Images are uint8 tensors of shape (n, channels, height, width).
 """
 
+import itertools
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,9 +25,7 @@ __all__ = ["MaxSoftmax", "accuracy", "scores", "train", "tuned_odin"]
 _LEARNING_RATE = 0.1
 _ROUNDS, _MAX_ROUND = 10, 1000
 _UNKNOWN = -1  # pytorch-ood's label for an outlier
-# As in ODIN's paper, only the step is tuned. With a free temperature, outliers to tune on that are
-# unlike the real ones can make it the plain softmax again.
-_TEMPERATURE, _EPSILONS = 1000.0, (0.0005, 0.0014, 0.004, 0.01, 0.03, 0.1)
+_TEMPERATURES, _EPSILONS = (1.0, 10.0, 1000.0), (0.0, 0.0014, 0.005, 0.02)
 
 
 def train(
@@ -83,9 +82,10 @@ def scores(detector: Detector, images: Tensor) -> np.ndarray:
 
 
 def tuned_odin(model: nn.Module, normal: Tensor, auxiliary: Tensor) -> ODIN:
-    """With the step that best tells `auxiliary` from `normal`."""
+    """With the temperature and the step that best tell `auxiliary` from `normal`."""
+    grid = itertools.product(_TEMPERATURES, _EPSILONS)
     return max(
-        (ODIN(model, eps=epsilon, temperature=_TEMPERATURE) for epsilon in _EPSILONS),
+        (ODIN(model, eps=epsilon, temperature=temperature) for temperature, epsilon in grid),
         key=lambda odin: separation(scores(odin, normal), scores(odin, auxiliary))["auroc"],
     )
 
