@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from halves import DEVELOPMENT, HALVES
 from scipy.stats import spearmanr
-from tables import Table, labels_of, read_tables
+from tables import Table, read_tables
 from worth import shown
 
 from nni_nads import hardware, presets
@@ -36,11 +36,9 @@ Members = list[MemberSpec]
 
 
 @cache
-def searched(table: Table, seed: int, known: int = 0, **changed: object) -> tuple[Members, float]:
-    """With the seconds that it took. Known defects are of the development half."""
-    defects = np.random.default_rng(seed).permutation(table.tested(DEVELOPMENT)[1])[:known]
-    maps = table.maps[..., np.concatenate([table.searched, defects]), :]
-    labels = labels_of(**table.counts, known=len(defects))
+def searched(table: Table, seed: int, **changed: object) -> tuple[Members, float]:
+    """With the seconds that it took."""
+    maps, labels = table.maps[..., table.searched, :], table.labels
     start, count = prior.prior_of(table.plan, table.ensemble)
     with tempfile.TemporaryDirectory() as folder:
         given = Settings(out=folder, seed=seed, **changed)
@@ -51,13 +49,13 @@ def searched(table: Table, seed: int, known: int = 0, **changed: object) -> tupl
     return ensemble.members(mode, count), result["seconds"]
 
 
-def nads(table: Table, seed: int, known: int = 0) -> Members:
-    return searched(table, seed, known)[0]
+def nads(table: Table, seed: int) -> Members:
+    return searched(table, seed)[0]
 
 
 def darts(table: Table, seed: int) -> Members:
     one, three = (searched(table, 0, strategy="darts", search_steps=n)[1] for n in (1, 3))
-    steps = 1 + max(0, round(2 * (searched(table, seed, 0)[1] - one) / (three - one)))
+    steps = 1 + max(0, round(2 * (searched(table, seed)[1] - one) / (three - one)))
     return searched(table, seed, strategy="darts", search_steps=steps)[0]
 
 
@@ -80,7 +78,7 @@ def random_search(table: Table, seed: int, is_timed: bool = True) -> Members:
     ensemble, count = table.ensemble, table.ensemble.settings.members
     space = find_space("defects")(ensemble.every_choice, count, table.maps, table.labels)
     choices = space.simplify()
-    seconds = searched(table, seed, 0)[1] if is_timed else 0.0
+    seconds = searched(table, seed)[1] if is_timed else 0.0
     end, state = time.perf_counter() + seconds, np.random.RandomState(seed)
     tried: list[tuple[float, Members]] = []
     while not tried or time.perf_counter() < end:
@@ -96,7 +94,6 @@ METHODS: dict[str, Callable[[Table, int], Members]] = {
     "darts": darts,
     "random": random_search,
     "uniform": partial(random_search, is_timed=False),
-    "ten-known": partial(nads, known=10),
 }
 
 
