@@ -73,7 +73,7 @@ def test_the_cached_graph_only_saves_an_import(cache, blocks, tmp_path, monkeypa
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_process_can_free_a_backbone(blocks):
     held = [pickle.loads(pickle.dumps(blocks))]
-    engine._sessions[held[0]] = {"threaded": engine._session(held[0], (1,), False, 2)}
+    engine._sessions[held[0]] = {"threaded": engine._session(held[0], (1,), 2)}
     child = multiprocessing.get_context("fork").Process(target=held.clear, daemon=True)
     child.start()
     child.join(30)
@@ -95,5 +95,5 @@ def test_telemetry_is_off_before_a_session_starts(blocks, monkeypatch):
     calls = []
     monkeypatch.setattr(ort, "disable_telemetry_events", lambda: calls.append("off"))
     monkeypatch.setattr(ort, "InferenceSession", lambda *_: calls.append("session"))
-    engine._session(blocks, (0,), False, 1)
+    engine._session(blocks, (0,), 1)
     assert calls == ["off", "session"]

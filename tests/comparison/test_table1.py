@@ -68,11 +68,11 @@ def test_every_row_gets_every_method(base, tmp_path, name, rows):
 
 
 @pytest.mark.parametrize("name", ["mnist", "svhn", "cifar10"])
-def test_a_config_for_a_cpu_has_flows_on_pixels_and_on_a_backbone(name):
+def test_a_config_for_a_cpu_has_flows_on_pixels_and_on_a_backbone(base, name):
     path = ROOT / f"experiments/table1/{name}-cpu.yml"
     ExperimentConfig.load(path).validate()
     values = yaml.safe_load(path.read_text())["tuner"]["classArgs"]
-    comparison = Comparison.parse(values, path.parent)
+    comparison = Comparison.parse(values, base)
     pixels, backbone, *_ = (comparison.run(entry).settings for entry in comparison.entries)
     assert (pixels.features, pixels.warm_start) == ("none", False)
     assert backbone.features == "dinov2-small"
