@@ -46,10 +46,11 @@ def test_int8_is_close_and_the_same_in_any_batch(blocks):
 
 
 def test_int8_weights_have_seven_bits(blocks):
-    blocks[0].quantise()
-    _, weights = engine._graph(blocks, [0])
+    for block in blocks:
+        block.quantise()
+    _, weights = engine._graph(blocks, [2])
     largest = [weight.abs().amax(0) for weight in weights.values() if weight.dtype == torch.int8]
-    assert len(largest) == 4 and torch.cat(largest).unique().tolist() == [63]
+    assert len(largest) == 3 * 4 and torch.cat(largest).unique().tolist() == [63]
 
 
 @pytest.mark.parametrize("cache", ["whole", "truncated", "empty", "unwritable"])
