@@ -20,9 +20,8 @@ import scipy.stats
 import torch
 import torch.nn.functional as F
 from benchmark_data import idx
-from cpu_budget import classification
+from cpu_budget import classification, search
 from nni.nas.evaluator.pytorch import Classification
-from nni.nas.experiment import NasExperiment
 from nni.nas.hub.pytorch import NasBench201
 from nni.nas.space import model_context
 from nni.nas.strategy import DARTS
@@ -106,14 +105,7 @@ def searched(
     strategy: Any, data: Data, seconds: float, seed: int, work: Path
 ) -> Callable[[bool], Ensemble]:
     """Run the search. Gives a function from `warm_start` to the ensemble."""
-    # DARTS moves its weights on one half of the data, and its logits on the other.
-    halves = torch.utils.data.random_split(data.training, [0.5, 0.5])
-    sets = halves if isinstance(strategy, DARTS) else [data.training]
-    experiment = NasExperiment(space(), evaluator(seconds * SEARCH_SHARE, *sets), strategy)
-    experiment.config.experiment_working_directory = str(work / "experiments")
-    experiment.run()
-    [best] = experiment.export_top_models(formatter="dict")
-    experiment.stop()
+    best = search(space(), strategy, data.training, seconds * SEARCH_SHARE, CLASSES, work)
     by = evaluator(seconds * (1 - SEARCH_SHARE) / MEMBERS, data.training)
 
     def inheriting(architecture: dict[str, Any]) -> nn.Module:

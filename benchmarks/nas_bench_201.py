@@ -19,8 +19,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from cpu_budget import classification
-from nni.nas.experiment import NasExperiment
+from cpu_budget import classification, search
 from nni.nas.hub.pytorch import NasBench201
 from nni.nas.hub.pytorch.nasbench201 import PRIMITIVES
 from nni.nas.space import model_context
@@ -49,6 +48,10 @@ TRIED: dict[str, Callable[[], Any]] = {
     "NADS, hard, lambda 0": lambda: NADS(estimator="hard", variance_weight=0),
     "NADS, relaxed": lambda: NADS(2),
     "NADS, relaxed, lambda 0": lambda: NADS(2, variance_weight=0),
+    "NADS, relaxed, warm": lambda: NADS(2, warmup=0.5),
+    "NADS, relaxed, warm, lambda 0": lambda: NADS(2, warmup=0.5, variance_weight=0),
+    "NADS, hard, warm": lambda: NADS(estimator="hard", warmup=0.7),
+    "NADS, hard, warm, lambda 0": lambda: NADS(estimator="hard", warmup=0.7, variance_weight=0),
     "DARTS, rate 0.003": lambda: DARTS(arc_learning_rate=0.003),
     "DARTS, rate 0.03": lambda: DARTS(arc_learning_rate=0.03),
     "GumbelDARTS, rate 0.003": lambda: gumbel_darts(1.0, arc_learning_rate=0.003),
@@ -72,15 +75,9 @@ def cell_of(architecture: dict[str, str]) -> Cell:
     return tuple(architecture[f"cell/{edge}"] for edge in EDGES)
 
 
-def search(strategy: Any, images: Any, seconds: float, work: Path) -> dict[str, Any]:
+def found_by(strategy: Any, images: Any, seconds: float, work: Path) -> dict[str, Any]:
     """The "likeliest" cell, and of NADS its "draws" too."""
-    # DARTS moves its weights on one half of the data, and its logits on the other.
-    sets = [images] if isinstance(strategy, NADS) else random_split(images, [0.5, 0.5])
-    experiment = NasExperiment(space(), classification(seconds, CLASSES, *sets), strategy)
-    experiment.config.experiment_working_directory = str(work / "experiments")
-    experiment.run()
-    found = {"likeliest": cell_of(*experiment.export_top_models(formatter="dict"))}
-    experiment.stop()
+    found = {"likeliest": cell_of(search(space(), strategy, images, seconds, CLASSES, work))}
     if not isinstance(strategy, NADS):
         return found
     generator = torch.Generator().manual_seed(0)
@@ -158,7 +155,7 @@ def main() -> None:
     for seed, name in product(range(options.seeds), names):
         if not (path := folder / f"{name}, seed {seed}.json").exists():
             torch.manual_seed(seed)
-            found = search(TRIED[name](), training, options.seconds, options.work)
+            found = found_by(TRIED[name](), training, options.seconds, options.work)
             if options.development:
                 found["log-loss"] = log_loss(found["likeliest"], training, held_out)
             write_json(path, found)

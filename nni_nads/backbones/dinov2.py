@@ -59,7 +59,6 @@ class Block(nn.Module):
 class Dinov2(VisionTransformer):
     cls_token: Tensor  # with its position embedding added
     pos_embed: Tensor  # of the patches, (1, C, side, side)
-    int8 = False  # whether the blocks' linear layers are quantised
 
     def __init__(
         self, weights: Weights, config: Mapping[str, Any], preprocessing: Preprocessing
@@ -96,15 +95,15 @@ class Dinov2(VisionTransformer):
         ]
 
     def quantise(self) -> None:
-        self.int8 = True
         for block in self.blocks:
             assert isinstance(block, Block)
             block.quantise()
 
     def _hidden_states(self, x: Tensor, indices: Sequence[int]) -> list[Tensor]:
         """The outputs of these blocks, by ONNX Runtime where that is faster than torch."""
-        use_onnxruntime = self.int8 or (x.is_cpu and x.dtype == torch.float32)
-        if use_onnxruntime and not torch.compiler.is_compiling() and len(x):
+        is_int8 = isinstance(self.blocks[0].qkv, Int8Linear)
+        use_onnxruntime = is_int8 or (x.is_cpu and x.dtype == torch.float32)
+        if use_onnxruntime and not torch.compiler.is_compiling():
             return [state.to(x) for state in run_blocks(self.blocks, x.cpu(), indices)]
         states = [x := self.blocks[k](x) for k in range(1 + indices[-1])]
         return [states[k] for k in indices]

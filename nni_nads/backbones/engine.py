@@ -40,6 +40,8 @@ if hasattr(os, "register_at_fork"):
 
 def run_blocks(blocks: Any, tokens: Tensor, indices: Sequence[int]) -> list[Tensor]:
     """The outputs `(n, tokens, C)` of the blocks with these indices, which ascend."""
+    if not len(tokens):
+        return [tokens] * len(indices)
     sessions = _sessions.setdefault(blocks, {})
     key = tuple(indices), torch.get_num_threads()
     if key not in sessions:

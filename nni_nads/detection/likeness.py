@@ -1,10 +1,26 @@
 """What known defects teach a member: a patch counts for more if it resembles one of theirs."""
 
+from collections.abc import Sequence
+
+import torch
 from torch import Tensor
 
 from ..densities.base import Density, patches_of
 
+REMEMBERED = 8  # patches of each known defect
+_SHOWN = 0.5  # the share of a photo's heat from which a tile counts as showing its defect
 _SAME, _AWAY = 1e-3, 1e3  # a squared distance, as a share of the squared length; a shift
+
+
+def to_remember(tiles: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
+    """The oddest patches of a defect's photo, given each tile's heat and patches, the oddest first.
+
+    Each tile that shows the defect gives at least one, by which `raised` knows that tile again.
+    """
+    heat, patches = (torch.cat(column) for column in zip(*tiles, strict=True))
+    is_first = torch.cat([own == own[0] for own, _ in tiles])
+    order = (heat + _AWAY * (is_first & (heat >= _SHOWN * heat.max()))).argsort(descending=True)
+    return patches[order[torch.arange(REMEMBERED) % len(order)]]
 
 
 def raised(nll: Tensor, density: Density, grid: Tensor, rejected: Tensor) -> Tensor:

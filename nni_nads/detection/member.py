@@ -53,13 +53,14 @@ class Member(nn.Module):
         density: Density,
         trend: Tensor | None = None,
         template: Template | None = None,
+        rejected: Tensor | None = None,
     ) -> None:
         super().__init__()
         self.spec, self.density, self.template = spec, density, template
         self.register_buffer("trend", trend)
         self.register_buffer("moments", torch.tensor([[0.0, 1.0], [0.0, 1.0]]))
         self.register_buffer("accepted", None)
-        self.register_buffer("rejected", None)
+        self.register_buffer("rejected", rejected)
 
     @classmethod
     def of_flow(cls, spec: MemberSpec, flow: Flow, extractor: Extractor) -> Self:

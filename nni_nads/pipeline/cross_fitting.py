@@ -15,7 +15,7 @@ from ..detection.member import Member
 from ..detection.spec import MemberSpec
 from ..extractors.tiling import Tile
 from .cache import UNRELATED, Entry, FeatureCache
-from .fitting import Maps, Mask, draw_to_keep, maps_of, rejected_by
+from .fitting import Maps, Mask, draw_to_keep, maps_of
 
 _FOLDS, _REGIONS = 10, 4
 
@@ -31,7 +31,6 @@ def cross_fitted(
     """The member, and its maps of `entries`."""
     plan, drawn = cache.plan, draw_to_keep(cache, spec, strata, seed, mask)
     member = drawn.member(spec)
-    member.rejected = rejected_by(cache, member)
     groups = list(dict.fromkeys(plan.group(item) for own in strata for item in own))
     if len(groups) == 1:
         return member, _by_regions(cache, member, strata, entries, seed)
@@ -43,7 +42,6 @@ def cross_fitted(
     maps: dict[Entry, Tensor] = {}
     for fold in set(folds):
         unaware = drawn.of_rows(of_patches != fold).member(spec)
-        unaware.rejected = member.rejected
         own = [entry for entry, its in zip(entries, folds, strict=True) if its == fold]
         maps |= zip(own, maps_of(cache, own, [unaware])[0], strict=True)
     return member, [maps[entry] for entry in entries]

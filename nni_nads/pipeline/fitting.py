@@ -16,6 +16,7 @@ from ..densities import Sample, find_density
 from ..densities.base import patches_of
 from ..densities.centred import CentredDensity
 from ..detection.corrections import oddest_patches
+from ..detection.likeness import REMEMBERED, to_remember
 from ..detection.member import CONTEXTS, Member, cosine_basis
 from ..detection.spec import MemberSpec
 from ..detection.template import MAX_GRIDS, Folds, Template
@@ -26,21 +27,22 @@ from .cache import Entry, FeatureCache
 
 Maps = list[Tensor]  # one member's: (batch, h, w) for each entry
 Mask = Callable[[int, Tile], Tensor]  # which positions of a photo's tile to use
-_POOL, _REJECTED = 128_000, 8  # patches; and those of each known defect
+_POOL = 128_000  # patches
 _OUTSIDE = 0.05  # the region: all is black there, and needs few patches
 _USUALLY_LEFT, _WEIGHTS = 0.005, (0.05, 2.0)  # by a template of the weight 1; the least and most
 
 
 class Drawn(NamedTuple):
-    """A sample of patches, and what centred them; see `Member`."""
+    """A sample of patches, what centred them, and those of known defects; see `Member`."""
 
     sample: Sample
     trend: Tensor
     template: Template | None
+    rejected: Tensor | None = None
 
     def member(self, spec: MemberSpec) -> Member:
         density = find_density(spec.density).fit(self.sample)
-        return Member(spec, density, self.trend, self.template)
+        return Member(spec, density, self.trend, self.template, self.rejected)
 
     def of_rows(self, is_taken: Tensor) -> "Drawn":
         return self._replace(sample=self.sample.of_rows(is_taken))
@@ -86,22 +88,22 @@ def draw_to_keep(
     count = max(2 * capacity, _POOL // len(strata))
     if cache.run.settings.latency:  # which allows for one bank, so the kinds share it
         capacity //= len(strata)
-    return draw(cache, spec, strata, seed, count, capacity, mask)
+    drawn = draw(cache, spec, strata, seed, count, capacity, mask)
+    return drawn._replace(rejected=_rejected(cache, spec, drawn))
 
 
 @torch.no_grad()
-def rejected_by(cache: FeatureCache, member: Member) -> Tensor | None:
-    """The oddest patches of each known defect's photo; see `raised`.
-
-    Colours are too few numbers to tell a defect by, and a user's density has no known zero.
-    """
-    spec, known = member.spec, cache.listing()["known"]
+def _rejected(cache: FeatureCache, spec: MemberSpec, drawn: Drawn) -> Tensor | None:
+    """Colours are too few numbers to tell a defect by, and a user's density has no known zero."""
+    known = cache.listing()["known"]
     is_rich = spec.scale and cache.plan.input.extractors[spec.extractor].uses_backbone
-    if not (known and is_rich and isinstance(member.density, CentredDensity)):
+    if not (known and is_rich and issubclass(find_density(spec.density), CentredDensity)):
         return None
-    photos = (cache.features(entry, {spec.scale: [spec.extractor]}) for entry in known)
-    oddest = (oddest_patches([member.to(hardware.device())], x, _REJECTED)[0][1] for x in photos)
-    return torch.stack([own[torch.arange(_REJECTED) % len(own)] for own in oddest]).half()
+    members, photos = [drawn.member(spec).to(hardware.device())], []
+    for entry in known:
+        tiles = cache.features(entry, {spec.scale: [spec.extractor]})
+        photos.append(to_remember([oddest_patches(members, [own], REMEMBERED)[0] for own in tiles]))
+    return torch.stack(photos).half().cpu()
 
 
 @torch.no_grad()

@@ -11,10 +11,11 @@ from ..detection.member import Member
 from ..detection.spec import FLOW, FlowSpec, MemberSpec
 from ..files import read_json, write_bytes
 from ..progress import Progress, Watcher
+from ..search.drawing import drawn_apart
 from ..tensors import read_tensors, serialised
 from .cache import FeatureCache
 from .cross_fitting import cross_fitted
-from .fitting import draw_to_keep, maps_of, rejected_by
+from .fitting import draw_to_keep, maps_of
 from .job import Job, Result
 from .objective import Labels
 from .plan import build_space, space_sizes
@@ -65,7 +66,6 @@ def closed_form(cache: FeatureCache, spec: MemberSpec, seed: int, watch: Watcher
     if plan.calibration:
         strata = found.strata(plan.fitted(spec.scale))
         member = draw_to_keep(cache, spec, strata, seed).member(spec)
-        member.rejected = rejected_by(cache, member)
         (maps,) = maps_of(cache, entries := listing["good"] + entries, [member])
     else:
         items = plan.references(chosen_scales(cache))
@@ -90,8 +90,10 @@ def _flow(cache: FeatureCache, stage: str, name: str, watch: Watcher) -> tuple[M
     assert isinstance(cache, RowCache)
     run, ensemble = cache.run, cache.plan.ensembles[name]
     job = Job(run, stage, name, ensemble.settings, cache.examples(name), watch)
-    generator = torch.Generator().manual_seed(job.seed("architecture"))
-    architecture = learned_distribution(run, name).sample(generator)
+    # Members train side by side, so each repeats the draws of those before it.
+    stages = run.members[: 1 + run.members.index(stage)]
+    generators = (torch.Generator().manual_seed(run.seed(s, name, "architecture")) for s in stages)
+    *_, architecture = drawn_apart(learned_distribution(run, name), generators)
     torch.manual_seed(job.seed())
     space = build_space(job.settings, job.examples.shape)
     if job.settings.warm_start and run.weights(SEARCH, name).exists():

@@ -6,8 +6,8 @@ from pytorch_lightning import Trainer
 from pytorch_lightning.callbacks import Timer
 
 
-def progress_of(trainer: Trainer) -> float:
-    """From 0 to 1, and always 0 without a limit."""
+def progress_of(trainer: Trainer) -> float | None:
+    """From 0 to 1, or None without a limit."""
     epochs, batches = max(0, trainer.max_epochs or 0), trainer.num_training_batches
     # Lightning counts a step for each of the two optimisers.
     limits = [trainer.max_steps, epochs and 2 * epochs * batches]
@@ -19,4 +19,4 @@ def progress_of(trainer: Trainer) -> float:
             elapsed = timer.time_elapsed()
             share = elapsed / max(elapsed + remaining, 1e-9)
             shares.append(trainer.strategy.broadcast(share))  # ranks must agree
-    return min(1.0, max(shares, default=0.0))
+    return min(1.0, max(shares)) if shares else None

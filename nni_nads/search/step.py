@@ -40,6 +40,7 @@ class SearchOptions:
     entropy_floor: float = Field(ge=0)
     log_prob_every_n_step: int = Field(10, ge=1)
     prior_weight: float = Field(0.0, ge=0)
+    warmup: float = Field(0.0, ge=0, lt=1)
 
 
 class NadsModule(BaseOneShotLightningModule):
@@ -56,13 +57,16 @@ class NadsModule(BaseOneShotLightningModule):
     def training_step(self, batch: Any, batch_idx: int) -> dict[str, Tensor]:
         options, progress = self.options, progress_of(self.trainer)
         cooling = options.final_temperature / options.temperature
-        temperature = options.temperature * cooling**progress
+        temperature = options.temperature * cooling ** (progress or 0)
+        is_warm = progress is None or progress >= options.warmup
 
         if self.inputs is None:
             tensors = (x for x in tree_leaves(batch) if torch.is_tensor(x) and x.ndim)
             self.inputs = next((x[:8].detach().cpu() for x in tensors), None)
         self.sampler.zero_grad()
-        draws, log_probs, log_likelihoods = self._draw_and_run(batch, temperature)
+        draws, log_probs, log_likelihoods = self._draw_and_run(
+            batch, options.samples if is_warm else 1, temperature
+        )
         log_likelihoods = log_likelihoods / self._nats_per_unit(batch)
         objective = waic(log_likelihoods, options.variance_weight).mean()
         entropy = self.sampler.entropy()
@@ -72,7 +76,7 @@ class NadsModule(BaseOneShotLightningModule):
             loss = loss - score_function(log_likelihoods, log_probs, options.variance_weight)
         # A model that recomputes needs the draws on the way back too.
         with using_draws(draws, self._layers):
-            self._descend(loss, batch_idx)
+            self._descend(loss, batch_idx, is_warm)
 
         if self.loggers and batch_idx % options.log_prob_every_n_step == 0:
             self.log_probs(self._logged_probabilities())
@@ -88,7 +92,7 @@ class NadsModule(BaseOneShotLightningModule):
         return {"loss": -figures["waic"], **figures}
 
     def _draw_and_run(
-        self, batch: Any, temperature: float
+        self, batch: Any, count: int, temperature: float
     ) -> tuple[dict[str, Draws], Tensor | None, Tensor]:
         """The draws, the log-probabilities of their discrete part, and the log-likelihoods.
 
@@ -96,7 +100,7 @@ class NadsModule(BaseOneShotLightningModule):
         draws are hard from then on.
         """
         while True:
-            draws, log_probs = self._draw(temperature)
+            draws, log_probs = self._draw(count, temperature)
             try:
                 return draws, log_probs, self.log_likelihoods(batch, draws)
             except CannotMixError as error:
@@ -105,8 +109,7 @@ class NadsModule(BaseOneShotLightningModule):
                 self._hard_labels.add(error.label)
                 self._batched = False
 
-    def _draw(self, temperature: float) -> tuple[dict[str, Draws], Tensor | None]:
-        count = self.options.samples
+    def _draw(self, count: int, temperature: float) -> tuple[dict[str, Draws], Tensor | None]:
         if self.options.estimator == "hard":
             return self.sampler.discrete(count)
         draws = self.sampler.relaxed(count, temperature)
@@ -145,8 +148,8 @@ class NadsModule(BaseOneShotLightningModule):
         # Half precision would round the differences between the draws away.
         return values.to(torch.promote_types(values.dtype, torch.float32))
 
-    def _descend(self, loss: Tensor, batch_idx: int) -> None:
-        """One step of the weights, and one of the logits."""
+    def _descend(self, loss: Tensor, batch_idx: int, is_warm: bool) -> None:
+        """One step of the weights, and after the warm-up one of the logits."""
         scaler = getattr(self.trainer.precision_plugin, "scaler", None)
         scale = scaler.get_scale() if scaler else 1.0
         clip, logits = self.options.gradient_clip_val, self.sampler.logits
@@ -157,6 +160,8 @@ class NadsModule(BaseOneShotLightningModule):
             self.advance_optimization(loss, batch_idx, clip and clip * scale)
             if scaler and logits.grad is not None:
                 logits.grad *= scaler.get_scale() / scale  # the weights' step may have changed it
+            if not is_warm:
+                logits.grad = None  # it steps all the same, since Lightning counts by that
             logit_optimizer.step()
         self.advance_lr_schedulers(batch_idx)
 

@@ -12,7 +12,7 @@ import torch
 from ..errors import NadsError
 from ..settings import Unit
 from .distribution import ArchitectureDistribution
-from .drawing import drawn_apart
+from .drawing import drawn_apart, ignores
 from .ensemble import Ensemble
 from .host import Lightning, LightningModule
 from .retraining import Retrainer
@@ -45,6 +45,8 @@ class NADS(Mutation):
         unit: Of the log-likelihood in WAIC: "bits_per_dim" or "nats". The dimensions are the
             evaluator's `dimensions(batch)`, or one if it has no such method.
         arc_learning_rate: Adam's rate for the logits.
+        warmup: The share of the search in which the logits rest, and one draw a step trains the
+            weights. Untrained, any operation with weights loses to a skip connection.
         entropy_floor: A choice's mean entropy, in nats, below which the logits are pushed back.
         prior: Where p(a) starts, such as the `distribution` of a search on other data.
         prior_weight: What each nat of KL(p(a) || prior) takes off the objective. With none, the
@@ -66,6 +68,7 @@ class NADS(Mutation):
         variance_weight: float = 1.0,
         unit: Unit = "bits_per_dim",
         arc_learning_rate: float = 0.03,
+        warmup: float = 0.0,
         entropy_floor: float = 0.0,
         prior: ArchitectureDistribution | None = None,
         prior_weight: float = 0.0,
@@ -83,6 +86,7 @@ class NADS(Mutation):
             variance_weight=variance_weight,
             unit=unit,
             arc_learning_rate=arc_learning_rate,
+            warmup=warmup,
             entropy_floor=entropy_floor,
             prior_weight=prior_weight,
             estimator=estimator,
@@ -136,14 +140,18 @@ class NADS(Mutation):
             )
 
         generator, distribution = torch.Generator().manual_seed(seed), self.distribution
+        supernet, inputs = self._supernet, self._module.inputs
         architectures = drawn_apart(
-            distribution, members, generator, self._supernet, self._module.inputs
+            distribution,
+            [generator] * members,
+            effective=lambda own: {k: own[k] for k in used_labels(supernet.space, own)},
+            is_dead=lambda own: ignores(supernet.inheriting(own), inputs),
         )
         trained = []
         for architecture in architectures:
             with torch.random.fork_rng(range(torch.cuda.device_count())):
                 torch.manual_seed(int(torch.randint(2**62, (), generator=generator)))
-                start = self._supernet.inheriting if warm_start else self._supernet.fresh
+                start = supernet.inheriting if warm_start else supernet.fresh
                 searched = self._module.training_module if warm_start else None
                 clip = self.options.gradient_clip_val
                 trained.append(retrainer.train(start(architecture), clip, searched))

@@ -98,3 +98,8 @@ def test_telemetry_is_off_before_a_session_starts(blocks, monkeypatch):
     monkeypatch.setattr(ort, "InferenceSession", lambda *_: calls.append("session"))
     engine._session(blocks, (0,), 1)
     assert calls == ["off", "session"]
+
+
+def test_no_image_gives_no_features_in_int8(toy_backbone):
+    backbone = Backbone(toy_backbone, precision="int8")
+    assert backbone(torch.zeros(0, 3, 56, 56, dtype=torch.uint8), [None])[0].shape == (0, 16)

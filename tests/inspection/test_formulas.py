@@ -13,7 +13,7 @@ from sklearn.neighbors import NearestNeighbors
 from nni_nads.densities import Sample
 from nni_nads.densities.centred import Gaussian, MemoryBank, Mixture
 from nni_nads.densities.coreset import coreset
-from nni_nads.detection.likeness import raised
+from nni_nads.detection.likeness import raised, to_remember
 from nni_nads.detection.pooling import moments_of, peak, pooled
 from nni_nads.detection.template import Folds, Template
 from nni_nads.pipeline.cache import Entry
@@ -179,3 +179,10 @@ def test_a_patch_counts_more_near_a_known_defect_but_not_near_itself():
     factors = raised(density.nll(grid), density, grid, known) / density.nll(grid)
     assert factors.flatten().tolist() == pytest.approx(expected.tolist(), rel=1e-4)
     assert expected.min() == 1 and expected.max() > 1.3
+
+
+def test_each_tile_that_shows_a_known_defect_is_remembered():
+    """The second overlaps the first, and none of its patches is among the eight oddest."""
+    heats = [torch.arange(20.0, 12, -1), torch.arange(12.0, 4, -1), torch.arange(2.0, -6, -1)]
+    remembered = to_remember([(own, own[:, None]) for own in heats])
+    assert sorted(remembered.flatten().tolist()) == [12, 14, 15, 16, 17, 18, 19, 20]

@@ -18,13 +18,14 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from nni_nads import Detector, NadsError, hardware
 from nni_nads.errors import DivergedError
-from nni_nads.files import read_json
+from nni_nads.files import read_json, write_json
 from nni_nads.pipeline.closing import closing_words
 from nni_nads.pipeline.plan import Plan, build_space
 from nni_nads.pipeline.run import Run
 from nni_nads.pipeline.search import learned_distribution
 from nni_nads.pipeline.stages import fit, run_stage
 from nni_nads.report.board import Board
+from nni_nads.search.distribution import ArchitectureDistribution
 from nni_nads.settings import Settings
 
 DATA = "digits:train@0"
@@ -327,3 +328,17 @@ def test_too_many_devices_are_refused_while_that_can_be_corrected(new_run):
     with pytest.raises(NadsError, match="devices is 5000"):
         fit(run := new_run(devices=5000))
     assert not run.plan_file.exists()
+
+
+def test_members_that_train_apart_differ_while_other_architectures_are_likely(new_run):
+    with (run := new_run(members=4, depth=1, member_steps=1, strategy="uniform")).claimed():
+        run_stage(run, "search")
+        # Only one edge is open, so four independent draws would repeat in more than half of all runs.
+        uniform = learned_distribution(run, "pixels").values
+        logits = {k: [0] + [-1e4 * (n > 0)] * 8 for n, k in enumerate(uniform)}
+        narrow = ArchitectureDistribution(uniform, logits)
+        write_json(run.result("search", "pixels"), {"distribution": narrow.to_json()})
+        for stage in reversed(run.members):
+            run_stage(run, stage)
+    drawn = [read_json(run.result(stage, "pixels"))["member"]["flow"] for stage in run.members]
+    assert len({str(own["architecture"]) for own in drawn}) == 4

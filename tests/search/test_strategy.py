@@ -144,3 +144,23 @@ def test_a_nan_loss_stops_the_search():
     space = strategy.mutate_model(Shifts())
     with pytest.raises(DivergedError, match="nan"):
         strategy.mutate_evaluator(density(torch.full((16, 2), torch.nan), 1)).evaluate(space)
+
+
+class Untrained(Shifts):
+    """The learned mean is the better one, but only once it has come from afar."""
+
+    def __init__(self):
+        super().__init__()
+        self.shift = LayerChoice(
+            {"fixed": Shift(0.0), "learned": Shift(nn.Parameter(torch.tensor(-3.0)))}, label="mean"
+        )
+
+
+def test_a_warm_up_keeps_an_untrained_candidate_from_losing(search):
+    def chance(warmup):
+        strategy = NADS(estimator="hard", arc_learning_rate=0.5, warmup=warmup)
+        module = DensityEstimation(learning_rate=0.1)
+        search(Untrained(), density(1 + torch.randn(160, 4), 16, module), strategy)
+        return strategy.distribution.probabilities["mean"]["learned"]
+
+    assert chance(0) < 0.1 < 0.9 < chance(0.7)

@@ -1,0 +1,68 @@
+"""What makes `waic` on pixels work or fail: training length, a shared start, bits and size.
+
+    python benchmarks/waic_on_pixels.py TRAIN INLIERS OUTLIERS WORK [--plot FILE.png]
+
+Each run has three members, which are uniform draws unless they share a search's weights. It resumes.
+"""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from nni_nads import Detector, hardware
+from nni_nads.files import read_json
+
+STEPS, USUAL = (10, 30, 100, 300, 1000), 100
+SCORES = ("likelihood", "waic", "disagreement", "default")
+CASES: dict[str, dict[str, Any]] = {f"{n} steps": {"member_steps": n} for n in STEPS} | {
+    "a shared start": {"strategy": "nads", "search_steps": USUAL // 2, "member_steps": USUAL // 2},
+    "5 bits": {"bits": 5},
+    "64x64": {"size": 64},
+    "Adam": {"optimizer": "adam", "learning_rate": 1e-3},
+}
+
+
+def figures(options: argparse.Namespace, name: str) -> dict[str, float]:
+    settings = {"features": "none", "objective": "likelihood", "strategy": "uniform", "members": 3}
+    settings |= {"member_steps": USUAL, "max_items": 4000} | CASES[name]
+    out = options.work / name.replace(" ", "-")
+    if not (out / "metrics.json").exists():
+        sets = {"inliers": options.inliers, "outliers": options.outliers}
+        Detector(out=out, **sets, **settings).fit(options.train)
+    metrics = read_json(out / "metrics.json")
+    (scores,) = metrics["outliers"].values()
+    bits = metrics["views"]["pixels"]["test_bits_per_dim"]
+    return {"bits per dimension": bits} | {own: scores[own]["auroc"] for own in SCORES}
+
+
+def plot(rows: dict[str, dict[str, float]], path: Path) -> None:
+    figure = Figure((6, 3.2), layout="constrained")
+    axes = figure.subplots()
+    for score in SCORES:
+        axes.plot(STEPS, [rows[f"{n} steps"][score] for n in STEPS], "o-", label=score)
+    axes.axhline(0.5, color="grey", linestyle=":", label="chance")
+    axes.set(xscale="log", xlabel="steps of each member", ylabel="AUROC", ylim=(0, 1))
+    figure.legend(loc="outside right center")
+    figure.savefig(path, dpi=100)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    for name in ("train", "inliers", "outliers"):
+        parser.add_argument(name)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("--plot", type=Path)
+    options, rows = parser.parse_args(), {}
+    hardware.keep_freed_memory()
+    print(f"| AUROC | bits per dimension | {' | '.join(SCORES)} |")
+    for name in CASES:
+        rows[name] = figures(options, name)
+        print(f"| {name} | {' | '.join(f'{own:.2f}' for own in rows[name].values())} |", flush=True)
+    if options.plot:
+        plot(rows, options.plot)
+
+
+if __name__ == "__main__":
+    main()
