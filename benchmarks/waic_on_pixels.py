@@ -2,7 +2,7 @@
 
     python benchmarks/waic_on_pixels.py TRAIN INLIERS OUTLIERS WORK [--plot FILE.png]
 
-Each run has three members, which are uniform draws unless they share a search's weights. It resumes.
+A run has three members: uniform draws, unless they share a search's weights. It resumes.
 """
 
 import argparse

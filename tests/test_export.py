@@ -251,7 +251,7 @@ def test_two_products_and_a_black_frame(serve, toy_backbone):
         colours = np.repeat([(110, 70, 50), (120, 170, 200)], count, 0)[:, None, None]
         return np.random.default_rng(seed).normal(colours, 8, (2 * count, 64, 64, 3)).astype("u1")
 
-    settings = {"members": 1, "size": 112, "strategy": "fixed", "false_alarm_rate": 0.1}
+    settings = {"members": 2, "size": 112, "strategy": "fixed", "false_alarm_rate": 0.1}
     detector = Detector(features=toy_backbone, **settings).fit(products(12, 0))
     assert detector.ensemble_.thresholds.groups == [12, 12]
     batches = [products(4, 1), products(1, 2) // 40]

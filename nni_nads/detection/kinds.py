@@ -1,10 +1,13 @@
 """The kinds of product among the normal items, and which of them a new item is nearest to."""
 
+from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+
+from ..densities.base import Output
 
 _MAX_KINDS, _MAX_CUTS = 12, 60
 _APART = 1.5  # the gap between two kinds, over the larger of their radii
@@ -17,11 +20,13 @@ class Kinds(nn.Module):
     centres: Tensor  # (kinds, D)
     radii: Tensor  # (kinds,)
     heat: Tensor  # (kinds, 2): the gain and the offset that bring each one's heat to the first's
+    levels: Tensor | None  # (kinds, members, 2): the same for the maps of photos
 
     def __init__(self, **tensors: Tensor) -> None:
         super().__init__()
         for name in ("scaling", "centres", "radii", "heat"):
             self.register_buffer(name, tensors[name])
+        self.register_buffer("levels", tensors.get("levels"))
 
     @classmethod
     def fit(cls, embeddings: Tensor, kinds: Tensor, scaling: Tensor) -> Self:
@@ -40,6 +45,16 @@ class Kinds(nn.Module):
         squares = ((embeddings * self.scaling)[:, None] - self.centres).square().sum(2)
         nearest, kind = squares.min(1)
         return kind, nearest.sqrt() / self.radii[kind]
+
+    def levelled(self, outputs: Sequence[Output], kind: Tensor) -> Sequence[Output]:
+        """So that each member has the say that it would have with only that kind of product."""
+        if self.levels is None:
+            return outputs
+        levels = self.levels[kind].permute(1, 2, 0)[..., None, None]
+        return [
+            Output._make(None if x is None else gain * x + offset for x in own)
+            for own, (gain, offset) in zip(outputs, levels, strict=True)
+        ]
 
 
 def find_kinds(points: Tensor, fewest: int) -> Tensor:

@@ -93,8 +93,7 @@ class Scorer(nn.Module):
                 yield own
 
         outputs = outputs_of(() if maps else self.members, described(), without)
-        evidence = self.evidence(outputs or map(Output, maps))
-        return self.predict(evidence, torch.stack(descriptions).mean(0))
+        return self.predict(outputs or list(map(Output, maps)), torch.stack(descriptions).mean(0))
 
     def describe(self, features: Features) -> list[Tensor]:
         """A tile's embedding, followed by its frame's figures. Only one scale's tiles have them."""
@@ -104,22 +103,21 @@ class Scorer(nn.Module):
         names = [first.extractor, *self.extractors.keys() & {FRAME}]
         return [torch.cat([self.extractors[k].embed(features.grids[k]) for k in names], dim=1)]
 
-    def evidence(self, outputs: Iterable[Output]) -> dict[str, Evidence]:
-        """Each ensemble's, given the output of each of the `members`."""
-        left = iter(outputs)
-        return {name: e(list(islice(left, len(e.members)))) for name, e in self.ensembles.items()}
-
-    def predict(self, evidence: Mapping[str, Evidence], description: Tensor) -> Prediction:
-        scores, heat, embedding = self._joined(evidence), self._heat(evidence), description
-        figures, kind = {}, torch.zeros_like(scores["default"]).long()
+    def predict(self, outputs: Sequence[Output], description: Tensor) -> Prediction:
+        """Given the output of each of the `members`."""
+        embedding, figures, kind = description, {}, torch.zeros_like(description[:, 0]).long()
         if FRAME in self.extractors:
             embedding, frame = description[:, : -len(FIGURES)], description[:, -len(FIGURES) :]
             figures = dict(zip(FIGURES, frame.unbind(1), strict=True))
         if self.kinds is not None:
             kind, figures["distance"] = self.kinds(embedding)
-            if heat is not None:
-                gain, offset = self.kinds.heat[kind][..., None, None].unbind(1)
-                heat = gain * heat + offset
+            outputs = self.kinds.levelled(outputs, kind)
+        left = iter(outputs)
+        evidence = {k: e(list(islice(left, len(e.members)))) for k, e in self.ensembles.items()}
+        scores, heat = self._joined(evidence), self._heat(evidence)
+        if self.kinds is not None and heat is not None:
+            gain, offset = self.kinds.heat[kind][..., None, None].unbind(1)
+            heat = gain * heat + offset
         if self.accepted is not None:
             scores["default"] = self.accepted(embedding, scores["default"])
         log_likelihoods = {name: own.log_likelihoods for name, own in evidence.items()}

@@ -3,6 +3,7 @@
 A missing screw, a wire of the wrong colour or a wrong label is made of ordinary patches, so no
 density of patches sees it. But the good photos span few ways to vary as a whole: a shift, a
 variant, a level. This is probabilistic PCA over whole grids, and such a fault is what it leaves.
+Each kind of product has its own, or a texture's noise would take the modes that a rigid part needs.
 """
 
 import math
@@ -12,8 +13,9 @@ from typing import Self
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
-MAX_GRIDS = 512  # that it is fitted to
+MAX_GRIDS = 512  # of each kind, that it is fitted to
 _MAX_NUMBERS = 16_384  # of one of those; a grid of many channels is shrunk
 _MAX_MODES = 96  # and at most half as many as there are grids, which it would otherwise store
 _NOISE = 0.05  # as a share of a grid's squared distance from the mean; a weaker mode counts less
@@ -21,8 +23,8 @@ _FOLDS = 10
 
 
 class Template(nn.Module):
-    mean: Tensor  # (C, h, w)
-    modes: Tensor  # (fewer, C * h * w), in float16
+    mean: Tensor  # (kinds, C, h, w)
+    modes: Tensor  # (kinds, fewer, C * h * w), in float16
 
     def __init__(self, mean: Tensor, modes: Tensor) -> None:
         super().__init__()
@@ -31,36 +33,44 @@ class Template(nn.Module):
         self.folds: Folds | None = None  # which a stored one lacks
 
     @classmethod
-    def fit(cls, grids: Tensor) -> Self:
-        rows = (grids - (mean := grids.mean(0))).flatten(1)
-        squares, axes = torch.linalg.eigh((rows @ rows.T).double())
-        shrunk = axes * (squares + _NOISE * squares.mean() + 1e-9).rsqrt()
-        return cls(mean, shrunk[:, -max(1, min(_MAX_MODES, len(rows) // 2)) :].T.float() @ rows)
+    def fit(cls, kinds: Sequence[Tensor]) -> Self:
+        """Given the grids of each kind."""
+        means = torch.stack([grids.mean(0) for grids in kinds])
+        modes = [
+            _modes((grids - mean).flatten(1)) for grids, mean in zip(kinds, means, strict=True)
+        ]
+        return cls(means, pad_sequence(modes, batch_first=True))
 
     def forward(self, grid: Tensor, without: Sequence[int] = ()) -> Tensor:
-        """The posterior mean of `grid`, as if it had never seen the groups `without`."""
+        """The posterior mean of `grid` as the kind that explains it best.
+
+        It is found as if the groups `without` had never been seen.
+        """
         own = self.folds.without(without).to(grid.device) if self.folds and without else self
-        rows, modes = (_resized(grid, own.mean.shape[1:]) - own.mean).flatten(1), own.modes.float()
-        expected = own.mean + (rows @ modes.T @ modes).unflatten(1, own.mean.shape)
-        return _resized(expected, grid.shape[2:])
+        small, modes = _resized(grid, own.mean.shape[2:]), own.modes.float()
+        rows = (small - own.mean[:, None]).flatten(2)
+        left = rows - rows @ modes.mT @ modes
+        best = left.square().sum(2).argmin(0)
+        left = left.gather(0, best[None, :, None].expand(1, -1, left.shape[2]))
+        return _resized(small - left.view_as(small), grid.shape[2:])
 
 
 class Folds:
     """Templates of the good photos, each fitted without some folds of their groups."""
 
-    def __init__(self, grids: Iterable[tuple[int, Tensor]]) -> None:
-        """Given pairs of a group and a grid `(1, C, h, w)`, of which the first sets the size."""
+    def __init__(self, grids: Iterable[tuple[int, int, Tensor]]) -> None:
+        """Triples of a kind, a group and a grid `(1, C, h, w)`. The first sets the size."""
         small: list[Tensor] = []
-        folds, self._fold_of = [], dict[int, int]()
-        for group, grid in grids:
+        labels, self._fold_of = [], dict[int, int]()
+        for kind, group, grid in grids:
             small.append(_resized(grid, small[0].shape[2:] if small else _affordable(grid)))
-            folds.append(self._fold_of.setdefault(group, len(self._fold_of) % _FOLDS))
-        self._grids, self._folds = torch.cat(small), torch.tensor(folds)
+            labels.append((kind, self._fold_of.setdefault(group, len(self._fold_of) % _FOLDS)))
+        self._grids, (self._kinds, self._folds) = torch.cat(small), torch.tensor(labels).T
         self._fitted: dict[frozenset[int], Template] = {}
 
     def template(self) -> Template:
         """Of all the photos. It can forget any of them."""
-        template = Template.fit(self._grids)
+        template = self._fit(frozenset())
         template.folds = self
         return template
 
@@ -76,9 +86,19 @@ class Folds:
     def without(self, groups: Sequence[int]) -> Template:
         folds = frozenset(self._fold_of[own] for own in groups if own in self._fold_of)
         if folds not in self._fitted:
-            is_barred = torch.isin(self._folds, torch.tensor(list(folds)))
-            self._fitted[folds] = Template.fit(self._grids[~is_barred | is_barred.all()])
+            self._fitted[folds] = self._fit(folds)
         return self._fitted[folds]
+
+    def _fit(self, barred: frozenset[int]) -> Template:
+        is_kept = ~torch.isin(self._folds, torch.tensor(list(barred)))
+        kinds = self._kinds.where(is_kept | ~is_kept.any(), -1)
+        return Template.fit([self._grids[kinds == k] for k in kinds.unique() if k >= 0])
+
+
+def _modes(rows: Tensor) -> Tensor:
+    squares, axes = torch.linalg.eigh((rows @ rows.T).double())
+    shrunk = axes * (squares + _NOISE * squares.mean() + 1e-9).rsqrt()
+    return shrunk[:, -max(1, min(_MAX_MODES, len(rows) // 2)) :].T.float() @ rows
 
 
 def _affordable(grid: Tensor) -> list[int]:

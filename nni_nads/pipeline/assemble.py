@@ -7,6 +7,7 @@ from importlib.metadata import version
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from .. import hardware
 from ..data.source import Source
@@ -17,7 +18,7 @@ from ..detection.fitted import FittedDetector
 from ..detection.kinds import Kinds
 from ..detection.member import outputs_of
 from ..detection.operating_point import expectation, note_anomalies, set_recall, warn_if_useless
-from ..detection.pooling import HOTTEST
+from ..detection.pooling import HOTTEST, moments_of
 from ..detection.scorer import Scorer
 from ..detection.scoring import Scored
 from ..detection.screening import listed, tell_left_out
@@ -38,6 +39,7 @@ from ..files import write_json
 from ..progress import Watcher
 from ..scores import Score, planned_scores
 from .cache import Entry, FeatureCache
+from .fitting import weighted
 from .inputs import SEEN_SHARE
 from .latency import tell_latency
 from .members import Trained, label_bits, trained_member
@@ -107,6 +109,7 @@ class Assembly:
         self.maps = [] if plan.calibration else [own.maps for own in members]
         self.references = plan.references(chosen_scales(cache))
         self.good = [item for item in self.references if item not in found.suspects]
+        self.by_kind = found.by_kind(self.good)
         ensembles = {name: self._ensemble(name, own) for name, own in trained.items()}
         scorer = Scorer(ensembles, _default_terms(plan), plan.input.extractors)
         kinds = fitted_kinds(cache, members[0].member.spec, self.good, found)
@@ -114,6 +117,7 @@ class Assembly:
         self.detector = FittedDetector(_spec(cache, scorer), cache.extraction, scorer, gallery=None)
         self.calibrating: list[int] = []
         if scorer.kind_count > 1:
+            kinds.levels = self._levels(members) if self.maps else None
             self._level_heat(kinds)
 
     def score(self, entries: Sequence[Entry], task: str, **keep: bool) -> Scored:
@@ -156,7 +160,7 @@ class Assembly:
     def _ensemble(self, name: str, trained: Sequence[Trained]) -> Ensemble:
         cache, plan, device = self.cache, self.cache.plan, hardware.device()
         members = [own.member for own in trained]
-        count = len(plan.validation if plan.calibration else self.good)
+        count = len(plan.validation if plan.calibration else self.by_kind[0])
         spec = _ensemble_spec(cache, name, [own.spec for own in members], count)
         ensemble = Ensemble(spec, members).to(device)
         for flow in ensemble.flows:
@@ -167,11 +171,23 @@ class Assembly:
             )
             ensemble.fit([outputs_of(members, batch.features, batch.without) for batch in batches])
         else:
-            entries = cache.entries(self.good)
+            entries = cache.entries(self.by_kind[0])  # any others are brought to its level
             ensemble.fit(
                 [[Output(own.maps[e.name].to(device)) for own in trained] for e in entries]
             )
         return ensemble
+
+    def _levels(self, trained: Sequence[Trained]) -> Tensor:
+        """See `Kinds`. Each kind's maps get the centre and the unit of their member's `moments`."""
+        levels = []
+        for items in self.by_kind:
+            entries = self.cache.entries(items)
+            specs = weighted(self.cache, [own.member.spec for own in trained], items)
+            for (member, maps), spec in zip(trained, specs, strict=True):
+                own = moments_of([maps[e.name] for e in entries], spec.pooling, spec.weight)
+                (centre, unit), (own_centre, own_unit) = member.moments.cpu()[1], own[1]
+                levels.append([gain := unit / own_unit, centre - gain * own_centre])
+        return torch.tensor(levels, device=hardware.device()).unflatten(0, (-1, len(trained)))
 
     def _level_heat(self, kinds: Kinds) -> None:
         """So that a good image of any kind has the same background and the same hottest place."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain, islice, zip_longest
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +28,7 @@ from .cache import Entry, FeatureCache
 Maps = list[Tensor]  # one member's: (batch, h, w) for each entry
 Mask = Callable[[int, Tile], Tensor]  # which positions of a photo's tile to use
 _POOL = 128_000  # patches
+_MIN_FOR_TEMPLATE = 6  # photos
 _OUTSIDE = 0.05  # the region: all is black there, and needs few patches
 _USUALLY_LEFT, _WEIGHTS = 0.005, (0.05, 2.0)  # by a template of the weight 1; the least and most
 
@@ -148,18 +149,24 @@ def _tossed(
 
 
 def folds_of(cache: FeatureCache, spec: MemberSpec, strata: Sequence[Sequence[int]]) -> Folds:
-    in_turn = [item for item in chain(*zip_longest(*strata)) if item is not None]
-    apply = CONTEXTS[spec.context].apply
-    grids = (
-        (cache.plan.group(entry.items[0]), apply(cache.grid(key, spec.extractor).cpu()))
-        for entry in cache.entries(in_turn)
-        for _, key in cache.tiles(entry, spec.scale)
-    )
-    return Folds(islice(grids, MAX_GRIDS))
+    """A stratum that is too small for a template of its own joins the largest."""
+    largest, *others = sorted(strata, key=len, reverse=True)
+    small = [item for own in others if len(own) < _MIN_FOR_TEMPLATE for item in own]
+    kinds = [[*small, *largest], *(own for own in others if len(own) >= _MIN_FOR_TEMPLATE)]
+
+    def grids(kind: int) -> Iterator[tuple[int, int, Tensor]]:
+        for entry in cache.entries(kinds[kind]):
+            for _, key in cache.tiles(entry, spec.scale):
+                grid = CONTEXTS[spec.context].apply(cache.grid(key, spec.extractor).cpu())
+                yield kind, cache.plan.group(entry.items[0]), grid
+
+    return Folds(own for kind in range(len(kinds)) for own in islice(grids(kind), MAX_GRIDS))
 
 
-def weighted(cache: FeatureCache, specs: Iterable[MemberSpec]) -> list[MemberSpec]:
-    """A template of colours counts by how well it predicts the good photos.
+def weighted(
+    cache: FeatureCache, specs: Iterable[MemberSpec], items: Sequence[int] = ()
+) -> list[MemberSpec]:
+    """A template of colours counts by how well it predicts the good photos, or these `items`.
 
     Synthetic anomalies cannot tell: they show it no better on a rigid part than on a texture.
     """
@@ -169,7 +176,7 @@ def weighted(cache: FeatureCache, specs: Iterable[MemberSpec]) -> list[MemberSpe
         if spec.extractor != COLOUR or not CONTEXTS[spec.context].has_template:
             return 1.0
         if spec.scale not in weights:
-            left = folds_of(cache, spec, [cache.plan.fitted(spec.scale)]).unexplained()
+            left = folds_of(cache, spec, [items or cache.plan.fitted(spec.scale)]).unexplained()
             weight = math.log(np.clip(left, 1e-9, 1), _USUALLY_LEFT) ** 2
             weights[spec.scale] = round(float(np.clip(weight, *_WEIGHTS)), 2)
         return weights[spec.scale]

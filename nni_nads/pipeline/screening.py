@@ -4,6 +4,7 @@ As in SoftPatch, a photo is judged by how the other photos see its patches.
 """
 
 from collections.abc import Sequence
+from itertools import compress
 
 import numpy as np
 import torch
@@ -62,6 +63,10 @@ class Screening(BaseModel):
     def spoilt(self) -> list[int]:
         """The suspects that do not train either."""
         return [item for item in self.suspects if item not in self.odd_all_over]
+
+    def by_kind(self, items: Sequence[int]) -> list[list[int]]:
+        kinds = [self.kinds.get(item, 0) for item in items]
+        return [list(compress(items, np.equal(kinds, kind))) for kind in sorted(set(kinds))]
 
     def strata(self, items: Sequence[int]) -> list[list[int]]:
         """Those of `items` that are good, in the sets that each get a full share of a density."""

@@ -125,7 +125,7 @@ class Served(nn.Module):
         left = {scale: iter(own.split(1)) for scale, own in zip(self.wanted, maps, strict=True)}
         outputs = [Output(*islice(left[m.spec.scale], _count_maps(m))) for m in self.scorer.members]
         description = descriptions.mean(0, keepdim=True)
-        found = self.scorer.predict(self.scorer.evidence(outputs), description)
+        found = self.scorer.predict(outputs, description)
         if self.spec.tiling and self.spec.tiling.alignment and found.heat is not None:
             found = found._replace(heat=on_photo(found.heat.float(), pose))
         return self._verdict(found, photo)

@@ -74,15 +74,22 @@ def test_the_template_is_the_posterior_mean_of_probabilistic_pca():
     pca = PCA(6).fit(rows := grids.flatten(1).numpy())
     squares, noise = pca.singular_values_**2, 0.05 * np.square(rows - pca.mean_).sum(1).mean()
     expected = pca.inverse_transform(pca.transform(new.flatten(1)) * squares / (squares + noise))
-    np.testing.assert_allclose(Template.fit(grids)(new).flatten(1), expected, atol=5e-3)
+    np.testing.assert_allclose(Template.fit([grids])(new).flatten(1), expected, atol=5e-3)
 
 
 def test_the_template_scores_a_photo_as_one_that_never_saw_its_group():
     grids = torch.randn(8, 1, 2, 3, 4)
-    template = Folds(zip([0, 0, 1, 2, 3, 4, 5, 6], grids, strict=True)).template()
-    unaware = Template.fit(grids[2:, 0])
+    template = Folds(zip([0] * 8, [0, 0, 1, 2, 3, 4, 5, 6], grids, strict=True)).template()
+    unaware = Template.fit([grids[2:, 0]])
     torch.testing.assert_close(template(grids[0], without=[0]), unaware(grids[0]))
     assert not torch.allclose(template(grids[0]), unaware(grids[0]), atol=0.1)
+
+
+def test_each_kind_has_the_template_that_it_would_have_alone():
+    rigid, rough = 0.1 * torch.randn(15, 2, 3, 4), 9 + torch.randn(9, 2, 3, 4)
+    both = Template.fit([rigid[3:], rough[3:]])(torch.cat([rigid[:3], rough[:3]]))
+    alone = [Template.fit([own[3:]])(own[:3]) for own in (rigid, rough)]
+    torch.testing.assert_close(both, torch.cat(alone))
 
 
 def test_the_template_knows_which_pieces_go_together():
@@ -92,7 +99,7 @@ def test_the_template_knows_which_pieces_go_together():
         )
 
     kinds = torch.randn(40).sign()
-    template = Template.fit(photos(kinds, kinds))
+    template = Template.fit([photos(kinds, kinds)])
     right, wrong = (
         (x - template(x)).square().sum((1, 2, 3))
         for x in (photos(kinds, kinds), photos(kinds, -kinds))

@@ -164,14 +164,23 @@ def test_each_of_two_products_keeps_its_rate_and_its_recall(fit, run, nads, tmp_
         both.calibrate(plain(30, 6))
 
 
-def test_ordinary_pieces_in_a_wrong_combination_are_flagged(fit):
-    def bottles(count, seed, is_wrong=False):
-        """Two kinds of juice, each with a label of its own."""
-        images, kinds = plain(count, seed), np.arange(count) % 2
-        images[kinds == 1, :10, :, 1] += 40
-        images[kinds != is_wrong, 44:54, 20:40, 2] += 40
-        return images
+def bottles(count, seed, is_wrong=False):
+    """Two kinds of juice, each with a label of its own."""
+    images, kinds = plain(count, seed), np.arange(count) % 2
+    images[kinds == 1, :10, :, 1] += 40
+    images[kinds != is_wrong, 44:54, 20:40, 2] += 40
+    return images
 
+
+def test_a_rough_product_in_the_folder_does_not_blind_the_template_to_a_rigid_one(fit):
+    blotches = np.random.default_rng(0).integers(-50, 50, (30, 4, 4, 1)).repeat(16, 1).repeat(16, 2)
+    rough = (striped(30, 0) + blotches).clip(0, 255).astype(np.uint8)
+    detector = fit(np.concatenate([bottles(24, 0), rough]), members=2)
+    assert detector.ensemble_.scorer.kind_count == 2
+    assert auroc(detector, bottles(20, 1), bottles(20, 2, is_wrong=True)) == 1
+
+
+def test_ordinary_pieces_in_a_wrong_combination_are_flagged(fit):
     good, wrong = bottles(40, 1), bottles(20, 2, is_wrong=True)
     with_template, without = (fit(bottles(40, 0), members=count) for count in (2, 1))
     assert flagged(with_template, wrong) == 1 and flagged(with_template, good) <= 0.15

@@ -333,7 +333,7 @@ def test_too_many_devices_are_refused_while_that_can_be_corrected(new_run):
 def test_members_that_train_apart_differ_while_other_architectures_are_likely(new_run):
     with (run := new_run(members=4, depth=1, member_steps=1, strategy="uniform")).claimed():
         run_stage(run, "search")
-        # Only one edge is open, so four independent draws would repeat in more than half of all runs.
+        # One edge is open, so four independent draws would repeat more often than not.
         uniform = learned_distribution(run, "pixels").values
         logits = {k: [0] + [-1e4 * (n > 0)] * 8 for n, k in enumerate(uniform)}
         narrow = ArchitectureDistribution(uniform, logits)
