@@ -40,7 +40,8 @@ MEMBERS, SEARCH_SHARE = 5, 1 / 3
 Strategies = dict[str, Callable[[], Any]]
 # `--development` tries these on other classes and images; the best log-loss of each kind is used.
 TRIED: Strategies = {
-    "NADS, relaxed": lambda: NADS(),
+    "NADS, relaxed, warm": lambda: NADS(2, warmup=0.5),
+    "NADS, hard, warm": lambda: NADS(estimator="hard", warmup=0.7),
     "NADS, hard": lambda: NADS(estimator="hard"),
     "DARTS, rate 0.003": lambda: DARTS(arc_learning_rate=0.003),
     "DARTS, rate 0.03": lambda: DARTS(arc_learning_rate=0.03),

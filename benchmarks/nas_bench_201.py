@@ -24,6 +24,7 @@ from nni.nas.hub.pytorch import NasBench201
 from nni.nas.hub.pytorch.nasbench201 import PRIMITIVES
 from nni.nas.space import model_context
 from nni.nas.strategy import DARTS, GumbelDARTS
+from scipy.stats import spearmanr
 from torch.utils.data import TensorDataset, random_split
 
 from nni_nads import NADS
@@ -45,19 +46,24 @@ def gumbel_darts(temperature: float, **options: Any) -> GumbelDARTS:
 
 TRIED: dict[str, Callable[[], Any]] = {
     "NADS, hard": lambda: NADS(estimator="hard"),
-    "NADS, hard, lambda 0": lambda: NADS(estimator="hard", variance_weight=0),
+    "NADS, hard, warm": lambda: NADS(estimator="hard", warmup=0.7),
     "NADS, relaxed": lambda: NADS(2),
-    "NADS, relaxed, lambda 0": lambda: NADS(2, variance_weight=0),
     "NADS, relaxed, warm": lambda: NADS(2, warmup=0.5),
     "NADS, relaxed, warm, lambda 0": lambda: NADS(2, warmup=0.5, variance_weight=0),
-    "NADS, hard, warm": lambda: NADS(estimator="hard", warmup=0.7),
-    "NADS, hard, warm, lambda 0": lambda: NADS(estimator="hard", warmup=0.7, variance_weight=0),
     "DARTS, rate 0.003": lambda: DARTS(arc_learning_rate=0.003),
     "DARTS, rate 0.03": lambda: DARTS(arc_learning_rate=0.03),
+    "DARTS, rate 0.03, warm": lambda: DARTS(arc_learning_rate=0.03, warmup_epochs=3),
     "GumbelDARTS, rate 0.003": lambda: gumbel_darts(1.0, arc_learning_rate=0.003),
     "GumbelDARTS, rate 0.03": lambda: gumbel_darts(1.0, arc_learning_rate=0.03),
+    "GumbelDARTS, rate 0.03, warm": lambda: gumbel_darts(
+        1.0, arc_learning_rate=0.03, warmup_epochs=3
+    ),
 }
-CHOSEN = ["NADS, relaxed", "NADS, relaxed, lambda 0", "DARTS, rate 0.03", "GumbelDARTS, rate 0.03"]
+CHOSEN = [
+    *(f"NADS, relaxed{own}" for own in ("", ", warm", ", warm, lambda 0")),
+    "DARTS, rate 0.03",
+    "GumbelDARTS, rate 0.03",
+]
 
 
 def space() -> NasBench201:
@@ -75,19 +81,34 @@ def cell_of(architecture: dict[str, str]) -> Cell:
     return tuple(architecture[f"cell/{edge}"] for edge in EDGES)
 
 
+def architecture_of(cell: Cell) -> dict[str, str]:
+    return {f"cell/{edge}": own for edge, own in zip(EDGES, cell, strict=True)}
+
+
 def found_by(strategy: Any, images: Any, seconds: float, work: Path) -> dict[str, Any]:
-    """The "likeliest" cell, and of NADS its "draws" too."""
+    """The "likeliest" cell, and of NADS its "draws" and its "shared" weights' losses too."""
     found = {"likeliest": cell_of(search(space(), strategy, images, seconds, CLASSES, work))}
     if not isinstance(strategy, NADS):
         return found
     generator = torch.Generator().manual_seed(0)
     draws = [strategy.distribution.sample(generator) for _ in range(DRAWS)]
-    return found | {"draws": list(map(cell_of, draws))}
+    return found | {"draws": list(map(cell_of, draws)), "shared": shared_losses(strategy, images)}
+
+
+@torch.no_grad()
+def shared_losses(strategy: NADS, images: Any) -> list[tuple[Cell, float]]:
+    """Of random cells under the search's weights, each with batch statistics of its own."""
+    x, y = images[list(range(512))]
+    cells = [tuple(own) for own in np.random.default_rng(0).choice(PRIMITIVES, (DRAWS, 6)).tolist()]
+    models = (strategy.supernet.freeze(architecture_of(cell)).train() for cell in cells)
+    return [
+        (c, F.cross_entropy(model(x), y).item()) for c, model in zip(cells, models, strict=True)
+    ]
 
 
 def log_loss(cell: Cell, training: Any, held_out: Any) -> float:
     """After a fixed number of steps, so that a cheap cell gains nothing by its speed."""
-    with model_context({f"cell/{edge}": own for edge, own in zip(EDGES, cell, strict=True)}):
+    with model_context(architecture_of(cell)):
         model = space()
     model = Retrainer(classification(None, CLASSES, training, steps=600)).train(model).eval()
     images, labels = held_out[:]
@@ -132,6 +153,11 @@ def print_table(results: dict[str, list[dict[str, Any]]]) -> None:
         better = 100 * (1 - np.searchsorted(np.sort(every), own, "right") / len(every)).mean(1)
         seeds = ", ".join(f"{share:.1f}" for share in better)
         print(f"| {name} | {own.mean():.2f} | {better.mean():.1f} | {seeds} |")
+    for name, runs in results.items():
+        if "shared" in runs[0]:
+            pairs = ([(accuracies[tuple(c)], -loss) for c, loss in run["shared"]] for run in runs)
+            correlation = np.mean([spearmanr(own).statistic for own in pairs])
+            print(f"{name}: its shared weights rank the cells at {correlation:.2f}")
 
 
 def main() -> None:

@@ -40,6 +40,7 @@ SEARCHES: dict[str, dict[str, Any]] = {
     "nads rate 0.03": {"arc_learning_rate": 0.03},
     "nads rate 0.3": {"arc_learning_rate": 0.3},
     "nads floor": {"entropy_floor": 1.0},
+    **{f"nads lambda {own}": {"search_lambda": own} for own in (0, 30, 1000)},
     "nads nats": {"search_unit": "nats", "search_lambda": 0.02},
     "nads adam": {"optimizer": "adam", "search_steps": 520},
     "nads relaxed": RELAXED,

@@ -38,6 +38,14 @@ def test_rows_in_the_gap_between_clusters_are_found(tiny):
     assert (Detector(**tiny).fit(rows).predict(gap) == -1).all()
 
 
+def test_rows_of_one_unit_forgive_a_quiet_column_and_still_see_their_length(tiny):
+    rng = np.random.default_rng(0)
+    rows = 10 + rng.normal(size=(400, 8)) * [0.01, 1, 1, 1, 1, 1, 1, 1]
+    detector, new = Detector(**tiny, extractors="direction").fit(rows[:360]), rows[360:]
+    assert (detector.predict(new + 0.06 * np.eye(8)[0]) == -1).mean() < 0.2
+    assert (detector.predict(2 * new) == -1).all()
+
+
 def test_of_very_many_known_defects_all_are_sampled_from(tiny, monkeypatch, caplog, tmp_path):
     judged, known = [], row_cache.known_items
     monkeypatch.setattr(
