@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -102,6 +103,10 @@ class Backbone(nn.Module):
         self.register_buffer("mean", 255 * torch.tensor(self.spec.mean).view(-1, 1, 1))
         self.register_buffer("std", 255 * torch.tensor(self.spec.std).view(-1, 1, 1))
         self.requires_grad_(False).eval().to(device)
+        # Apple's GPU lacks float64, and maybe another network's operators, so only this goes there.
+        has_mps = torch.backends.mps.is_available() and os.environ.get("NADS_MPS") != "0"
+        if has_mps and isinstance(self.network, Dinov2) and precision == "float32":
+            self.network.to("mps")
 
     @classmethod
     def as_recorded(cls, spec: BackboneSpec, **options: Any) -> "Backbone":
@@ -140,14 +145,15 @@ class Backbone(nn.Module):
             size = self.network.input_size(*size)
             if size != x.shape[2:]:
                 x = functional.interpolate(x, size, mode="bicubic", antialias=True)
-            features = self.network(x.to(self.dtype, memory_format=torch.channels_last), layers)
+            x = x.to(next(self.network.parameters()).device, self.dtype)
+            features = self.network(x.to(memory_format=torch.channels_last), layers)
         except (NadsError, MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # a model may take only certain sizes, or videos
             raise NadsError(
                 f"The backbone {self.name} failed on images of {size[0]}x{size[1]}: {error}"
             ) from error
-        return [feature.float().contiguous() for feature in features]
+        return [feature.to(self.mean).contiguous() for feature in features]
 
     def train(self, mode: bool = True) -> "Backbone":
         """Stay in evaluation mode, even inside a module that trains."""

@@ -40,7 +40,7 @@ class SearchOptions:
     entropy_floor: float = Field(ge=0)
     log_prob_every_n_step: int = Field(10, ge=1)
     prior_weight: float = Field(0.0, ge=0)
-    warmup: float = Field(0.0, ge=0, lt=1)
+    warmup: float = Field(0.0, ge=0, le=1)
 
 
 class NadsModule(BaseOneShotLightningModule):

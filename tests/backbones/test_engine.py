@@ -11,6 +11,7 @@ import transformers
 from nni_nads import Detector, NadsError
 from nni_nads.backbones import engine
 from nni_nads.backbones.backbone import Backbone
+from nni_nads.backbones.dinov2 import Dinov2
 
 LOOSE = {"atol": 1e-4, "rtol": 1e-4}
 
@@ -103,3 +104,14 @@ def test_telemetry_is_off_before_a_session_starts(blocks, monkeypatch):
 def test_no_image_gives_no_features_in_int8(toy_backbone):
     backbone = Backbone(toy_backbone, precision="int8")
     assert backbone(torch.zeros(0, 3, 56, 56, dtype=torch.uint8), [None])[0].shape == (0, 16)
+
+
+def test_only_the_network_goes_to_mps_and_only_in_float32(toy_backbone, monkeypatch):
+    moved = []
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(Dinov2, "to", lambda self, where: moved.append(where) or self)
+    assert Backbone(toy_backbone).mean.is_cpu and moved.count("mps") == 1
+    Backbone(toy_backbone, precision="int8")
+    monkeypatch.setenv("NADS_MPS", "0")
+    Backbone(toy_backbone)
+    assert moved.count("mps") == 1

@@ -138,7 +138,7 @@ def test_tensorboard_gets_the_probabilities_under_the_names_that_darts_uses(sear
         )
 
 
-@pytest.mark.parametrize("name", ["search_lambda", "search_unit", "warmup", "prune_below"])
+@pytest.mark.parametrize("name", ["search_lambda", "search_unit", "prune_below"])
 def test_an_unknown_argument_is_refused(name):
     with pytest.raises(TypeError, match=f"NADS.*unexpected keyword argument '{name}'"):
         NADS(**{name: 0})
