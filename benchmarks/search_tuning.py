@@ -96,7 +96,7 @@ def attempt(name: str, seed: int, shared: dict[str, Any], folder: Path) -> dict[
 
     with (
         patch.object(strategies, "NADS", HeldOutLogits if "held-out" in name else NADS),
-        patch.multiple(Board, probabilities=skip, cells=skip, separation=skip, histograms=skip),
+        patch.multiple(Board, probabilities=skip, likeliest=skip, separation=skip, histograms=skip),
     ):
         metrics = fit(run, watch=watch)
     own, rounds = metrics["views"]["pixels"], ticks["search"]

@@ -45,7 +45,9 @@ def trained(cache: RowCache, steps: int) -> tuple[Flow, dict[str, float]]:
     result = once(
         cache.run, stage, "pixels", lambda: train_member(cache, stage, "pixels", unwatched)
     )
-    member = trained_member(cache, stage, "pixels").density.flow.to(hardware.device())
+    member = trained_member(cache, stage, "pixels", unwatched).member.density.flow.to(
+        hardware.device()
+    )
     figures = {"steps": steps, "seconds": result["seconds"], "bits": result["default"]}
     print(f"Width {settings.width}: {figures}", file=sys.stderr)
     return member, figures

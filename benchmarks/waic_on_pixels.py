@@ -21,6 +21,8 @@ CASES: dict[str, dict[str, Any]] = {f"{n} steps": {"member_steps": n} for n in S
     "5 bits": {"bits": 5},
     "64x64": {"size": 64},
     "Adam": {"optimizer": "adam", "learning_rate": 1e-3},
+    "64x64, 5 bits": {"size": 64, "bits": 5},
+    **{f"64x64, {n} steps": {"size": 64, "member_steps": n} for n in STEPS[-2:]},
 }
 
 
@@ -42,6 +44,8 @@ def plot(rows: dict[str, dict[str, float]], path: Path) -> None:
     axes = figure.subplots()
     for score in SCORES:
         axes.plot(STEPS, [rows[f"{n} steps"][score] for n in STEPS], "o-", label=score)
+    resized = ["64x64", *(f"64x64, {n} steps" for n in STEPS[-2:])]
+    axes.plot(STEPS[-3:], [rows[own]["waic"] for own in resized], "s--C1", label="waic at 64x64")
     axes.axhline(0.5, color="grey", linestyle=":", label="chance")
     axes.set(xscale="log", xlabel="steps of each member", ylabel="AUROC", ylim=(0, 1))
     figure.legend(loc="outside right center")
