@@ -46,7 +46,7 @@ TRIED: Strategies = {
     "DARTS, rate 0.003": lambda: DARTS(arc_learning_rate=0.003),
     "DARTS, rate 0.03": lambda: DARTS(arc_learning_rate=0.03),
 }
-CHOSEN: Strategies = {"NADS": TRIED["NADS, hard"], "DARTS": TRIED["DARTS, rate 0.03"]}
+CHOSEN: Strategies = {"NADS": TRIED["NADS, relaxed, warm"], "DARTS": TRIED["DARTS, rate 0.03"]}
 REFERENCE = "NADS, shared weights"
 
 

@@ -11,6 +11,7 @@ from ..errors import NadsError
 
 _ROUNDING = 1e-9
 _POINTS = 999
+_OF_MAXIMA = 1.14  # the skewness of Gumbel's law; a score is that of an item's oddest place
 _PRIOR_SPREAD, _PRIOR_ITEMS = 0.2, 2  # what is assumed of few scores' spread, as a share of them
 
 
@@ -68,13 +69,19 @@ def levels(points: int) -> np.ndarray:
 
 
 def smoothed(
-    scores: np.ndarray, groups: np.ndarray, points: int, lowest: float, suspects: float = 0.0
+    scores: np.ndarray,
+    groups: np.ndarray,
+    points: int,
+    lowest: float,
+    suspects: float = 0.0,
+    skewness: float = _OF_MAXIMA,
 ) -> np.ndarray:
     """Quantiles of the score of an item from a new group, to stand in for calibration scores.
 
     Each group has the weight of one item (Lee, Barber and Willett, 2023), and ranks are
     interpolated (Beran and Hall, 1993), which keeps the rate wherever the scores thin out upwards.
-    A `lowest` rate that the groups cannot show comes from Student's predictive law.
+    A `lowest` rate that the groups cannot show comes from Student's predictive law, with the
+    Cornish-Fisher term for the scores' `skewness`.
 
     `suspects` is the share of the items that were left out for scoring too high. If those were
     good, their like are false alarms too, so they take up to half of any rate.
@@ -86,12 +93,13 @@ def smoothed(
     quantiles = np.interp(rest, (1 + weights.cumsum() - weights) / (count + 1), scores)
     if lowest * (count + 1) >= 1 - _ROUNDING:
         return quantiles
-    from scipy.special import stdtrit
+    from scipy.special import ndtri, stdtrit
 
     mean, freedom = np.average(scores, weights=weights), count - 1 + _PRIOR_ITEMS
     squares = weights @ np.square(scores - mean) + _PRIOR_ITEMS * (_PRIOR_SPREAD * mean) ** 2
     spread = math.sqrt(max(1e-6, squares) / freedom * (1 + 1 / count))
-    beyond = np.maximum(scores[0], mean - spread * stdtrit(freedom, p))
+    deviations = skewness / 6 * (ndtri(p) ** 2 - 1) - stdtrit(freedom, p)
+    beyond = np.maximum(scores[0], mean + spread * deviations)
     return np.where(p * (count + 1) < 1, beyond, quantiles)
 
 

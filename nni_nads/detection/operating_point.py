@@ -73,7 +73,8 @@ def set_recall(
     scores, groups = scored.scores["default"], np.array(list(group_of.values()))
     count, thresholds = len(set(groups)), detector.thresholds
     miss = max(1 - recall, 1 / (count + 1))
-    lowest = -conformal.threshold(conformal.smoothed(-scores, groups, 0, miss), miss + 1e-3)
+    quantiles = conformal.smoothed(-scores, groups, 0, miss, skewness=0)
+    lowest = -conformal.threshold(quantiles, miss + 1e-3)
     rate = float(thresholds.p_values(torch.tensor([lowest], dtype=torch.float64)))
     if rate > _USELESS:
         worst = listed([defects.names[list(group_of)[k]] for k in scores.argsort()[:_NAMED]])
