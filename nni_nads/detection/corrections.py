@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ..densities.base import Output, patches_of
 from ..extractors.extraction import Features
+from .kinds import Kinds
 from .member import Member
 
 _ODD = 2.0  # deviations; a patch under that needs no correcting
@@ -22,15 +23,21 @@ _MOST, _FEWEST, _BUDGET = 256, 16, 8192  # patches a photo, and of all photos of
 
 @torch.no_grad()
 def accept_patches(
-    members: Sequence[Member], photos: Iterable[Iterable[Features]], count: int
+    members: Sequence[Member],
+    photos: Iterable[Iterable[Features]],
+    of_kinds: Tensor,
+    kinds: Kinds | None,
 ) -> None:
-    """Give each member the patches of each of `count` photos that it finds least likely."""
-    each = max(_FEWEST, min(_MOST, _BUDGET // count))
+    """Give each member the patches of each photo that it finds least likely."""
+    each = max(_FEWEST, min(_MOST, _BUDGET // len(of_kinds)))
     kept: list[list[Tensor]] = [[] if m.accepted is None else [m.accepted] for m in members]
-    for photo in photos:
-        best = oddest_patches(members, photo, each)
-        for own, (heat, patches) in zip(kept, best, strict=True):
-            own.append(patches[: max(1, int((heat > _ODD).sum()))].half())
+    for photo, kind in zip(photos, of_kinds.split(1), strict=True):
+        nlls, oddest = zip(*oddest_patches(members, photo, each), strict=True)
+        maps: Sequence[Output] = [Output(nll[None, None]) for nll in nlls]
+        maps = maps if kinds is None else kinds.levelled(maps, kind)
+        for member, own, output, patches in zip(members, kept, maps, oddest, strict=True):
+            count = int((member.standardised(output.nll) > _ODD).sum())
+            own.append(patches[: max(1, count)].half())
     for member, own in zip(members, kept, strict=True):
         member.accepted = torch.cat(own)
 
@@ -38,16 +45,15 @@ def accept_patches(
 def oddest_patches(
     members: Sequence[Member], photo: Iterable[Features], count: int
 ) -> list[tuple[Tensor, Tensor]]:
-    """For each member, their standardised heat and the patches themselves, the oddest first."""
+    """For each member, the negative log-densities of the oddest patches, and those patches."""
     best = [(m.moments.new_zeros(0), m.moments.new_zeros(0, m.channels)) for m in members]
     for features in photo:
         for k, member in enumerate(members):
             if member.spec.scale == features.tile.scale:
                 grid = member.centred(features)
-                heat = member.standardised(member.density.nll(grid)).flatten()
-                heat = torch.cat([best[k][0], heat])
-                top = heat.topk(min(count, len(heat))).indices
-                best[k] = (heat[top], torch.cat([best[k][1], patches_of(grid)[0]])[top])
+                nll = torch.cat([best[k][0], member.density.nll(grid).flatten()])
+                top = nll.topk(min(count, len(nll))).indices
+                best[k] = (nll[top], torch.cat([best[k][1], patches_of(grid)[0]])[top])
     return best
 
 

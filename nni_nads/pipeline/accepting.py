@@ -17,8 +17,9 @@ from ..progress import Watcher
 def accept_photos(
     detector: FittedDetector, batches: Callable[[], Iterable[Batch]], count: int, watch: Watcher
 ) -> None:
-    _accept_frames(detector, detector.score_batches(batches(), count, watch, "score"))
-    accept_patches(detector.scorer.members, (batch.features for batch in batches()), count)
+    _accept_frames(detector, scored := detector.score_batches(batches(), count, watch, "score"))
+    scorer, photos = detector.scorer, (batch.features for batch in batches())
+    accept_patches(scorer.members, photos, torch.from_numpy(scored.kinds), scorer.kinds)
 
 
 def accept_items(detector: FittedDetector, normal: Source, watch: Watcher) -> None:

@@ -9,7 +9,10 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from nni_nads import Detector, NadsError, presets
+from nni_nads.data.reader import open_data
 from nni_nads.pipeline import screening
+from nni_nads.pipeline.accepting import accept_photos
+from nni_nads.progress import unwatched
 
 SIZE = (64, 64)
 
@@ -178,6 +181,12 @@ def test_a_rough_product_in_the_folder_does_not_blind_the_template_to_a_rigid_on
     detector = fit(np.concatenate([bottles(24, 0), rough]), members=2)
     assert detector.ensemble_.scorer.kind_count == 2
     assert auroc(detector, bottles(20, 1), bottles(20, 2, is_wrong=True)) == 1
+
+    stamped = marked(bottles(12, 3), colour=(60, 70, 50))
+    assert flagged(detector, stamped) == 1
+    fitted = detector.ensemble_  # false alarms are corrected in their own kind's unit too
+    accept_photos(fitted, lambda: fitted.batches(open_data(stamped[:6])), 6, unwatched)
+    assert flagged(detector, stamped[6:]) < 0.5
 
 
 def test_ordinary_pieces_in_a_wrong_combination_are_flagged(fit):
