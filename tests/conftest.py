@@ -15,7 +15,7 @@ SLOW = ("tests/experiment/", "tests/test_export", "tests/test_week", "tests/insp
 
 
 def pytest_collection_modifyitems(items):
-    """Slow files go first, so that no worker waits for another at the end."""
+    """Slow files go first, so that neither worker waits for the other at the end."""
     items.sort(key=lambda item: not item.nodeid.startswith(SLOW))
 
 

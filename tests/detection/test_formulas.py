@@ -64,12 +64,13 @@ def test_ensembles_are_joined_by_the_largest_deviation_and_a_lone_term_keeps_its
     # From 0 to 100, the median is 50 and the quantiles lie 34 either side of it.
     normal = {"a": [-x for x in range(101)], "b": [-1000 - 10 * x for x in range(101)]}
     ensembles = {name: torch.nn.Module() for name in normal}
-    for name, own in ensembles.items():
-        own.scores = {"likelihood": FittedScore.fit(Likelihood(), evidence(normal[name]))}
     new = {"a": evidence([-118, -50, -16]), "b": evidence([-1840, -2520, -820])}
+    for name, own in ensembles.items():
+        own.members, own.forward = [], lambda _, name=name: new[name]
+        own.scores = {"likelihood": FittedScore.fit(Likelihood(), evidence(normal[name]))}
     joined = (
         Scorer(ensembles, [Term(ensemble="b", score="likelihood")], {})
-        .predict(new, torch.zeros(3, 1))
+        .predict([], torch.zeros(3, 1))
         .scores
     )
     assert joined["likelihood"].tolist() == pytest.approx([max(2, 1), max(0, 3), max(-1, -2)])
