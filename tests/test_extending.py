@@ -111,11 +111,10 @@ def test_all_three_work_on_every_kind_of_data(shape, documented, nads, tiny, toy
     page = Path("run/report.html").read_text()
     assert "steps" in page and "by the density laplace" in page and "two-sided" in page
 
-    if len(shape) == 1:  # test_export.py has plug-ins on images and photos
-        detector.export("d.onnx")
-        session = onnxruntime.InferenceSession("d.onnx")
-        (served,) = session.run(["score"], {"rows": new.astype(np.float32)})
-        np.testing.assert_allclose(served, -detector.score_samples(new), 1e-2, 1e-2)
+    name, given = ("rows", new.astype(np.float32)) if len(shape) == 1 else ("images", new)
+    detector.export("d.onnx", score := "two-sided" if shape[0] > 64 else "default")
+    (served,) = onnxruntime.InferenceSession("d.onnx").run(["score"], {name: given})
+    np.testing.assert_allclose(served, -detector.score_samples(new, score), 1e-2, 1e-2)
 
 
 def test_a_view_is_an_extractor(documented, tiny, tmp_path):

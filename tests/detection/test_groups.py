@@ -16,23 +16,34 @@ from nni_nads.detection.screening import are_too_high
 FAST = {"strategy": "fixed", "members": 1, "member_steps": 5, "depth": 1, "width": 16}
 
 
-def rate_of(scores, groups, law, rate=0.05):
-    return law.sf(conformal.threshold(conformal.smoothed(scores, groups, 0, rate), rate))
+def rate_of(scores, groups, law, rate=0.05, **assumed):
+    quantiles = conformal.smoothed(scores, groups, 0, rate, **assumed)
+    return law.sf(conformal.threshold(quantiles, rate))
 
 
 @pytest.mark.parametrize("count", [2, 5, 16, 25, 31, 250])
 def test_the_rate_holds_between_ranks_and_beyond_them(count):
-    draws = (law := scipy.stats.gumbel_r(5, 1)).rvs((600, count), random_state=0)
-    rates = [rate_of(own, np.arange(count), law) for own in draws]
-    assert 0.035 < np.mean(rates) < 0.055
+    draws = np.random.default_rng(0).normal(5, 1, (600, count))
+    rates = [rate_of(own, np.arange(count), norm(5, 1), skewness=0) for own in draws]
+    assert 0.03 < np.mean(rates) < 0.055
+
+
+@pytest.mark.parametrize(
+    ("law", "counts"),
+    [(scipy.stats.gumbel_r(5), [2, 5, 16, 25, 31, 250]), (scipy.stats.gamma(6, 3, 0.45), [5, 16])],
+)
+def test_an_estimate_allows_for_the_skew_of_scores(law, counts):
+    for count in counts:
+        draws = law.rvs((600, count), random_state=0)
+        assert 0.035 < np.mean([rate_of(own, np.arange(count), law) for own in draws]) < 0.055
 
 
 @pytest.mark.parametrize(("count", "size"), [(6, 20), (16, 20), (19, 6), (100, 6)])
 def test_the_rate_holds_for_an_item_of_a_new_group(count, size):
     rng, groups = np.random.default_rng(0), np.arange(count).repeat(size)
     draws = rng.normal(5, 0.96, (400, count))[:, groups] + rng.normal(0, 0.28, (400, count * size))
-    rates = [rate_of(own, groups, scipy.stats.norm(5, 1)) for own in draws]
-    assert 0.015 < np.mean(rates) < 0.055  # an estimate allows for a skew that these lack
+    assert 0.02 < np.mean([rate_of(own, groups, norm(5, 1), skewness=0) for own in draws]) < 0.055
+    assert np.mean([rate_of(own, groups, norm(5, 1)) for own in draws]) < 0.055
 
 
 @pytest.mark.parametrize("dimensions", [2, 6, 60])
