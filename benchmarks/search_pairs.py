@@ -82,9 +82,8 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--methods", help="also gumbel-darts, frozen-logits and nads-short")
     options = parser.parse_args()
-    pictures = dict.fromkeys(["probabilities", "likeliest", "separation"], lambda *_: None)
     with (
-        patch.multiple(Board, **pictures),  # drawing would take as long as these small runs
+        patch.object(Board, "_figure"),  # drawing would take as long as these small runs
         patch.object(callbacks, "time", SimpleNamespace(perf_counter=time.process_time)),
     ):
         # Seed by seed, so that a run cut short still gives every table.

@@ -96,7 +96,7 @@ def attempt(name: str, seed: int, shared: dict[str, Any], folder: Path) -> dict[
 
     with (
         patch.object(strategies, "NADS", HeldOutLogits if "held-out" in name else NADS),
-        patch.multiple(Board, probabilities=skip, likeliest=skip, separation=skip, histograms=skip),
+        patch.object(Board, "_figure"),  # drawing would take as long as these small searches
     ):
         metrics = fit(run, watch=watch)
     own, rounds = metrics["views"]["pixels"], ticks["search"]
@@ -106,10 +106,6 @@ def attempt(name: str, seed: int, shared: dict[str, Any], folder: Path) -> dict[
     figures["entropy"] = read_json(run.result("search", "pixels")).get("entropy", np.nan)
     figures["search_seconds"] = np.diff(rounds).mean() * len(rounds) if rounds else 0.0
     return figures
-
-
-def skip(*_: Any) -> None:
-    """Drawing for TensorBoard would take as long as these small searches."""
 
 
 def main() -> None:

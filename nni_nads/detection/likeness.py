@@ -18,8 +18,8 @@ def to_remember(tiles: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
     Each tile that shows the defect gives at least one, by which `raised` knows that tile again.
     """
     heat, patches = (torch.cat(column) for column in zip(*tiles, strict=True))
-    is_first = torch.cat([own == own[0] for own, _ in tiles])
-    order = (heat + _AWAY * (is_first & (heat >= _SHOWN * heat.max()))).argsort(descending=True)
+    leads = torch.cat([own == own[0] for own, _ in tiles]) & (heat >= _SHOWN * heat.max())
+    order = (heat + leads * heat.max()).argsort(descending=True)
     return patches[order[torch.arange(REMEMBERED) % len(order)]]
 
 

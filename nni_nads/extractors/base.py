@@ -34,6 +34,7 @@ class Extractor(Part):
 
     dtype: ClassVar[str] = "float32"  # in the run's cache
     uses_backbone: ClassVar[bool] = False
+    lead: ClassVar[float] = 0.0  # deviations, by which flows must outscore its members to count
 
     def extract(self, items: Tensor) -> Tensor:
         """From uint8 images (n, C, H, W) or float32 rows (n, D) to features.

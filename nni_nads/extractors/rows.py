@@ -1,6 +1,6 @@
 """Rows of numbers: as they are, with each column in its own deviations, or at one length."""
 
-from typing import Self
+from typing import ClassVar, Self
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -18,6 +18,10 @@ class Rows(Extractor):
 
 class Direction(Extractor):
     """For columns that share a unit, as in an embedding. Distances are then those of the cosine."""
+
+    # Flows standardise each column. Where the search found that wrong, they are kept for the gross
+    # faults that a direction hides, such as a row of ten times the length.
+    lead: ClassVar[float] = 16.0
 
     def extract(self, items: Tensor) -> Tensor:
         return F.normalize(items.flatten(1).float()) * items.shape[1] ** 0.5

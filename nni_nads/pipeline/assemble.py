@@ -55,9 +55,6 @@ log = logging.getLogger(__name__)
 
 # Flows over pixels rank small images poorly, but see the light and noise that descriptors ignore.
 _PIXELS_OFFSET = 4.0
-# Flows over rows standardise each column. Where the search found that wrong, they are kept for the
-# gross faults that a direction hides, such as a row of ten times the length.
-_ONE_UNIT_OFFSET = 16.0
 _MAX_HEAT_SIDE, _SURROUND, _CAP = 256, 8.0, 4.0
 _MIN_FOR_TYPICALITY = 8  # normal items
 _SMALL_DEFECT = 10  # pixels; a detector that misses larger ones says so, unless that was asked for
@@ -270,8 +267,8 @@ def _default_terms(plan: Plan, ensembles: Mapping[str, Ensemble]) -> list[Term]:
     flows = {k: plan.input.extractors[k] for k, own in plan.ensembles.items() if own.is_of_flows}
     peaks = [Term(ensemble=name, score="peak") for name in plan.ensembles if name not in flows]
     searched = {m.extractor for own in peaks for m in ensembles[own.ensemble].spec.members}
-    offset = _PIXELS_OFFSET if peaks and "pixels" in flows else 0.0
-    offset = _ONE_UNIT_OFFSET if searched == {"direction"} else offset
+    offset = min((plan.input.extractors[name].lead for name in searched), default=0.0)
+    offset += _PIXELS_OFFSET if peaks and "pixels" in flows else 0.0
     terms = [
         Term(ensemble=k, score=s, offset=offset) for k in flows for s in flows[k].default_scores
     ]

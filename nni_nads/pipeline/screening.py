@@ -70,12 +70,8 @@ class Screening(BaseModel):
 
     def strata(self, items: Sequence[int]) -> list[list[int]]:
         """Those of `items` that are good, in the sets that each get a full share of a density."""
-        strata: dict[int, list[int]] = {}
-        spoilt = set(self.spoilt)
-        for item in (own for own in items if own not in spoilt):
-            stratum = -1 if item in self.variants else self.kinds.get(item, 0)
-            strata.setdefault(stratum, []).append(item)
-        return list(strata.values())
+        apart, rare = {*self.spoilt, *self.variants}, [k for k in items if k in self.variants]
+        return self.by_kind([k for k in items if k not in apart]) + [rare] * bool(rare)
 
 
 @torch.no_grad()
