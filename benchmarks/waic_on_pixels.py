@@ -16,6 +16,7 @@ from nni_nads.files import read_json
 
 STEPS, USUAL = (10, 30, 100, 300, 1000), 100
 SCORES = ("likelihood", "waic", "disagreement", "default")
+_PAPER = {"optimizer": "adam", "learning_rate": 1e-5, "batch_size": 4, "decay": False}
 CASES: dict[str, dict[str, Any]] = {f"{n} steps": {"member_steps": n} for n in STEPS} | {
     "a shared start": {"strategy": "nads", "search_steps": USUAL // 2, "member_steps": USUAL // 2},
     "5 bits": {"bits": 5},
@@ -23,6 +24,9 @@ CASES: dict[str, dict[str, Any]] = {f"{n} steps": {"member_steps": n} for n in S
     "Adam": {"optimizer": "adam", "learning_rate": 1e-3},
     "64x64, 5 bits": {"size": 64, "bits": 5},
     **{f"64x64, {n} steps": {"size": 64, "member_steps": n} for n in STEPS[-2:]},
+    **{
+        f"the paper's rate and batch, {n} steps": _PAPER | {"member_steps": n} for n in (1000, 8000)
+    },
 }
 
 

@@ -8,10 +8,11 @@ tuner:
   className: nni_nads.CompareTuner
   codeDirectory: . # NNI insists on one
   classArgs:
-    methods: [nads, backbone, max-softmax, odin, outlier-exposure]
+    methods: [nads, backbone, both, max-softmax, odin, outlier-exposure]
     variants:
       nads: {search_steps: 600, member_steps: 1200, warm_start: false}
       backbone: {features: dinov2-small, views: vector, precision: int8, max_items: 1500}
+      both: {features: dinov2-small+pixels, views: vector, precision: int8, max_items: 5000}
     seeds: 1
     objective: likelihood
     data: cifar10:train
