@@ -24,7 +24,7 @@ class StoredBackbone(Backbone):
     def __init__(self, name: str, store: Path | str, **options: Any) -> None:
         super().__init__(name, **options)
         precision = options.get("precision", "float32")
-        self.folder = Path(store) / (self.spec.digest[:16] + precision.removeprefix("float32"))
+        self.folder = Path(store) / f"{self.spec.digest[:16]}-{precision}-{self.spec.window}"
         self.folder.mkdir(parents=True, exist_ok=True)
 
     def forward(self, images: Tensor, layers: Sequence[Layer | None]) -> list[Tensor]:
@@ -53,4 +53,6 @@ class StoredBackbone(Backbone):
 def use_store(store: Path) -> None:
     """From now on, every backbone of this process goes through `store`."""
     stored = cache(partial(StoredBackbone, store=store))
-    Backbone.as_recorded = lambda spec, precision, **_: stored(spec.name, precision=precision)
+    Backbone.as_recorded = lambda spec, precision, **_: stored(
+        spec.name, precision=precision, window=spec.window
+    )

@@ -89,7 +89,7 @@ _MIN_SYNTHETIC, _MAX_SYNTHETIC_PATCHES = 14, 2_000_000  # the search holds many 
 _WHOLE_ITEMS, _WHOLE_NUMBERS, _WHOLE_LABELLED = 16_384, 8_000_000, 512
 
 # Keys for which leaving them out may mean something other than the default of `Settings`.
-VARIES = {"max_items"}.union(*PIXELS.values(), *VECTOR.values(), *MAP.values())
+VARIES = {"max_items", "precision"}.union(*PIXELS.values(), *VECTOR.values(), *MAP.values())
 
 _MAX_ITEMS = {  # (on pixels alone, with a backbone)
     "quick": (20_000, 2_000),

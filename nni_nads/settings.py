@@ -119,7 +119,7 @@ class Settings(BaseModel):
     # The hardware
     devices: Count = about(1, "More than one runs DDP.")
     precision: Precision = about(
-        "float32", "int8 makes DINOv2 faster on any CPU; bfloat16 applies where it is native."
+        "float32", "Photos of one product take int8 on a CPU. bfloat16 applies where it is native."
     )
     recompute: bool | None = about(None, "Recover activations by inversion, to save memory.")
 

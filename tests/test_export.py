@@ -240,16 +240,6 @@ def test_an_aligned_part_and_its_template(serve, toy_backbone, nails):
     assert_alike(detector, batches, serve(detector, batches), within=0.04)
 
 
-def test_int8_is_exported_as_it_was_calibrated(serve, toy_backbone, tmp_path):
-    settings = {"members": 1, "size": 112, "strategy": "fixed", "precision": "int8"}
-    detector = Detector(features=toy_backbone, **settings).fit(noise(12, 64, 64, 3))
-    batches = [noise(9, 64, 64, 3)]
-    (served,), expected = serve(detector, batches), -detector.score_samples(batches[0])
-    assert b"MatMulInteger" in (tmp_path / "d.onnx").read_bytes()
-    # A last digit can tip a rounding, so some photos differ more. In float32 all of them would.
-    assert np.median(abs(served["score"] - expected)) < 1e-3 * expected.std()
-
-
 def test_a_detector_too_large_for_onnx_is_refused_before_it_is_traced(monkeypatch, tmp_path):
     detector = Detector.load(STORED / "format-3-rows")
     monkeypatch.setattr("nni_nads.serving.export._MAX_BYTES", 100)
@@ -258,17 +248,19 @@ def test_a_detector_too_large_for_onnx_is_refused_before_it_is_traced(monkeypatc
         detector.export(tmp_path / "d.onnx")
 
 
-def test_two_products_and_a_black_frame(serve, toy_backbone):
+def test_two_products_and_a_black_frame_in_int8(serve, toy_backbone, tmp_path):
     def products(count, seed):
         colours = np.repeat([(110, 70, 50), (120, 170, 200)], count, 0)[:, None, None]
         return np.random.default_rng(seed).normal(colours, 8, (2 * count, 64, 64, 3)).astype("u1")
 
     settings = {"members": 2, "size": 112, "strategy": "fixed", "false_alarm_rate": 0.1}
+    settings |= {"extractors": ["block3", "colour"]}  # the first block is never rounded
     detector = Detector(features=toy_backbone, **settings).fit(products(12, 0))
     assert detector.ensemble_.thresholds.groups == [12, 12]
     batches = [products(4, 1), products(1, 2) // 40]
     assert_alike(detector, batches, outputs := serve(detector, batches))
     assert not outputs[0]["outlier"].all() and outputs[1]["outlier"].all()
+    assert b"MatMulInteger" in (tmp_path / "d.onnx").read_bytes()
 
 
 @pytest.mark.parametrize("as_pillow", [False, True])

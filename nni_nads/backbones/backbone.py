@@ -40,6 +40,8 @@ class BackboneSpec(BaseModel):
     bgr: bool = False  # whether the model takes its channels in that order
     # If `mean` is not recorded, the keys of preprocessor_config.json to heed. None heeds all.
     preprocessor_keys: tuple[str, ...] | None = None
+    float_blocks: int = 1  # the first ones, which int8 leaves as they are
+    window: int | None = None  # the side, in patches, of those within which DINOv2 attends
     packed: Path | None = Field(default=None, exclude=True)  # a loaded detector's own copy
 
     def folder(self) -> Path:
@@ -67,6 +69,9 @@ class Backbone(nn.Module):
         preprocessing: In place of the model's own.
         precision: What to compute in: float32, bfloat16, or for DINOv2 int8. The features
             are float32 all the same.
+        float_blocks: Those that int8 spares. In a flat area, the first has nothing but a patch's
+            faint position to go by, and rounding would drown that.
+        window: DINOv2 attends within windows of about so many patches a side, or else to all.
         device: Where the network runs and its features arrive.
     """
 
@@ -80,6 +85,8 @@ class Backbone(nn.Module):
         revision: str | None = None,
         preprocessing: Preprocessing | None = None,
         precision: str = "float32",
+        float_blocks: int = 1,
+        window: int | None = None,
         device: torch.device | str = "cpu",
     ) -> None:
         super().__init__()
@@ -88,16 +95,20 @@ class Backbone(nn.Module):
         with _needs_extra(name):
             folder = model_folder(name, revision)
             self.network = _load(name, folder).to(self.dtype)
-        if precision == "int8":
-            if not isinstance(self.network, Dinov2):
-                raise NadsError(f"The precision int8 is for DINOv2 backbones, and not for {name}.")
-            self.network.quantise()
+        if isinstance(self.network, Dinov2):
+            self.network.window = window
+            if precision == "int8":
+                self.network.quantise(float_blocks)
+        elif precision == "int8":
+            raise NadsError(f"The precision int8 is for DINOv2 backbones, and not for {name}.")
         self.config = read_json(folder / "config.json")
         self.spec = BackboneSpec(
             name=name,
             digest=_digest(folder),
             config_digest=_config_digest(without_paths(self.config)),
             revision=revision_of(folder),
+            float_blocks=float_blocks,
+            window=window,
             **(preprocessing or self.network.preprocessing)._asdict(),
         )
         self.register_buffer("mean", 255 * torch.tensor(self.spec.mean).view(-1, 1, 1))
@@ -114,7 +125,8 @@ class Backbone(nn.Module):
         name = str(spec.packed or spec.name)
         with _needs_extra(name):
             preprocessing = spec.preprocessing()
-        self = cls(name, revision=spec.revision, preprocessing=preprocessing, **options)
+        options |= spec.model_dump(include={"revision", "float_blocks", "window"})
+        self = cls(name, preprocessing=preprocessing, **options)
         if self.spec.digest != spec.digest:
             raise NadsError(
                 f"The weights of {name} are not the ones this detector was fitted with "
@@ -128,6 +140,10 @@ class Backbone(nn.Module):
                 "Restore it, or fit again."
             )
         return self
+
+    @property
+    def gains_by_int8(self) -> bool:
+        return isinstance(self.network, Dinov2) and next(self.network.parameters()).is_cpu
 
     def forward(self, images: Tensor, layers: Sequence[Layer | None]) -> list[Tensor]:
         """From uint8 `(n, 1 or 3, H, W)`, a map `(n, C, h, w)` for each layer.

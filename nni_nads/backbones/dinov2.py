@@ -13,10 +13,12 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from .engine import run_blocks
+from . import engine
+from .graph import Graph
 from .int8 import Int8Linear
 from .network import Layer, VisionTransformer
 from .preprocessing import Preprocessing
+from .windows import Windows
 
 __all__ = ["Dinov2", "load_dinov2"]
 
@@ -44,10 +46,11 @@ class Block(nn.Module):
         self.fc2 = _fold_layer_scale(weights, "mlp.fc2", "layer_scale2")
 
     def forward(self, x: Tensor) -> Tensor:
-        qkv = self.qkv(self.norm(x))
+        """Of `(n, windows, tokens, C)`."""
+        qkv = self.qkv(self.norm(x)).flatten(0, 1)
         q, k, v = qkv.unflatten(2, (3, self.num_heads, -1)).permute(2, 0, 3, 1, 4)
         attention = F.scaled_dot_product_attention(q, k, v)
-        x = x + self.proj(attention.transpose(1, 2).flatten(2))
+        x = x + self.proj(attention.transpose(1, 2).reshape(x.shape))
         return x + self.fc2(F.gelu(self.fc1(self.norm(x))))
 
     def quantise(self) -> None:
@@ -59,6 +62,7 @@ class Block(nn.Module):
 class Dinov2(VisionTransformer):
     cls_token: Tensor  # with its position embedding added
     pos_embed: Tensor  # of the patches, (1, C, side, side)
+    window: int | None = None  # the side of `Windows`
 
     def __init__(
         self, weights: Weights, config: Mapping[str, Any], preprocessing: Preprocessing
@@ -79,34 +83,36 @@ class Dinov2(VisionTransformer):
         self.norm.load_state_dict(_under("layernorm.", weights))
 
     def forward(self, images: Tensor, layers: Sequence[Layer | None]) -> list[Tensor]:
-        patches = self.patch_embed(images)
-        grid = patches.shape[2:]
-        pos_embed = F.interpolate(self.pos_embed.float(), grid, mode="bicubic").to(patches.dtype)
-        x = (patches + pos_embed).flatten(2).transpose(1, 2)
-        x = torch.cat([self.cls_token.expand(x.shape[0], -1, -1), x], dim=1)
-
-        last = len(self.blocks) - 1
+        squares = images.unflatten(3, (-1, self.stride)).unflatten(2, (-1, self.stride))
+        patches = squares.permute(0, 2, 4, 1, 3, 5).flatten(3)
+        last, windows = len(self.blocks) - 1, Windows.over(*patches.shape[1:3], self.window)
         indices = [layer.block(len(self.blocks)) if layer else last for layer in layers]
         unique = sorted(set(indices))
-        tokens = dict(zip(unique, map(self.norm, self._hidden_states(x, unique)), strict=True))
+        if torch.compiler.is_compiling():
+            states = Graph(self, unique).traced(patches, windows.patches)
+        elif patches.is_cpu and patches.dtype == torch.float32 and len(patches):
+            states = engine.run(self, patches, windows.patches, unique)
+        else:
+            states = self.tokens(patches, windows.patches, unique)
+        tokens = dict(zip(unique, states, strict=True))
         return [
-            tokens[k][:, 1:].transpose(1, 2).unflatten(2, grid) if layer else tokens[k][:, 0]
+            windows.joined(tokens[k]) if layer else tokens[k][:, :, 0].mean(1)
             for k, layer in zip(indices, layers, strict=True)
         ]
 
-    def quantise(self) -> None:
-        for block in self.blocks:
-            assert isinstance(block, Block)
-            block.quantise()
-
-    def _hidden_states(self, x: Tensor, indices: Sequence[int]) -> list[Tensor]:
-        """The outputs of these blocks, by ONNX Runtime where that is faster than torch."""
-        is_int8 = isinstance(self.blocks[0].qkv, Int8Linear)
-        use_onnxruntime = is_int8 or (x.is_cpu and x.dtype == torch.float32)
-        if use_onnxruntime and not torch.compiler.is_compiling():
-            return [state.to(x) for state in run_blocks(self.blocks, x.cpu(), indices)]
+    def tokens(self, patches: Tensor, windows: Tensor, indices: Sequence[int]) -> list[Tensor]:
+        """Of each window after these blocks, and normed. On a CPU, `engine` is faster."""
+        x = F.linear(patches, self.patch_embed.weight.flatten(1), self.patch_embed.bias)
+        places = F.interpolate(self.pos_embed.float(), x.shape[1:3], mode="bicubic").to(x.dtype)
+        x = (x + places.movedim(1, 3)).flatten(1, 2)[:, windows]
+        x = torch.cat([self.cls_token.expand(*x.shape[:2], -1, -1), x], dim=2)
         states = [x := self.blocks[k](x) for k in range(1 + indices[-1])]
-        return [states[k] for k in indices]
+        return [self.norm(states[k]) for k in indices]
+
+    def quantise(self, first: int) -> None:
+        """The blocks from that index on."""
+        for block in self.blocks[first:]:
+            block.quantise()
 
 
 def load_dinov2(

@@ -1,6 +1,5 @@
 """A linear layer whose product is of 8-bit integers."""
 
-import torch
 from torch import Tensor, nn
 
 # Seven bits. With eight, a CPU without VNNI overflows its sums, and gives other features.
@@ -8,7 +7,7 @@ _MAX_WEIGHT = 63
 
 
 class Int8Linear(nn.Module):
-    """The weights have a scale for each output, and the input one range, which each call finds.
+    """The weights have a scale for each output, and the input one range, found for each image.
 
     Not `onnxruntime.quantization`, which takes seconds, and whose range of 64 gives other scores.
     """
@@ -25,17 +24,9 @@ class Int8Linear(nn.Module):
         self.register_buffer("bias", layer.bias.detach())
 
     def forward(self, x: Tensor) -> Tensor:
-        """For an export, as ONNX's own operators. Anything else runs it by `engine`."""
-        from torch.onnx.ops import symbolic, symbolic_multi_out
-
-        levels, step, zero = symbolic_multi_out(
-            "DynamicQuantizeLinear",
-            [x],
-            dtypes=[torch.uint8, torch.float32, torch.uint8],
-            shapes=[x.shape, [], []],
-        )
-        shape = [*x.shape[:-1], len(self.bias)]
-        sums = symbolic(
-            "MatMulInteger", [levels, self.weight, zero], dtype=torch.int32, shape=shape
-        )
-        return sums.float() * (step * self.scale) + self.bias
+        """ONNX's DynamicQuantizeLinear and MatMulInteger, for each image's windows of tokens."""
+        low, high = x.amin((1, 2, 3), keepdim=True), x.amax((1, 2, 3), keepdim=True)
+        step = (high.relu() + (-low).relu()).clamp_min(1e-30) / 255
+        zero = ((-low).relu() / step).round()
+        levels = ((x / step).round() + zero).clamp(0, 255) - zero
+        return levels @ self.weight.to(x) * (step * self.scale) + self.bias

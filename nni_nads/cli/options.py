@@ -86,7 +86,7 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
             if choices
             else field.description,
             metavar=None if is_switch else _FORMS.get(name) or _form_of(field.annotation),
-            show_default=f"{default}, by preset" if name in VARIES else default or False,
+            show_default=f"{default}, by preset and data" if name in VARIES else default or False,
             hidden=name not in _MAIN,
             rich_help_panel=None if name in _MAIN else "More settings (docs/settings.md)",
         )

@@ -44,8 +44,10 @@ def input_spec(record: Record, inspection: Record | None) -> Record:
         new["tiling"] = inspection["optics"] | {"stride": inspection["optics"]["cell"]}
         for name, (depth, stride) in inspection["layers"].items():
             extractors[name] = {"kind": "backbone-layer", "depth": depth, "stride": stride}
-    if record["backbone"] and not record["backbone"].get("config_digest"):  # fitted in format 1
-        new["backbone"] = record["backbone"] | {"preprocessor_keys": ["image_mean", "image_std"]}
+    if record["backbone"]:
+        new["backbone"] = record["backbone"] | {"float_blocks": 0}
+        if not record["backbone"].get("config_digest"):  # fitted in format 1
+            new["backbone"]["preprocessor_keys"] = ["image_mean", "image_std"]
     return new
 
 

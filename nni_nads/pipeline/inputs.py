@@ -7,8 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from .. import presets
-from ..backbones.backbone import Backbone
+from .. import hardware, presets
+from ..backbones import windows
+from ..backbones.backbone import Backbone, BackboneSpec
 from ..data.source import Shape
 from ..densities import DENSITIES, find_density
 from ..detection.spec import FLOW, Recipe
@@ -20,7 +21,7 @@ from ..extractors.colour import COLOUR
 from ..extractors.pixels import small_size
 from ..extractors.tiling import Size, Tiling, side_of
 from ..parts import find
-from ..settings import Settings
+from ..settings import Precision, Settings
 from .plan import PHOTO, WHOLE, EnsemblePlan
 from .prior import learned_gains
 from .recipe import is_photo, open_backbone
@@ -112,6 +113,25 @@ def aligned_if_better(
         zoom = max(1, min(1 / alignment.share, side_of(tiling.typical) / scales[-1]))
         scales = [round(zoom * scale) for scale in scales]
     return tiling.model_copy(update={"alignment": alignment, "finest": scales[-1]}), scales
+
+
+def backbone_of(preview: Preview, tiling: Tiling | None) -> BackboneSpec | None:
+    """A defect is a local matter, so photos of one product are looked at in windows."""
+    if preview.backbone is None:
+        return None
+    return preview.backbone.spec.model_copy(update={"window": windows.SIDE if tiling else None})
+
+
+def precision_of(preview: Preview, tiling: Tiling | None) -> Precision:
+    """Photos of one product take int8, which detects as well, unless another is asked for.
+
+    An export turns an aligned part a last digit otherwise. int8 would spread that to its score.
+    """
+    settings, backbone = preview.settings, preview.backbone
+    is_free = "precision" not in settings.model_fields_set and backbone and backbone.gains_by_int8
+    if is_free and tiling and (tiling.alignment is None or settings.latency):
+        return "int8"
+    return hardware.native_precision(settings.precision)
 
 
 def flow_ensembles(

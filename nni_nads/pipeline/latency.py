@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from .. import hardware
-from ..backbones.dinov2 import Dinov2
 from ..data.source import Source
 from ..densities import Sample, find_density
 from ..detection.fitted import FittedDetector
@@ -22,7 +21,7 @@ from ..detection.member import Member
 from ..errors import NadsError
 from ..extractors.extraction import Extraction, Features
 from ..extractors.tiling import Tile
-from ..settings import Precision, Settings
+from ..settings import Settings
 from .plan import PHOTO, Plan
 from .prior import prior_of
 
@@ -63,14 +62,14 @@ class Costs:
     def __init__(self, plan: Plan, source: Source) -> None:
         assert plan.input.tiling is not None
         self.plan, self.tiling, self.source = plan, plan.input.tiling, source
-        self._extractions: dict[Precision, Extraction] = {}
+        self._extraction = Extraction(plan.input)
 
     def reading(self, scale: int) -> float:
         return milliseconds([partial(self._tiles, scale)] * _REPEATS)
 
-    def features(self, scale: int, precision: Precision, names: Sequence[str]) -> float:
+    def features(self, scale: int, names: Sequence[str]) -> float:
         (_, pixels), *others = self._tiles(scale)
-        work = partial(self._extraction(precision), pixels, names)
+        work = partial(self._extraction, pixels, names)
         return (1 + len(others)) * milliseconds([work] * _REPEATS)
 
     def member(self, scale: int) -> float:
@@ -98,16 +97,6 @@ class Costs:
             for own in ensemble.choices["density"]
         ]
 
-    def can_quantise(self) -> bool:
-        backbone = self._extraction(self.plan.input.precision).backbone
-        return backbone is not None and isinstance(backbone.network, Dinov2)
-
-    def _extraction(self, precision: Precision) -> Extraction:
-        if precision not in self._extractions:
-            spec = self.plan.input.model_copy(update={"precision": precision})
-            self._extractions[precision] = Extraction(spec)
-        return self._extractions[precision]
-
     def _tiles(self, scale: int) -> list[tuple[Tile, Tensor]]:
         """Of the photo of the middle size."""
         sizes, tiling = self.plan.sizes, self.tiling.model_copy(update={"finest": scale})
@@ -128,14 +117,14 @@ def keep_within(plan: Plan, settings: Settings, costs: Costs) -> None:
     ensemble, budget = plan.ensembles[PHOTO], _SPENT * settings.latency
     names, count = ensemble.choices["extractor"], ensemble.settings.members
     slowest = costs.reading(plan.scales[-1]) + count * costs.member(plan.scales[-1])
-    if slowest + sum(costs.features(s, plan.input.precision, names) for s in plan.scales) <= budget:
+    if slowest + sum(costs.features(s, names) for s in plan.scales) <= budget:
         return
 
     first = ensemble.members(prior_of(plan, ensemble)[0].mode, min(count, _FEWEST_MEMBERS))
     needed, least = [own.extractor for own in first], math.inf
-    for scale, precision in _ladder(plan, settings, costs):
+    for scale in _ladder(plan.scales[-1], costs.tiling.stride, settings):
         reading, member = costs.reading(scale), costs.member(scale)
-        features = partial(costs.features, scale, precision)
+        features = partial(costs.features, scale)
         rest, spent = reading + len(first) * member, features(needed)
         if (least := min(least, rest + spent)) <= budget:
             break
@@ -150,26 +139,21 @@ def keep_within(plan: Plan, settings: Settings, costs: Costs) -> None:
     members = int((budget - reading - max(times[name] for name in kept)) / member)
     ensemble.choices |= {"scale": [str(scale)], "extractor": kept}
     ensemble.settings = ensemble.settings.model_copy(update={"members": min(count, members)})
-    plan.input.precision = precision
     plan.input.tiling = costs.tiling.model_copy(update={"finest": scale})
     plan.input.extractors = {
         name: own for name, own in plan.input.extractors.items() if name not in {*names} - {*kept}
     }
     log.info(
-        f"For a latency of {settings.latency:g} ms: the scale {scale} in {precision}, and "
+        f"For a latency of {settings.latency:g} ms: the scale {scale}, and "
         f"{ensemble.settings.members} members among {', '.join(kept)}."
     )
 
 
-def _ladder(plan: Plan, settings: Settings, costs: Costs) -> Iterator[tuple[int, Precision]]:
-    """Ever faster ways to see a photo. Rounding to int8 loses less than a coarser scale does."""
-    scale, precision, stride = plan.scales[-1], plan.input.precision, costs.tiling.stride
-    yield scale, precision
-    is_free = "precision" not in settings.model_fields_set and hardware.device().type == "cpu"
-    if is_free and costs.can_quantise():
-        yield scale, (precision := "int8")
+def _ladder(scale: int, stride: int, settings: Settings) -> Iterator[int]:
+    """Ever coarser scales."""
+    yield scale
     while not _is_scale_set(settings) and (scale := int(_STEP * scale)) >= _FEWEST_PATCHES * stride:
-        yield scale, precision
+        yield scale
 
 
 def _is_scale_set(settings: Settings) -> bool:

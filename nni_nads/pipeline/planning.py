@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from functools import partial
 
-from .. import hardware, presets
+from .. import presets
 from ..data.layouts import matching
 from ..data.repeats import Repeats
 from ..data.source import Source
@@ -69,8 +69,8 @@ def new_plan(run: Run, source: Source, watch: Watcher) -> Plan:
             shape=preview.shape,
             tiling=tiling,
             extractors=modelled | candidates | frame,
-            backbone=preview.backbone.spec if preview.backbone else None,
-            precision=hardware.native_precision(settings.precision),
+            backbone=inputs.backbone_of(preview, tiling),
+            precision=inputs.precision_of(preview, tiling),
             reading=source.reading,
         ),
         ensembles=inputs.defect_ensembles(settings, list(candidates), scales),

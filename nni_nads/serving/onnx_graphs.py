@@ -14,14 +14,15 @@ from typing import Any, NamedTuple
 import onnx
 import onnx_ir
 import torch
-from onnx import GraphProto, TensorProto, ValueInfoProto, helper
+from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper
 from onnx_ir.passes import common as passes
 from onnxscript import opset20
 from torch import Tensor, nn
 
+from ..backbones.graph import DOMAIN, OPSET
 from ..errors import NadsError
 
-OPSET, _IR_VERSION = 20, 10
+_IR_VERSION = 10
 _MAX_INLINED = 8  # numbers: enough for any shape, or list of axes
 Shape = Sequence[int | str]  # a name stands for any length
 
@@ -59,7 +60,18 @@ def traced(
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise NadsError(f"This detector cannot be written as ONNX: {cause}") from error
     assert program is not None
-    return program.model_proto.graph
+    graph, nodes = program.model_proto.graph, []
+    for node in graph.node:
+        nodes += _written_out(node) if node.domain == DOMAIN else [node]
+    return helper.make_graph(
+        nodes, graph.name, graph.input, graph.output, graph.initializer, value_info=graph.value_info
+    )
+
+
+def _written_out(node: NodeProto) -> Sequence[NodeProto]:
+    """See `backbones.graph`."""
+    graph = onnx.parser.parse_graph(helper.get_node_attr_value(node, "text").decode())
+    return wired(graph, node.input, node.output).node
 
 
 def wired(graph: GraphProto, inputs: Sequence[str], outputs: Sequence[str]) -> GraphProto:

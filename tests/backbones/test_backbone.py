@@ -4,6 +4,7 @@ import shutil
 import sys
 
 import huggingface_hub
+import onnxruntime
 import pytest
 import timm
 import torch
@@ -14,6 +15,7 @@ from nni_nads.backbones.backbone import Backbone, BackboneSpec
 from nni_nads.backbones.network import Layer
 from nni_nads.backbones.preprocessing import preprocessing_of, read_preprocessing
 from nni_nads.errors import NadsError
+from nni_nads.serving.onnx_graphs import Example, as_model, traced, wired
 
 MEAN, STD = [0.1, 0.5, 0.7], [0.2, 0.3, 0.4]
 VIT = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 32}
@@ -104,7 +106,7 @@ def test_grey_images_of_any_size_are_seen_whole(kind, saved):
     assert not torch.equal(backbone(grey, BOTH)[1][..., -1, -1], feature_map[..., -1, -1])
 
 
-@pytest.mark.parametrize("kind", ["dinov2", "timm-cnn", "timm-vit", "vit"])
+@pytest.mark.parametrize("kind", ["timm-cnn", "timm-vit", "vit"])
 def test_export_with_any_batch_size(kind, saved):
     backbone, images = Backbone(str(saved[kind][0])), noise(5, 3, 45, 32)
     both = torch.nn.Module()
@@ -114,14 +116,16 @@ def test_export_with_any_batch_size(kind, saved):
     torch.testing.assert_close(program.module()(images), backbone(images, BOTH))
 
 
-def test_dinov2_is_exported_with_free_image_sizes(saved):
-    network = Backbone(str(saved["dinov2"][0])).network
-    both = torch.nn.Module()
-    both.network, both.forward = network, lambda images: network(images, BOTH)
-    free = dict.fromkeys((0, 2, 3), torch.export.Dim.DYNAMIC)
-    program = torch.export.export(both, (torch.randn(2, 3, 48, 64),), dynamic_shapes=(free,))
-    images = torch.randn(3, 3, 112, 80)
-    torch.testing.assert_close(program.module()(images), both(images), atol=1e-4, rtol=1e-4)
+def test_dinov2_is_exported_with_any_batch_and_size_and_windows(saved):
+    network = Backbone(str(saved["dinov2"][0]), window=3).network
+    example = Example(torch.randn(2, 3, 48, 64), [0, 2, 3])
+    graph = traced(lambda images: network(images, BOTH), example, owner=network)
+    shapes = {"images": "nchw", "vector": "nd", "map": "ndyx"}
+    model = as_model(wired(graph, ["images"], ["vector", "map"]), example.tensor, shapes)
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    for images in torch.randn(3, 3, 112, 80), torch.randn(1, 3, 32, 48):
+        served = list(map(torch.from_numpy, session.run(None, {"images": images.numpy()})))
+        torch.testing.assert_close(served, network(images, BOTH), atol=1e-4, rtol=1e-4)
 
 
 def test_preprocessor_keys_leave_a_timm_model_its_own_preprocessing(saved):

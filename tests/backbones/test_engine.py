@@ -3,6 +3,7 @@
 import multiprocessing
 import pickle
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,53 +13,71 @@ from nni_nads import Detector, NadsError
 from nni_nads.backbones import engine
 from nni_nads.backbones.backbone import Backbone
 from nni_nads.backbones.dinov2 import Dinov2
+from nni_nads.backbones.graph import Graph
+from nni_nads.backbones.windows import Windows
 
+STORED = Path(__file__).parents[1] / "detection/stored/format-2-defects"
+WINDOWS = Windows.over(5, 11, 3).patches
 LOOSE = {"atol": 1e-4, "rtol": 1e-4}
 
 
 @pytest.fixture
-def blocks(toy_backbone):
-    blocks = Backbone(toy_backbone).network.blocks
-    for weights in blocks.parameters():
+def network(toy_backbone):
+    network = Backbone(toy_backbone).network
+    for weights in network.blocks.parameters():
         weights.normal_(0, 0.3)
-    return blocks
+    return network
 
 
-def plain(blocks, x):
-    return [x := block(x) for block in blocks]
+def patches(count):
+    return torch.randn(count, 5, 11, 3 * 28**2)
 
 
-def test_float32_gives_what_torch_does_and_runs_no_further(blocks):
-    x = torch.randn(3, 50, 16)
-    first, _, third = plain(blocks, x)
-    torch.testing.assert_close(engine.run_blocks(blocks, x, [0, 2]), [first, third], **LOOSE)
-    blocks[1].qkv = None
-    torch.testing.assert_close(engine.run_blocks(blocks, x, [0]), [first], **LOOSE)
+def test_float32_gives_what_torch_does_and_runs_no_further(network):
+    first, third = network.tokens(x := patches(3), WINDOWS, [0, 2])
+    torch.testing.assert_close(engine.run(network, x, WINDOWS, [0, 2]), [first, third], **LOOSE)
+    network.blocks[1].qkv = None
+    torch.testing.assert_close(engine.run(network, x, WINDOWS, [0]), [first], **LOOSE)
 
 
-def test_int8_is_close_and_the_same_in_any_batch(blocks):
-    x = torch.randn(3, 50, 16) * torch.tensor([1, 9, 0.1])[:, None, None]
-    exact = plain(blocks, x)[1]
-    for block in blocks:
-        block.quantise()
-    (rough,) = engine.run_blocks(blocks, x, [1])
+def test_int8_is_close_and_the_same_in_any_batch(network):
+    x = patches(3) * torch.tensor([1, 9, 0.1])[:, None, None, None]
+    (exact,) = network.tokens(x, WINDOWS, [1])
+    network.quantise(0)
+    (rough,) = engine.run(network, x, WINDOWS, [1])
     assert 1e-3 < (rough - exact).norm() / exact.norm() < 0.05
-    assert torch.equal(engine.run_blocks(blocks, x[2:], [1])[0], rough[2:])
+    assert torch.equal(engine.run(network, x[2:], WINDOWS, [1])[0], rough[2:])
+    # Torch, which serves a GPU, rounds alike, but for where a last digit tips it.
+    (simulated,) = network.tokens(x, WINDOWS, [1])
+    assert (simulated - rough).abs().median() < 0.01 * (rough - exact).abs().median()
 
 
-def test_int8_weights_have_seven_bits(blocks):
-    for block in blocks:
-        block.quantise()
-    _, weights = engine._graph(blocks, [2])
-    largest = [weight.abs().amax(0) for weight in weights.values() if weight.dtype == torch.int8]
-    assert len(largest) == 3 * 4 and torch.cat(largest).unique().tolist() == [63]
+def test_int8_weights_have_seven_bits_and_spare_the_first_block(toy_backbone):
+    weights = Graph(Backbone(toy_backbone, precision="int8").network, [2]).weights.values()
+    largest = [weight.abs().amax(0) for weight in weights if weight.dtype == torch.int8]
+    assert len(largest) == 2 * 4 and torch.cat(largest).unique().tolist() == [63]
+
+
+def test_int8_keeps_the_features_of_a_flat_drawing(needs_backbone_of):
+    needs_backbone_of(STORED / "detector.json")
+    drawing = torch.full((1, 1, 224, 224), 255, dtype=torch.uint8)
+    drawing[..., 60:80, :150] = drawing[..., 100:, 170:178] = 0
+    exact = Backbone("dinov2-small")
+    layers = [exact.network.searched_layers()["block9"]]
+
+    def likeness(rounded):
+        return torch.cosine_similarity(*rounded(drawing, layers), *exact(drawing, layers)).median()
+
+    assert likeness(Backbone("dinov2-small", precision="int8")) > 0.99
+    stored = Detector.load(STORED).ensemble_.spec.input.backbone  # which rounds as it always did
+    assert likeness(Backbone.as_recorded(stored, precision="int8")) < 0.98
 
 
 @pytest.mark.parametrize("cache", ["whole", "truncated", "empty", "unwritable"])
-def test_the_cached_graph_only_saves_an_import(cache, blocks, tmp_path, monkeypatch):
+def test_the_cached_graph_only_saves_an_import(cache, network, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    x = torch.randn(1, 5, 16)
-    expected = engine.run_blocks(blocks, x, [1])
+    x = patches(1)
+    expected = engine.run(network, x, WINDOWS, [1])
     (path,) = tmp_path.glob("nni-nads/*")
     graph = path.read_bytes()
     if cache == "whole":
@@ -67,14 +86,14 @@ def test_the_cached_graph_only_saves_an_import(cache, blocks, tmp_path, monkeypa
         monkeypatch.setenv("XDG_CACHE_HOME", str(path))
     else:
         path.write_bytes(graph[: len(graph) // 2] if cache == "truncated" else b"")
-    copy = pickle.loads(pickle.dumps(blocks))
-    torch.testing.assert_close(engine.run_blocks(copy, x, [1]), expected, atol=0, rtol=0)
+    copy = pickle.loads(pickle.dumps(network))
+    torch.testing.assert_close(engine.run(copy, x, WINDOWS, [1]), expected, atol=0, rtol=0)
     assert path.read_bytes() == graph
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_forked_process_can_free_a_backbone(blocks):
-    held = [pickle.loads(pickle.dumps(blocks))]
+def test_a_forked_process_can_free_a_backbone(network):
+    held = [pickle.loads(pickle.dumps(network))]
     engine._sessions[held[0]] = {"threaded": engine._session(held[0], (1,), 2)}
     child = multiprocessing.get_context("fork").Process(target=held.clear, daemon=True)
     child.start()
@@ -91,13 +110,13 @@ def test_int8_is_refused_where_it_would_do_nothing(tmp_path, tiny):
         Detector(precision="int8", **tiny).fit("digits:train@0-1")
 
 
-def test_telemetry_is_off_before_a_session_starts(blocks, monkeypatch):
+def test_telemetry_is_off_before_a_session_starts(network, monkeypatch):
     import onnxruntime as ort
 
     calls = []
     monkeypatch.setattr(ort, "disable_telemetry_events", lambda: calls.append("off"))
     monkeypatch.setattr(ort, "InferenceSession", lambda *_: calls.append("session"))
-    engine._session(blocks, (0,), 1)
+    engine._session(network, (0,), 1)
     assert calls == ["off", "session"]
 
 

@@ -20,9 +20,9 @@ class Formula(latency.Costs):
     def member(self, scale):
         return 5 * (scale / 224) ** 2
 
-    def features(self, scale, precision, names):
+    def features(self, scale, names):
         blocks = max(int(name[-1]) if name.startswith("block") else 0 for name in names)
-        return blocks * (scale / 224) ** 2 * (10 if precision == "int8" else 20)
+        return blocks * (scale / 224) ** 2 * (10 if self.plan.input.precision == "int8" else 20)
 
 
 @pytest.fixture
@@ -43,7 +43,7 @@ def test_the_slowest_detector_of_the_space_keeps_the_latency_and_uses_most_of_it
         plan = planned(latency=budget)
         (ensemble,), (scale,), costs = plan.ensembles.values(), plan.scales, Formula(plan, None)
         slowest = 2 + ensemble.settings.members * costs.member(scale)
-        slowest += costs.features(scale, plan.input.precision, ensemble.choices["extractor"])
+        slowest += costs.features(scale, ensemble.choices["extractor"])
         assert 0.6 * budget < slowest < budget and plan.input.tiling.finest == scale
         scales.append(scale)
     assert scales[0] < scales[1] < scales[2] <= scales[3] == 448
