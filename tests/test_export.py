@@ -248,7 +248,9 @@ def test_a_detector_too_large_for_onnx_is_refused_before_it_is_traced(monkeypatc
         detector.export(tmp_path / "d.onnx")
 
 
-def test_two_products_and_a_black_frame_in_int8(serve, toy_backbone, tmp_path):
+def test_two_products_and_a_black_frame_in_int8(serve, toy_backbone, tmp_path, monkeypatch):
+    monkeypatch.setattr("nni_nads.densities.centred._GLANCE", 50)
+
     def products(count, seed):
         colours = np.repeat([(110, 70, 50), (120, 170, 200)], count, 0)[:, None, None]
         return np.random.default_rng(seed).normal(colours, 8, (2 * count, 64, 64, 3)).astype("u1")

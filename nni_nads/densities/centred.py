@@ -28,6 +28,7 @@ from .neighbours import nearest
 
 _COMPONENTS, _PATCHES_A_COMPONENT = 64, 32
 _SHRINKAGE = 0.05  # of the mean variance, added in every direction
+_GLANCE, _ODD_ONE_IN = 2048, 8  # centres; patches
 _MIN_AVERAGED = 3  # a stored centre that was one row or small image would give that item away
 
 
@@ -48,17 +49,23 @@ class CentredDensity(Density):
 
     def forward(self, grid: Tensor, without: Sequence[int] = ()) -> Output:
         barred = torch.isin(self.groups, self.groups.new_tensor(without)) if without else None
-        return Output(self._nll(self._residuals(grid, self.centres, self.keys, barred)))
+        return Output(self._nll(self._scaled(self._residuals(patches_of(grid), barred), grid)))
 
     def nll_about(self, grid: Tensor, centres: Tensor) -> Tensor:
-        return self._nll(self._residuals(grid, centres, centres.float() @ self.axes))
-
-    def _residuals(
-        self, grid: Tensor, centres: Tensor, keys: Tensor, barred: Tensor | None = None
-    ) -> Tensor:
         x = patches_of(grid)
-        x = x - centres[nearest(x @ self.axes, keys, barred)]
-        return grid_of(x @ self.scaling if self.scaling.ndim == 2 else x * self.scaling, grid)
+        x = x - centres[nearest(x @ self.axes, centres.float() @ self.axes)]
+        return self._nll(self._scaled(x, grid))
+
+    def _residuals(self, x: Tensor, barred: Tensor | None) -> Tensor:
+        return self._from_nearest(x, barred)
+
+    def _from_nearest(self, x: Tensor, barred: Tensor | None, count: int | None = None) -> Tensor:
+        """Of the first `count` centres."""
+        barred = None if barred is None else barred[:count]
+        return x - self.centres[nearest(x @ self.axes, self.keys[:count], barred)]
+
+    def _scaled(self, x: Tensor, like: Tensor) -> Tensor:
+        return grid_of(x @ self.scaling if self.scaling.ndim == 2 else x * self.scaling, like)
 
     def _nll(self, z: Tensor) -> Tensor:
         if self.flow is None:
@@ -106,16 +113,36 @@ class MemoryBank(CentredDensity):
 
     can_forget = True
 
+    def __init__(self, *tensors: Tensor, glance: Tensor | None = None, **named: Tensor) -> None:
+        """`glance` is how many centres every patch is held against; all of them if it is None."""
+        super().__init__(*tensors, **named)
+        self.register_buffer("glance", glance)
+        self._glance = None if glance is None else int(glance)
+
+    def _residuals(self, x: Tensor, barred: Tensor | None) -> Tensor:
+        """Only the patches that look odd at a glance can decide a score, so they get all centres.
+
+        The first centres serve for that, since any start of a coreset is a coreset too.
+        """
+        rough = self._from_nearest(x, barred, self._glance)
+        if self._glance is None:
+            return rough
+        odd = rough.square().sum(2).topk((x.shape[1] + _ODD_ONE_IN - 1) // _ODD_ONE_IN).indices
+        odd = odd[..., None].expand(-1, -1, x.shape[2])
+        return rough.scatter(1, odd, self._from_nearest(x.gather(1, odd), barred))
+
     @classmethod
     def fit(cls, normal: Sample) -> Self:
-        patches, groups, axes, capacity, _ = (
+        patches, groups, axes, capacity, is_private = (
             _microaggregated(normal) if normal.is_private else normal
         )
         keys = patches @ axes
         kept = coreset(keys, capacity)
         others = kept[nearest(keys[-1024:], keys[kept], groups[kept] == groups[-1024:, None])]
         variance = (patches[-1024:] - patches[others]).square().mean()
-        return cls(patches[kept], groups[kept], axes, variance.clamp_min(1e-4).rsqrt())
+        glance = torch.tensor(_GLANCE) if len(kept) > _GLANCE and not is_private else None
+        scaling = variance.clamp_min(1e-4).rsqrt()
+        return cls(patches[kept], groups[kept], axes, scaling, glance=glance)
 
 
 def _microaggregated(sample: Sample) -> Sample:

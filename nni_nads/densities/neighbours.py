@@ -36,8 +36,10 @@ def nearest(points: Tensor, centres: Tensor, barred: Tensor | None = None) -> Te
 
 def _argmax(x: Tensor) -> Tensor:
     """`x.argmax(-1)`, by way of blocks: torch vectorises `amax`, and not `argmax`."""
-    if x.shape[-1] % _BLOCK:
+    if x.shape[-1] <= _BLOCK:
         return x.argmax(-1)
+    if spare := -x.shape[-1] % _BLOCK:
+        x = F.pad(x, (0, spare), value=-math.inf)
     blocks = x.unflatten(-1, (-1, _BLOCK))
     best = blocks.amax(-1).argmax(-1)
     within = blocks.gather(-2, best[..., None, None].expand(*best.shape, 1, _BLOCK))

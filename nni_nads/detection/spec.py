@@ -91,8 +91,17 @@ class EnsembleSpec(BaseModel):
         return [own.flow for own in self.members if own.flow and own.density == FLOW]
 
 
+class Trade(BaseModel):
+    """Of a member together with all cheaper ones."""
+
+    added: str
+    milliseconds: float  # for one photo's maps, where the detector was fitted
+    auroc: float  # on the anomalies that judged the search
+
+
 class InspectionSpec(BaseModel):
     smallest_defect: float  # about the smallest that it sees, in pixels of a typical photo
+    trades: list[Trade] = []
 
 
 class Estimate(BaseModel):

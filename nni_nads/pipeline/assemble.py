@@ -44,12 +44,13 @@ from .inputs import SEEN_SHARE
 from .latency import tell_latency
 from .members import Trained, label_bits, trained_member
 from .objective import Labels
-from .plan import WHOLE, Plan
+from .plan import PHOTO, WHOLE, Plan
 from .run import ASSEMBLE
 from .screening import Screening, fitted_kinds
 from .search import chosen_scales, learned_distribution, screening
 from .survey import known_defects
 from .suspects import gallery_of
+from .trade import trades
 
 log = logging.getLogger(__name__)
 
@@ -89,8 +90,11 @@ def assemble(cache: FeatureCache, source: Source, watch: Watcher) -> FittedDetec
         lambda own: assembly.score(cache.entries(own), "suspects", heat=True),
     )
     _tell(assembly, source)
-    if plan.input.tiling:
+    if inspection := detector.spec.inspection:
         tell_latency(detector, source.subset(assembly.good), run.settings.latency)
+        if plan.validation and len(own := trained.get(PHOTO, [])) > 1:
+            labels, photo = Labels.of(cache.listing()), source.subset(assembly.good[:1])
+            inspection.trades = trades(own, labels, cache.extraction, photo)
     return detector
 
 

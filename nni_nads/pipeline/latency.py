@@ -30,7 +30,8 @@ log = logging.getLogger(__name__)
 _SPENT = 0.85  # of the budget; the rest is for the heat and the verdict, and for a busier moment
 _STEP, _FEWEST_PATCHES = 0.9, 6  # from one scale to the next; along the side of the coarsest
 _FEWEST_MEMBERS = 2  # a finer scale finds more than a third member does
-_REPEATS, _TIMED_PHOTOS = 3, 7
+REPEATS, _TIMED_PHOTOS = 3, 7
+_ENOUGH = 5000  # milliseconds of timing one thing
 
 
 def milliseconds(works: Sequence[Callable[[], object]]) -> float:
@@ -42,12 +43,14 @@ def milliseconds(works: Sequence[Callable[[], object]]) -> float:
         if torch.cuda.is_available():
             torch.cuda.synchronize()
         times.append(1000 * (time.perf_counter() - start))
-    return statistics.median(times[1:])
+        if sum(times) > _ENOUGH:
+            break
+    return statistics.median(times[1:] or times)
 
 
 def tell_latency(detector: FittedDetector, source: Source, budget: float | None) -> None:
     """Of a finished detector, from decoding to the verdict."""
-    photos = range(min(len(source), _TIMED_PHOTOS if budget else _REPEATS))
+    photos = range(min(len(source), _TIMED_PHOTOS if budget else REPEATS))
     taken = milliseconds([partial(detector.score, source.subset([k])) for k in photos])
     told = f"One photo takes {taken:,.0f} ms on this machine."
     if budget and taken > budget:
@@ -65,12 +68,12 @@ class Costs:
         self._extraction = Extraction(plan.input)
 
     def reading(self, scale: int) -> float:
-        return milliseconds([partial(self._tiles, scale)] * _REPEATS)
+        return milliseconds([partial(self._tiles, scale)] * REPEATS)
 
     def features(self, scale: int, names: Sequence[str]) -> float:
         (_, pixels), *others = self._tiles(scale)
         work = partial(self._extraction, pixels, names)
-        return (1 + len(others)) * milliseconds([work] * _REPEATS)
+        return (1 + len(others)) * milliseconds([work] * REPEATS)
 
     def member(self, scale: int) -> float:
         """The slowest candidate's."""
@@ -78,7 +81,7 @@ class Costs:
         first, size = self._widest[0], (tile.rows.length, tile.columns.length)
         grid = torch.randn(1, first.channels, *size, device=hardware.device())
         features = Features(tile, {first.spec.extractor: grid})
-        times = (milliseconds([partial(own, features)] * _REPEATS) for own in self._widest)
+        times = (milliseconds([partial(own, features)] * REPEATS) for own in self._widest)
         return (1 + len(others)) * max(times)
 
     @cached_property

@@ -58,6 +58,8 @@ def measure(
     board.histograms("calibration", {k: detector.calibration(k) for k in detector.scorer.terms})
     if "pixels" in flows:
         board.images("samples", detector.sample(40))
+    if (inspection := detector.spec.inspection) and inspection.trades:
+        board.trades(inspection.trades)
     if record:
         board.separation(record.inliers, record.outliers)
         write_scores(run.scores_file, record.inliers, record.outliers)

@@ -61,12 +61,15 @@ class Labels(NamedTuple):
         right = torch.sigmoid(self.signs.to(logits) * logits)
         return self.weights.to(logits) * (_WRONG_LABELS + (1 - 2 * _WRONG_LABELS) * right).log()
 
-    def bits(self, maps: Sequence[Maps], members: Sequence[MemberSpec]) -> float:
-        """The log-loss of members with these maps: near 0 tells good from bad; 1 is a guess."""
+    def peaks(self, maps: Sequence[Maps], members: Sequence[MemberSpec]) -> Tensor:
+        """Each item's score under members with these maps."""
         ready = [self.pooled(own, member) for own, member in zip(maps, members, strict=True)]
         sights = [member.sight for member in members]
-        peaks = torch.cat([peak(own, sights, HOTTEST) for own in zip(*ready, strict=True)])
-        scores = self.scores(peaks)[:, None].numpy()
+        return torch.cat([peak(own, sights, HOTTEST) for own in zip(*ready, strict=True)])
+
+    def bits(self, maps: Sequence[Maps], members: Sequence[MemberSpec]) -> float:
+        """The log-loss of members with these maps: near 0 tells good from bad; 1 is a guess."""
+        scores = self.scores(self.peaks(maps, members))[:, None].numpy()
         model = LogisticRegression().fit(scores, self.signs.numpy(), self.weights.numpy())
         # A score that ranks anomalies lowest detects nothing.
         logits = torch.tensor(model.decision_function(scores) * (model.coef_.item() > 0))

@@ -18,10 +18,12 @@ from torch import Tensor
 from torch.utils.tensorboard import summary
 from torchvision.utils import make_grid
 
+from ..detection.spec import Trade
 from ..errors import NadsError
 from ..evaluation.metrics import Scores, labelled
 from .architecture import Probabilities, choice_bars, likeliest_cells, probability_map
 from .pictures import png
+from .plots import time_and_detection
 
 MAIN, SEARCHED, FINAL = "1_main", "2_search", "3_final"
 _HISTOGRAMS, _CURVES = "4_scores", "5_precision_and_recall"
@@ -69,6 +71,9 @@ class Board:
         if probabilities:
             self._figure("choices", choice_bars(probabilities))
         self._write(summary=summary.text("members", "\n".join(f"- {own}" for own in members)))
+
+    def trades(self, trades: Sequence[Trade]) -> None:
+        self._figure("time_and_detection", time_and_detection(trades))
 
     def images(self, name: str, images: Tensor) -> None:
         self._write(

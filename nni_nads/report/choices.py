@@ -9,6 +9,12 @@ from ..detection.words import in_words
 from ..search.distribution import ArchitectureDistribution
 from .architecture import choice_bars, likeliest_cells, probability_map
 from .pictures import data_url
+from .plots import time_and_detection
+
+_TRADE = (
+    "What each member costs and adds, the cheapest first, on the machine that fitted it. Real "
+    "defects may differ. For a faster detector, fit again with --latency."
+)
 
 
 class Chosen(NamedTuple):
@@ -26,6 +32,8 @@ def chosen(spec: DetectorSpec) -> Iterator[Chosen]:
                 f"are: {'; '.join(map(str, part.members))}."
             )
             bars = [(data_url(choice_bars(probabilities)), caption)] if probabilities else []
+            if spec.inspection and spec.inspection.trades:
+                bars.append((data_url(time_and_detection(spec.inspection.trades)), _TRADE))
             yield Chosen(name, in_words(spec), bars)
         if not part.flows or not probabilities:
             continue

@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 from sklearn.metrics import precision_recall_curve, roc_curve
 
+from ..detection.spec import Trade
 from ..evaluation.metrics import labelled, separation
 from ..evaluation.record import Share
 
@@ -50,6 +51,19 @@ def histograms(sets: Mapping[str, np.ndarray]) -> Figure:
         axes.set_title(f"the first holds {beyond} below it", loc="left", size=9)
     axes.set(xlabel="score (higher is more unusual)", ylabel="share of items")
     axes.legend(frameon=False)
+    return figure
+
+
+def time_and_detection(trades: Sequence[Trade]) -> Figure:
+    figure = Figure(figsize=(7, 3), layout="constrained")
+    axes = figure.subplots()
+    times, aurocs = [own.milliseconds for own in trades], [own.auroc for own in trades]
+    axes.plot(times, aurocs, color="lightgrey")
+    for k, own in enumerate(trades):
+        label = ("and " if k else "") + own.added.replace("$", r"\$")
+        axes.plot(own.milliseconds, own.auroc, "o", label=label)
+    axes.set(xlabel="milliseconds a photo", ylabel="AUROC on synthetic anomalies", xlim=(0, None))
+    axes.legend(frameon=False, fontsize=8, loc="lower right")
     return figure
 
 

@@ -91,6 +91,10 @@ def test_the_default_metrics_are_of_what_the_detector_keeps(run, tmp_path):
     assert headline(json.loads(own.metrics_file.read_text()))["default"] == pytest.approx(
         -bits, abs=0.01
     )
+    first, *_, last = trades = detector.spec.inspection.trades
+    assert sorted(trade.added for trade in trades) == sorted(map(str, detector.spec.members))
+    assert first.added.startswith("colour") and first.milliseconds > 0
+    assert last.auroc == pytest.approx(roc_auc_score(is_bad, scores[:, 0]), abs=0.01)
     for stage in own.members:
         figures = json.loads(own.summary(stage).read_text())
         assert 0 < figures["default"] < 1
@@ -104,6 +108,8 @@ def test_the_choices_reach_tensorboard_the_report_and_the_figures(run, nads, pho
     page = (tmp_path / "report.html").read_text()
     assert all(str(m) in page for m in Detector.load(run).ensemble_.spec.members)
     assert "sees defects from about" in page and "estimate" not in page.split("<h1>")[1][:999]
+    tags = EventAccumulator(str(run / "tensorboard/assemble")).Reload().Tags()
+    assert "time_and_detection" in tags["images"] and "What each member costs" in page
     assert "photo-choices.png" in nads("figures", run, "--out", tmp_path)[1]
 
 

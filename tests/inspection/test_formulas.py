@@ -53,6 +53,23 @@ def test_the_memory_measures_from_the_nearest_patch_and_can_forget_a_group():
     np.testing.assert_allclose(nll(memory, own, without=[0]), expected, 1e-3)
 
 
+def test_a_large_memory_is_exact_for_the_odd_patches_and_never_too_near_for_the_others():
+    patches, new = torch.randn(9000, 3).half().float(), torch.randn(800, 3)
+    new[:10] *= 5
+    memory = MemoryBank.fit(sample_of(patches, 8000))
+    others = NearestNeighbors(n_neighbors=1).fit(memory.centres[memory.groups != 0].float())
+    exact = torch.tensor(others.kneighbors(new)[0][:, 0]).float()
+
+    def distances(density):
+        return (2 * density(new.T.reshape(1, 3, 20, 40), [0]).nll.flatten()).sqrt() / memory.scaling
+
+    found = distances(memory)
+    assert (found > exact - 1e-3).all() and (found > exact + 1e-2).any()
+    torch.testing.assert_close(found.topk(10), exact.topk(10), atol=1e-3, rtol=0)
+    stored = {name: own for name, own in memory.state_dict().items() if name != "glance"}
+    torch.testing.assert_close(distances(MemoryBank(**stored)), exact, atol=1e-3, rtol=0)
+
+
 def test_a_coreset_covers_nearly_as_well_as_one_chosen_point_by_point():
     rare = 20 * torch.randn(30, 3)
     points = torch.cat([torch.randn(3000, 3), rare])
