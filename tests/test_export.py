@@ -87,7 +87,7 @@ def serve(bare_python, tmp_path):
     return run
 
 
-def assert_alike(detector, batches, outputs, score="default", within=0.01):
+def assert_alike(detector, batches, outputs, score="default"):
     thresholds = detector.ensemble_.thresholds
     normal, step = thresholds.reference(score), 1.01 / sum(thresholds.groups)
     for batch, served in zip(batches, outputs, strict=True):
@@ -97,14 +97,14 @@ def assert_alike(detector, batches, outputs, score="default", within=0.01):
         if score != "default":
             values = -detector.score_samples(batch, score)
             p_values = detector.p_values(batch, score)
-        np.testing.assert_allclose(served["score"], values, 1e-4, within * normal.std())
+        np.testing.assert_allclose(served["score"], values, 1e-4, 0.01 * normal.std())
         np.testing.assert_allclose(served["p_value"], p_values, 0, step)
         assert np.median(np.abs(served["p_value"] - p_values)) == 0
         rate = detector.ensemble_.spec.false_alarm_rate
         np.testing.assert_array_equal(served["outlier"], served["p_value"] <= rate + 1e-9)
         assert ("heat" in served) == (found.heat is not None)
         if found.heat is not None:
-            np.testing.assert_allclose(served["heat"], found.heat, within / 10, 0.05)
+            np.testing.assert_allclose(served["heat"], found.heat, 1e-3, 0.05)
 
 
 def noise(*shape):
@@ -236,8 +236,7 @@ def test_an_aligned_part_and_its_template(serve, toy_backbone, nails):
     assert detector.ensemble_.spec.input.tiling.alignment
     assert detector.ensemble_.scorer.members[1].template is not None
     batches = [np.concatenate([nails(4, 1)[0], nails(3, 2, nicked=True)[0]])[..., None]]
-    # The turned photo is rounded to grey levels, a few of which fall the other way.
-    assert_alike(detector, batches, serve(detector, batches), within=0.04)
+    assert_alike(detector, batches, serve(detector, batches))
 
 
 def test_a_detector_too_large_for_onnx_is_refused_before_it_is_traced(monkeypatch, tmp_path):

@@ -2,6 +2,8 @@
 
 Every good photo then shows what every other does, and the backbone spends nothing on the
 background. The pose comes from the moments of the part's silhouette, so it costs no pass.
+
+All is in float64, so that an export rounds the turned photo to the very same grey levels.
 """
 
 import math
@@ -36,8 +38,11 @@ class Silhouette(NamedTuple):
     def axes(self) -> tuple[Tensor, Tensor]:
         """Its centre, and as rows the directions along it, to its thin end, and across."""
         centre, covariance = self.moments()
-        angle = torch.atan2(2 * covariance[0, 1], covariance[0, 0] - covariance[1, 1] + 1e-9) / 2
-        along = torch.stack([angle.cos(), angle.sin()])
+        # The main eigenvector. ONNX Runtime has no arctangent in float64.
+        a, b = covariance[0, 0] - covariance[1, 1] + 1e-9, 2 * covariance[0, 1]
+        larger = (a * a + b * b).sqrt() + a.abs()
+        along = torch.where(a > 0, torch.stack([larger, b]), torch.stack([b, larger]))
+        along = along / (along @ along).sqrt()
         skew = self.weights @ ((self.places - centre) @ along) ** 3
         along = torch.where(skew < 0, -along, along)
         return centre, torch.stack([along, torch.stack([-along[1], along[0]])])
@@ -92,7 +97,7 @@ class Alignment(BaseModel, frozen=True):
 def in_window(photo: Tensor, pose: Tensor, size: Sequence[int]) -> Tensor:
     """Of a uint8 photo. Past the photo's edge, that edge is repeated."""
     places = _places(size) @ pose[:, :2].T + pose[:, 2]
-    window = F.grid_sample(photo.float(), places[None], "bicubic", "border", align_corners=False)
+    window = F.grid_sample(photo.double(), places[None], "bicubic", "border", align_corners=False)
     return window.round().clamp(0, 255).to(torch.uint8)
 
 
@@ -100,19 +105,19 @@ def on_photo(heat: Tensor, pose: Tensor) -> Tensor:
     """The window's heat `(1, h, w)` at its place on the photo. The rest is as its coldest spot."""
     (a, b, _), (c, d, _) = pose
     inverse = torch.stack([d, -b, -c, a]).view(2, 2) / (a * d - b * c)  # ONNX has no inverse
-    places = (_places(heat.shape[1:]) - pose[:, 2]) @ inverse.T
+    places = (_places(heat.shape[1:]).to(pose) - pose[:, 2]) @ inverse.T
     coldest = heat.min()
     return F.grid_sample(heat[None] - coldest, places[None], align_corners=False)[0] + coldest
 
 
 def _places(size: Sequence[int]) -> Tensor:
     """The (x, y) of each pixel's middle, from -1 to 1: `(height, width, 2)`."""
-    y, x = ((2 * torch.arange(length) + 1) / length - 1 for length in size)
+    y, x = ((2 * torch.arange(length).double() + 1) / length - 1 for length in size)
     return torch.stack(torch.meshgrid(x, y, indexing="xy"), dim=2)
 
 
 def _half_sides(photo: Tensor) -> Tensor:
-    lengths = torch.tensor(photo.shape[2:]).flip(0).float()
+    lengths = torch.tensor(photo.shape[2:]).flip(0).double()
     return lengths / lengths.prod().sqrt()
 
 
@@ -122,15 +127,16 @@ def _border(image: Tensor) -> Tensor:
 
 def _against_border(photo: Tensor) -> tuple[Tensor, Tensor]:
     """A thumbnail's places, and how far each is in colour from the frame's border."""
-    samples = F.grid_sample(photo.float(), _places([2 * _SIDE] * 2)[None], align_corners=False)
-    small = F.avg_pool2d(samples, 2)[0]
+    rows, columns = ((2 * torch.arange(2 * _SIDE) + 1) * n // (4 * _SIDE) for n in photo.shape[2:])
+    small = F.avg_pool2d(photo[:, :, rows[:, None], columns].float(), 2)[0]
     background = _border(small).sort().values[:, 2 * _SIDE, None, None]  # the median
     places = _places([_SIDE] * 2) * _half_sides(photo)
-    return places.flatten(0, 1), (small - background).abs().amax(0).flatten()
+    return places.flatten(0, 1), (small - background).abs().amax(0).flatten().double()
 
 
 def _silhouette(places: Tensor, distances: Tensor, contrast: float) -> Silhouette:
-    return Silhouette(places, (4 * distances / contrast - 1).clamp(0, 1))  # shadows stay out
+    shares = distances / distances.new_tensor(contrast)
+    return Silhouette(places, (4 * shares - 1).clamp(0, 1))  # shadows stay out
 
 
 def _overlap(silhouettes: Sequence[Silhouette]) -> float:

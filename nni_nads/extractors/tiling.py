@@ -111,8 +111,8 @@ class Tiling(BaseModel, frozen=True):
     def aligned(self, photo: Tensor) -> tuple[Tensor, Tensor]:
         """The window on its part, at the finest scale, and that window's pose."""
         assert self.alignment is not None
-        pose = self.alignment.pose(photo)
-        return in_window(photo, pose, [self.stride * n for n in self._window(self.finest)]), pose
+        pose, size = self.alignment.pose(photo), self._window(self.finest)
+        return in_window(photo, pose, [self.stride * n for n in size]), pose.float()
 
     def _window(self, scale: int) -> list[int]:
         assert self.alignment is not None

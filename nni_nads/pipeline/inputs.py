@@ -123,15 +123,10 @@ def backbone_of(preview: Preview, tiling: Tiling | None) -> BackboneSpec | None:
 
 
 def precision_of(preview: Preview, tiling: Tiling | None) -> Precision:
-    """Photos of one product take int8, which detects as well, unless another is asked for.
-
-    An export turns an aligned part a last digit otherwise. int8 would spread that to its score.
-    """
+    """Photos of one product take int8, which detects as well, unless another is asked for."""
     settings, backbone = preview.settings, preview.backbone
     is_free = "precision" not in settings.model_fields_set and backbone and backbone.gains_by_int8
-    if is_free and tiling and (tiling.alignment is None or settings.latency):
-        return "int8"
-    return hardware.native_precision(settings.precision)
+    return "int8" if is_free and tiling else hardware.native_precision(settings.precision)
 
 
 def flow_ensembles(

@@ -23,7 +23,7 @@ def test_the_pose_is_that_in_which_the_part_was_drawn(nails):
 def test_heat_goes_back_to_where_the_window_took_it_from(nails):
     photos = batches(nails(12, 0)[0])
     pose = Alignment.fit(photos).pose(photo := photos[0])
-    back = on_photo(255 - in_window(photo, pose, (128, 160))[0].float(), pose)
+    back = on_photo(255 - in_window(photo, pose, (128, 160))[0].float(), pose.float())
     is_nail = photo[0] < 130
     assert ((back > 125) != is_nail).sum() < 0.03 * is_nail.sum()
 
