@@ -22,7 +22,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-PHOTOS, FRAMES, TURNS = 24, 100, 3
+PHOTOS, FRAMES = 24, 100
 
 Scorer = Callable[[list[Any]], object]  # of paths, or of arrays
 
@@ -94,6 +94,7 @@ def main() -> None:
     parser.add_argument("--release", nargs=2)
     parser.add_argument("--patchcore", nargs=2)
     parser.add_argument("--no-frames", action="store_true")
+    parser.add_argument("--turns", type=int, default=3)
     options = parser.parse_args()
     contenders = {run: (sys.executable, "ours", run, {}) for run in options.detectors}
     if options.release:
@@ -108,7 +109,9 @@ def main() -> None:
         settings = os.environ | settings | {"OMP_NUM_THREADS": str(threads)}
         return json.loads(subprocess.check_output(command, env=settings))
 
-    turns = [{name: measured(name, "throughput", 1) for name in contenders} for _ in range(TURNS)]
+    turns = [
+        {name: measured(name, "throughput", 1) for name in contenders} for _ in range(options.turns)
+    ]
     results: dict[str, Any] = {"matrix_peak_gflops": matrix_peak()}
     for name in contenders:
         rates = sorted(turn[name]["photos_a_cpu_second"] for turn in turns)

@@ -66,14 +66,16 @@ class Graph:
 
     def _places(self, learned: Tensor) -> str:
         """Resized to the grid by two matrices. `Resize` itself takes as long as a block."""
-        op, side, x = self._op, learned.shape[2], self._weight(learned)
+        op, side = self._op, learned.shape[2]
         identity = self._weight(torch.eye(side)[None, None])
-        for axis in (2, 1):
+
+        def matrix(axis: int) -> str:
             length = op("Shape", "patches", start=axis, end=axis + 1)
-            sizes = op("Concat", self._ints(1, 1, side), length, axis=0)
-            matrix = op("Resize", identity, "", "", sizes, mode='"cubic"')
-            x = op("Transpose", op("MatMul", x, matrix), perm=[0, 1, 3, 2])
-        return op("Transpose", x, perm=[0, 2, 3, 1])
+            sizes = op("Concat", self._ints(1, 1), length, self._ints(side), axis=0)
+            return op("Resize", identity, "", "", sizes, mode='"cubic"')
+
+        rows = op("MatMul", matrix(1), self._weight(learned[0].movedim(0, 2).flatten(1)))
+        return op("MatMul", matrix(2), op("Reshape", rows, self._ints(1, -1, side, self.channels)))
 
     def _block(self, block: Any, x: str) -> str:
         op, count, heads = self._op, 3 * block.num_heads, []

@@ -129,7 +129,7 @@ class MemoryBank(CentredDensity):
             return rough
         odd = rough.square().sum(2).topk((x.shape[1] + _ODD_ONE_IN - 1) // _ODD_ONE_IN).indices
         odd = odd[..., None].expand(-1, -1, x.shape[2])
-        return rough.scatter(1, odd, self._from_nearest(x.gather(1, odd), barred))
+        return rough.scatter_(1, odd, self._from_nearest(x.gather(1, odd), barred))
 
     @classmethod
     def fit(cls, normal: Sample) -> Self:
