@@ -57,7 +57,7 @@ class Graph:
 
     def _embedded(self, network: Any) -> str:
         op, ints, embed = self._op, self._ints, network.patch_embed
-        x = op("MatMul", "patches", self._weight(embed.weight.flatten(1).T))
+        x = self._product("patches", embed.weight.flatten(1))
         places = op("Add", self._places(network.pos_embed), self._weight(embed.bias))
         x = op("Reshape", op("Add", x, places), ints(0, -1, self.channels))
         x = op("Gather", x, "windows", axis=1)
@@ -93,10 +93,16 @@ class Graph:
     def _linear(self, layer: nn.Linear | Int8Linear, x: str) -> str:
         op, weight = self._op, self._weight
         if isinstance(layer, nn.Linear):
-            return op("Add", op("MatMul", x, weight(layer.weight.T)), weight(layer.bias))
+            return op("Add", self._product(x, layer.weight), weight(layer.bias))
         levels, step, zero = self._ops(3, "DynamicQuantizeLinear", x)
         sums = op("Cast", op("MatMulInteger", levels, weight(layer.weight), zero), to=1)
         return op("Add", op("Mul", sums, op("Mul", step, weight(layer.scale))), weight(layer.bias))
+
+    def _product(self, x: str, weight: Tensor) -> str:
+        """ONNX Runtime sums in another order unless it has packed the weight, which it does not
+        from two loops up. Folding this transpose gives the innermost loop a copy of its own.
+        """
+        return self._op("MatMul", x, self._op("Transpose", self._weight(weight)))
 
     def _norm(self, x: str, *affine: str) -> str:
         return self._op("LayerNormalization", x, *affine, epsilon=f"{self._epsilon:e}")

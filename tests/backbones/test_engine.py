@@ -15,6 +15,7 @@ from nni_nads.backbones.backbone import Backbone
 from nni_nads.backbones.dinov2 import Dinov2
 from nni_nads.backbones.graph import Graph
 from nni_nads.backbones.windows import Windows
+from nni_nads.serving.onnx_graphs import Example, as_model, in_batches, traced, wired
 
 STORED = Path(__file__).parents[1] / "detection/stored/format-2-defects"
 WINDOWS = Windows.over(5, 11, 3).patches
@@ -71,6 +72,25 @@ def test_int8_keeps_the_features_of_a_flat_drawing(needs_backbone_of):
     assert likeness(Backbone("dinov2-small", precision="int8")) > 0.99
     stored = Detector.load(STORED).ensemble_.spec.input.backbone  # which rounds as it always did
     assert likeness(Backbone.as_recorded(stored, precision="int8")) < 0.98
+
+
+def test_an_export_gives_the_same_bits_within_its_two_loops(tmp_path):
+    import onnxruntime as ort
+
+    sizes = {"hidden_size": 384, "num_hidden_layers": 2, "num_attention_heads": 2}
+    transformers.Dinov2Model(transformers.Dinov2Config(**sizes)).save_pretrained(tmp_path)
+    network = Backbone(str(tmp_path), precision="int8", window=3).network
+    images = torch.randn(1, 3, 70, 112)
+
+    def features(x):
+        return network(x, [network.searched_layers()["block2"]])
+
+    graph = wired(traced(features, Example(images, [2, 3]), owner=network), ["tile"], ["of_tile"])
+    graph = in_batches(graph, 1, {"tile": "photo"}, ["of_photo"])
+    graph = in_batches(graph, 1, {"photo": "images"}, ["map"])
+    model = as_model(graph, images, {"images": "nchw", "map": "ndyx"}).SerializeToString()
+    (served,) = ort.InferenceSession(model).run(None, {"images": images.numpy()})
+    assert torch.equal(torch.from_numpy(served), *features(images))
 
 
 @pytest.mark.parametrize("cache", ["whole", "truncated", "empty", "unwritable"])
