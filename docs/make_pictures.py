@@ -13,6 +13,7 @@ from nni_nads import Detector
 from nni_nads.evaluation.synthetic_defects import scratch, spot, with_defect
 from nni_nads.files import write_bytes
 from nni_nads.report.pictures import overlay, png
+from nni_nads.report.plots import time_and_detection
 
 STAGES = {
     "1  Prepare": "Group the good photos.\nCache a backbone's features.",
@@ -88,4 +89,6 @@ if __name__ == "__main__":
     photos = sorted(Path("line/tuesday").iterdir())
     write_bytes(folder / "heat.png", png(heat_maps(fitted, photos[:2] + photos[-3:])))
     write_bytes(folder / "stages.png", png(stages(fitted, photos[:4], photos[-3])))
+    trades = fitted.ensemble_.spec.inspection.trades
+    write_bytes(folder / "trade.png", png(time_and_detection(trades)))
     write_bytes(folder / "report.png", screenshot(Path("tuesday.html")))
