@@ -85,7 +85,8 @@ class Dinov2(VisionTransformer):
     def forward(self, images: Tensor, layers: Sequence[Layer | None]) -> list[Tensor]:
         squares = images.unflatten(3, (-1, self.stride)).unflatten(2, (-1, self.stride))
         patches = squares.permute(0, 2, 4, 1, 3, 5).flatten(3)
-        last, windows = len(self.blocks) - 1, Windows.over(*patches.shape[1:3], self.window)
+        _, rows, columns, _ = patches.shape
+        last, windows = len(self.blocks) - 1, Windows.over(rows, columns, self.window)
         indices = [layer.block(len(self.blocks)) if layer else last for layer in layers]
         unique = sorted(set(indices))
         if torch.compiler.is_compiling():

@@ -16,7 +16,7 @@ class Windows(NamedTuple):
 
     patches: Tensor  # (windows, length): the indices of each one's patches in the flattened grid
     owner: Tensor  # (rows, columns): the window from which each patch takes its features
-    index: Tensor  # (rows, columns): where it lies in that window
+    place: Tensor  # (rows, columns): where it lies in that window
 
     @classmethod
     def over(cls, rows: int, columns: int, side: int | None) -> Self:
@@ -38,7 +38,7 @@ class Windows(NamedTuple):
         return cls(
             patches.flatten(2).flatten(0, 1),
             down.owner[:, None] * counts[1] + across.owner,
-            down.index[:, None] * lengths[1] + across.index,
+            down.place[:, None] * lengths[1] + across.place,
         )
 
     @classmethod
@@ -49,4 +49,4 @@ class Windows(NamedTuple):
 
     def joined(self, tokens: Tensor) -> Tensor:
         """From `(n, windows, 1 + length, C)`, class tokens first, to `(n, C, rows, columns)`."""
-        return tokens[:, self.owner, 1 + self.index].permute(0, 3, 1, 2)
+        return tokens[:, self.owner, 1 + self.place].permute(0, 3, 1, 2)

@@ -44,10 +44,10 @@ def input_spec(record: Record, inspection: Record | None) -> Record:
         new["tiling"] = inspection["optics"] | {"stride": inspection["optics"]["cell"]}
         for name, (depth, stride) in inspection["layers"].items():
             extractors[name] = {"kind": "backbone-layer", "depth": depth, "stride": stride}
-    if record["backbone"]:
-        new["backbone"] = record["backbone"] | {"float_blocks": 0}
-        if not record["backbone"].get("config_digest"):  # fitted in format 1
-            new["backbone"]["preprocessor_keys"] = ["image_mean", "image_std"]
+    if backbone := record["backbone"]:
+        if not backbone.get("config_digest"):  # fitted in format 1
+            backbone = backbone | {"preprocessor_keys": ["image_mean", "image_std"]}
+        new["backbone"] = backbone | {"float_blocks": 0}
     return new
 
 

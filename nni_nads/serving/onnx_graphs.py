@@ -60,7 +60,8 @@ def traced(
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise NadsError(f"This detector cannot be written as ONNX: {cause}") from error
     assert program is not None
-    graph, nodes = program.model_proto.graph, []
+    graph = program.model_proto.graph
+    nodes: list[NodeProto] = []
     for node in graph.node:
         nodes += _written_out(node) if node.domain == DOMAIN else [node]
     return helper.make_graph(
