@@ -1,6 +1,6 @@
 """Attention within windows of a grid of patches.
 
-Attention over a whole fine grid takes as long as all else in int8, and finds no more defects.
+Attention over a whole fine grid takes as long as all else in int8, and only textures gain.
 """
 
 from typing import NamedTuple, Self

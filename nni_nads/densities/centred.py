@@ -52,17 +52,16 @@ class CentredDensity(Density):
         return Output(self._nll(self._scaled(self._residuals(patches_of(grid), barred), grid)))
 
     def nll_about(self, grid: Tensor, centres: Tensor) -> Tensor:
-        x = patches_of(grid)
-        x = x - centres[nearest(x @ self.axes, centres.float() @ self.axes)]
-        return self._nll(self._scaled(x, grid))
+        residuals = self._from_nearest(patches_of(grid), centres, centres.float() @ self.axes)
+        return self._nll(self._scaled(residuals, grid))
 
     def _residuals(self, x: Tensor, barred: Tensor | None) -> Tensor:
-        return self._from_nearest(x, barred)
+        return self._from_nearest(x, self.centres, self.keys, barred)
 
-    def _from_nearest(self, x: Tensor, barred: Tensor | None, count: int | None = None) -> Tensor:
-        """Of the first `count` centres."""
-        barred = None if barred is None else barred[:count]
-        return x - self.centres[nearest(x @ self.axes, self.keys[:count], barred)]
+    def _from_nearest(
+        self, x: Tensor, centres: Tensor, keys: Tensor, barred: Tensor | None = None
+    ) -> Tensor:
+        return x - centres[nearest(x @ self.axes, keys, barred)]
 
     def _scaled(self, x: Tensor, like: Tensor) -> Tensor:
         return grid_of(x @ self.scaling if self.scaling.ndim == 2 else x * self.scaling, like)
@@ -120,16 +119,17 @@ class MemoryBank(CentredDensity):
         self._glance = None if glance is None else int(glance)
 
     def _residuals(self, x: Tensor, barred: Tensor | None) -> Tensor:
-        """Only the patches that look odd at a glance can decide a score, so they get all centres.
+        """Only the patches that look odd at a glance get all centres, since they make the peak.
 
         The first centres serve for that, since any start of a coreset is a coreset too.
         """
-        rough = self._from_nearest(x, barred, self._glance)
-        if self._glance is None:
-            return rough
+        if (count := self._glance) is None:
+            return super()._residuals(x, barred)
+        first_barred = None if barred is None else barred[:count]
+        rough = self._from_nearest(x, self.centres, self.keys[:count], first_barred)
         odd = rough.square().sum(2).topk((x.shape[1] + _ODD_ONE_IN - 1) // _ODD_ONE_IN).indices
         odd = odd[..., None].expand(-1, -1, x.shape[2])
-        return rough.scatter_(1, odd, self._from_nearest(x.gather(1, odd), barred))
+        return rough.scatter_(1, odd, super()._residuals(x.gather(1, odd), barred))
 
     @classmethod
     def fit(cls, normal: Sample) -> Self:
