@@ -6,7 +6,7 @@ from typing import ClassVar, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from .neighbours import nearest
+from .neighbours import keys_of, nearest
 
 MAX_FOR_COVARIANCE = 12_000  # patches
 _AXES = 96
@@ -69,7 +69,7 @@ class Density(nn.Module):
     def nll_about(self, grid: Tensor, centres: Tensor) -> Tensor:
         """As if the density's mean lay at whichever of `centres` is nearest."""
         patches, centres = patches_of(grid), centres.float()
-        return self.nll(grid_of(patches - centres[nearest(patches, centres)], grid))
+        return self.nll(grid_of(patches - centres[nearest(patches, keys_of(centres))], grid))
 
 
 def patches_of(grid: Tensor) -> Tensor:

@@ -24,11 +24,11 @@ from .base import (
     principal_axes,
 )
 from .coreset import coreset
-from .neighbours import nearest
+from .neighbours import barring, keys_of, nearest
 
 _COMPONENTS, _PATCHES_A_COMPONENT = 64, 32
 _SHRINKAGE = 0.05  # of the mean variance, added in every direction
-_GLANCE, _ODD_ONE_IN = 2048, 8  # centres; patches
+_GLANCE, _ODD_ONE_IN = 1024, 8  # centres; patches
 _MIN_AVERAGED = 3  # a stored centre that was one row or small image would give that item away
 
 
@@ -41,27 +41,28 @@ class CentredDensity(Density):
 
     def __init__(self, centres: Tensor, groups: Tensor, axes: Tensor, scaling: Tensor) -> None:
         super().__init__(centres=centres.half(), groups=groups.int(), axes=axes, scaling=scaling)
-        self.register_buffer("keys", self.centres.float() @ axes, persistent=False)
+        self.register_buffer("keys", keys_of(self.centres.float() @ axes), persistent=False)
         self.flow: Flow | None = None
 
     def nll(self, grid: Tensor) -> Tensor:
         return self(grid).nll
 
     def forward(self, grid: Tensor, without: Sequence[int] = ()) -> Output:
-        barred = torch.isin(self.groups, self.groups.new_tensor(without)) if without else None
-        return Output(self._nll(self._scaled(self._residuals(patches_of(grid), barred), grid)))
+        keys = self.keys
+        if without and self.can_forget:
+            keys = barring(keys, torch.isin(self.groups, self.groups.new_tensor(without)))
+        return Output(self._nll(self._scaled(self._residuals(patches_of(grid), keys), grid)))
 
     def nll_about(self, grid: Tensor, centres: Tensor) -> Tensor:
-        residuals = self._from_nearest(patches_of(grid), centres, centres.float() @ self.axes)
+        keys = keys_of(centres.float() @ self.axes)
+        residuals = self._from_nearest(patches_of(grid), centres, keys)
         return self._nll(self._scaled(residuals, grid))
 
-    def _residuals(self, x: Tensor, barred: Tensor | None) -> Tensor:
-        return self._from_nearest(x, self.centres, self.keys, barred)
+    def _residuals(self, x: Tensor, keys: Tensor) -> Tensor:
+        return self._from_nearest(x, self.centres, keys)
 
-    def _from_nearest(
-        self, x: Tensor, centres: Tensor, keys: Tensor, barred: Tensor | None = None
-    ) -> Tensor:
-        return x - centres[nearest(x @ self.axes, keys, barred)]
+    def _from_nearest(self, x: Tensor, centres: Tensor, keys: Tensor) -> Tensor:
+        return x - (centres[nearest(x @ self.axes, keys)] if len(centres) > 1 else centres)
 
     def _scaled(self, x: Tensor, like: Tensor) -> Tensor:
         return grid_of(x @ self.scaling if self.scaling.ndim == 2 else x * self.scaling, like)
@@ -74,7 +75,8 @@ class CentredDensity(Density):
     @classmethod
     def _whitened(cls, normal: Sample, centres: Tensor) -> Self:
         patches = normal.patches[: 2 * MAX_FOR_COVARIANCE]
-        residuals = patches - centres[nearest(patches @ normal.axes, centres @ normal.axes)]
+        keys = keys_of(centres @ normal.axes)
+        residuals = patches - centres[nearest(patches @ normal.axes, keys)]
         variances, axes = principal_axes(residuals)
         shrunk = variances + (_SHRINKAGE * variances.mean()).clamp_min(1e-6)
         groups = torch.full((len(centres),), -1)
@@ -118,27 +120,27 @@ class MemoryBank(CentredDensity):
         self.register_buffer("glance", glance)
         self._glance = None if glance is None else int(glance)
 
-    def _residuals(self, x: Tensor, barred: Tensor | None) -> Tensor:
+    def _residuals(self, x: Tensor, keys: Tensor) -> Tensor:
         """Only the patches that look odd at a glance get all centres, since they make the peak.
 
         The first centres serve for that, since any start of a coreset is a coreset too.
         """
         if (count := self._glance) is None:
-            return super()._residuals(x, barred)
-        first_barred = None if barred is None else barred[:count]
-        rough = self._from_nearest(x, self.centres, self.keys[:count], first_barred)
+            return super()._residuals(x, keys)
+        rough = super()._residuals(x, keys[:, :count])
         odd = rough.square().sum(2).topk((x.shape[1] + _ODD_ONE_IN - 1) // _ODD_ONE_IN).indices
         odd = odd[..., None].expand(-1, -1, x.shape[2])
-        return rough.scatter_(1, odd, super()._residuals(x.gather(1, odd), barred))
+        return rough.scatter_(1, odd, super()._residuals(x.gather(1, odd), keys))
 
     @classmethod
     def fit(cls, normal: Sample) -> Self:
         patches, groups, axes, capacity, is_private = (
             _microaggregated(normal) if normal.is_private else normal
         )
-        keys = patches @ axes
-        kept = coreset(keys, capacity)
-        others = kept[nearest(keys[-1024:], keys[kept], groups[kept] == groups[-1024:, None])]
+        points = patches @ axes
+        kept = coreset(points, capacity)
+        gaps = torch.cdist(points[-1024:], points[kept])
+        others = kept[gaps.masked_fill_(groups[kept] == groups[-1024:, None], math.inf).argmin(1)]
         variance = (patches[-1024:] - patches[others]).square().mean()
         glance = torch.tensor(_GLANCE) if len(kept) > _GLANCE and not is_private else None
         scaling = variance.clamp_min(1e-4).rsqrt()

@@ -3,10 +3,13 @@
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from .neighbours import keys_of
+
 _RANDOM_SHARE = 1 / 8  # so that what is common stays when a group is forgotten
-_ROUND, _CHUNK = 512, 2048
+_ROUND, _CHUNK = 512, 512
 _APART = 0.9  # of a point's distance to the set, from the others of its round
 
 
@@ -20,8 +23,11 @@ def coreset(points: Tensor, count: int) -> Tensor:
         return torch.arange(len(points))
     chosen = [torch.arange(math.ceil(_RANDOM_SHARE * count))]
     gaps = torch.full((len(points),), math.inf)  # squared, from each point to the set
+    lengths, chunks = points.square().sum(1), F.pad(points, (0, 1), value=1).split(_CHUNK)
     while room := count - sum(map(len, chosen)):
-        gaps = gaps.minimum(_gaps(points, points[chosen[-1]]))
+        keys = keys_of(points[chosen[-1]])
+        closeness = torch.cat([(own @ keys).amax(1) for own in chunks])
+        gaps = gaps.minimum(lengths - 2 * closeness)
         gaps[chosen[-1]] = 0
         widest, far = gaps.topk(min(_ROUND, len(points)))
         is_covered = torch.cdist(points[far], points[far]).square() < _APART**2 * widest[:, None]
@@ -29,13 +35,3 @@ def coreset(points: Tensor, count: int) -> Tensor:
         if not len(chosen[-1]):  # the rest are copies
             break
     return torch.cat(chosen)
-
-
-def _gaps(points: Tensor, centres: Tensor) -> Tensor:
-    lengths = centres.square().sum(1)
-    return torch.cat(
-        [
-            torch.addmm(lengths, own, centres.T, alpha=-2).amin(1) + own.square().sum(1)
-            for own in points.split(_CHUNK)
-        ]
-    )
