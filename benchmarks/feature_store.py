@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 
 from nni_nads.backbones.backbone import Backbone
 from nni_nads.backbones.network import Layer
+from nni_nads.tensors import serialised
 
 
 class StoredBackbone(Backbone):
@@ -38,7 +39,7 @@ class StoredBackbone(Backbone):
             for i, own in zip(misses, features, strict=True):
                 # A draft of its own, since another process may be writing the same entry.
                 draft = self.folder / f".draft-{uuid.uuid4().hex}"
-                save_file({"features": own.half() if own.ndim == 3 else own.clone()}, draft)
+                draft.write_bytes(serialised({"features": own.half() if own.ndim == 3 else own}))
                 draft.replace(self._path(images[i], layer))
         return [
             torch.stack([load_file(path)["features"] for path in column]).to(self.mean)

@@ -40,7 +40,7 @@ class BackboneSpec(BaseModel):
     bgr: bool = False  # whether the model takes its channels in that order
     # If `mean` is not recorded, the keys of preprocessor_config.json to heed. None heeds all.
     preprocessor_keys: tuple[str, ...] | None = None
-    float_blocks: int = 1  # the first ones, which int8 leaves as they are
+    float_blocks: int = 1  # the first ones, which int8 mostly spares
     window: int | None = None  # the side, in patches, of those within which DINOv2 attends
     packed: Path | None = Field(default=None, exclude=True)  # a loaded detector's own copy
 
@@ -69,8 +69,8 @@ class Backbone(nn.Module):
         preprocessing: In place of the model's own.
         precision: What to compute in: float32, bfloat16, or for DINOv2 int8. The features
             are float32 all the same.
-        float_blocks: Those that int8 spares. In a flat area, the first has nothing but a patch's
-            faint position to go by, and rounding would drown that.
+        float_blocks: Those that int8 spares, but for their first layer. In a flat area, the first
+            block has nothing but a patch's faint position to go by, and rounding would drown that.
         window: DINOv2 attends within windows of about so many patches a side, or else to all.
         device: Where the network runs and its features arrive.
     """
@@ -169,7 +169,7 @@ class Backbone(nn.Module):
             raise NadsError(
                 f"The backbone {self.name} failed on images of {size[0]}x{size[1]}: {error}"
             ) from error
-        return [feature.to(self.mean).contiguous() for feature in features]
+        return [feature.to(self.mean) for feature in features]
 
     def train(self, mode: bool = True) -> "Backbone":
         """Stay in evaluation mode, even inside a module that trains."""

@@ -46,17 +46,16 @@ class Block(nn.Module):
         self.fc2 = _fold_layer_scale(weights, "mlp.fc2", "layer_scale2")
 
     def forward(self, x: Tensor) -> Tensor:
-        """Of `(n, windows, tokens, C)`."""
+        """Of `(windows, n, tokens, C)`."""
         qkv = self.qkv(self.norm(x)).flatten(0, 1)
         q, k, v = qkv.unflatten(2, (3, self.num_heads, -1)).permute(2, 0, 3, 1, 4)
         attention = F.scaled_dot_product_attention(q, k, v)
         x = x + self.proj(attention.transpose(1, 2).reshape(x.shape))
         return x + self.fc2(F.gelu(self.fc1(self.norm(x))))
 
-    def quantise(self) -> None:
-        for name, layer in list(self.named_children()):
-            if isinstance(layer, nn.Linear):
-                setattr(self, name, Int8Linear(layer))
+    def quantise(self, names: Sequence[str]) -> None:
+        for name in names:
+            setattr(self, name, Int8Linear(getattr(self, name)))
 
 
 class Dinov2(VisionTransformer):
@@ -97,23 +96,23 @@ class Dinov2(VisionTransformer):
             states = self.tokens(patches, windows.patches, unique)
         tokens = dict(zip(unique, states, strict=True))
         return [
-            windows.joined(tokens[k]) if layer else tokens[k][:, :, 0].mean(1)
+            windows.joined(tokens[k]) if layer else tokens[k][:, :, 0].mean(0)
             for k, layer in zip(indices, layers, strict=True)
         ]
 
     def tokens(self, patches: Tensor, windows: Tensor, indices: Sequence[int]) -> list[Tensor]:
-        """Of each window after these blocks, and normed. On a CPU, `engine` is faster."""
+        """`(windows, n, tokens, C)` after these blocks, normed. On a CPU, `engine` is faster."""
         x = F.linear(patches, self.patch_embed.weight.flatten(1), self.patch_embed.bias)
         places = F.interpolate(self.pos_embed.float(), x.shape[1:3], mode="bicubic").to(x.dtype)
-        x = (x + places.movedim(1, 3)).flatten(1, 2)[:, windows]
+        x = (x + places.movedim(1, 3)).flatten(1, 2)[:, windows].transpose(0, 1)
         x = torch.cat([self.cls_token.expand(*x.shape[:2], -1, -1), x], dim=2)
         states = [x := self.blocks[k](x) for k in range(1 + indices[-1])]
         return [self.norm(states[k]) for k in indices]
 
     def quantise(self, first: int) -> None:
-        """The blocks from that index on."""
-        for block in self.blocks[first:]:
-            block.quantise()
+        """The blocks from that index on; of those before, only what attention takes in."""
+        for k, block in enumerate(self.blocks):
+            block.quantise(["qkv"] if k < first else ["qkv", "proj", "fc1", "fc2"])
 
 
 def load_dinov2(

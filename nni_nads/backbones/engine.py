@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import product
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -37,15 +38,18 @@ if hasattr(os, "register_at_fork"):
 def run(
     network: nn.Module, patches: Tensor, windows: Tensor, indices: Sequence[int]
 ) -> list[Tensor]:
-    """The outputs of `Graph` for the blocks with these indices, which ascend."""
+    """What `Dinov2.tokens` gives for the blocks with these indices, which ascend."""
     sessions = _sessions.setdefault(network, {})
     key = tuple(indices), torch.get_num_threads()
     if key not in sessions:
         sessions[key] = _session(network, *key)
-    # One image at a time stays in the cache, and int8's ranges must not depend on the batch.
-    images, shared = patches.contiguous().numpy(), {"windows": windows.numpy()}
-    outputs = [sessions[key].run(None, {"patches": x[None]} | shared) for x in images]
-    return [torch.from_numpy(np.concatenate(parts)) for parts in zip(*outputs, strict=True)]
+    # One image at a time, since int8's ranges must not depend on the batch.
+    pairs = product(windows.numpy()[:, None], patches.contiguous().numpy()[:, None])
+    outputs = [sessions[key].run(None, {"patches": x, "window": own}) for own, x in pairs]
+    return [
+        torch.from_numpy(np.concatenate(parts, 1)[0]).unflatten(0, (len(windows), -1))
+        for parts in zip(*outputs, strict=True)
+    ]
 
 
 def _session(network: nn.Module, indices: Sequence[int], threads: int) -> Any:

@@ -20,7 +20,10 @@ _TYPES = {torch.float32: "float", torch.int8: "int8"}
 
 
 class Graph:
-    """From patches and their windows to the normed tokens after each of some blocks."""
+    """From patches and one window on them to its normed tokens after each of some blocks.
+
+    One window's activations stay in the cache, and int8's ranges are its own.
+    """
 
     def __init__(self, network: Any, indices: Sequence[int]) -> None:
         self.weights: dict[str, Tensor] = {}
@@ -35,15 +38,15 @@ class Graph:
     def text(self, takes_weights: bool) -> str:
         """The `weights` are further inputs, or else initializers that the caller adds."""
         weights = [f"{_TYPES[x.dtype]}{list(x.shape)} {name}" for name, x in self.weights.items()]
-        inputs = ["float[n, rows, columns, pixels] patches", "int64[k, length] windows"]
+        inputs = ["float[n, rows, columns, pixels] patches", "int64[1, length] window"]
         inputs += weights if takes_weights else []
-        outputs = ", ".join(f"float[n, k, tokens, {self.channels}] {own}" for own in self._outputs)
+        outputs = ", ".join(f"float[1, n, tokens, {self.channels}] {own}" for own in self._outputs)
         stored = ", ".join(f'{own} = ["location": "memory"]' for own in weights)
         stored = "" if takes_weights else f"<{stored}>"
         return f"dinov2 ({', '.join(inputs)}) => ({outputs}) {stored} {{ {' '.join(self._nodes)} }}"
 
     def traced(self, patches: Tensor, windows: Tensor) -> Sequence[Tensor]:
-        """One node, which `serving.onnx_graphs.traced` replaces by this graph."""
+        """One node, which `serving.onnx_graphs` replaces by a loop over this graph."""
         from torch.onnx.ops import symbolic_multi_out
 
         (count, length), outputs = windows.shape, len(self._outputs)
@@ -52,15 +55,21 @@ class Graph:
             [patches, windows, *self.weights.values()],
             {"text": self.text(takes_weights=True)},
             dtypes=[torch.float32] * outputs,
-            shapes=[[patches.shape[0], count, 1 + length, self.channels]] * outputs,
+            shapes=[[count, patches.shape[0], 1 + length, self.channels]] * outputs,
         )
 
     def _embedded(self, network: Any) -> str:
         op, ints, embed = self._op, self._ints, network.patch_embed
-        x = self._product("patches", embed.weight.flatten(1))
-        places = op("Add", self._places(network.pos_embed), self._weight(embed.bias))
-        x = op("Reshape", op("Add", x, places), ints(0, -1, self.channels))
-        x = op("Gather", x, "windows", axis=1)
+
+        def within(grid: str) -> str:
+            flat = op(
+                "Reshape", grid, op("Concat", ints(0, -1), op("Shape", grid, start=3), axis=0)
+            )
+            return op("Transpose", op("Gather", flat, "window", axis=1), perm=[1, 0, 2, 3])
+
+        x = self._product(within("patches"), embed.weight.flatten(1))
+        places = within(self._places(network.pos_embed))
+        x = op("Add", x, op("Add", places, self._weight(embed.bias)))
         count = op("Concat", op("Shape", x, end=2), ints(1, 1), axis=0)
         return op("Concat", op("Expand", self._weight(network.cls_token), count), x, axis=2)
 

@@ -7,7 +7,7 @@ _MAX_WEIGHT = 63
 
 
 class Int8Linear(nn.Module):
-    """The weights have a scale for each output, and the input one range, found for each image.
+    """The weights have a scale for each output, and the input one range, found for each window.
 
     Not `onnxruntime.quantization`, which takes seconds, and whose range of 64 gives other scores.
     """
@@ -24,8 +24,8 @@ class Int8Linear(nn.Module):
         self.register_buffer("bias", layer.bias.detach())
 
     def forward(self, x: Tensor) -> Tensor:
-        """ONNX's DynamicQuantizeLinear and MatMulInteger, for each image's windows of tokens."""
-        low, high = x.amin((1, 2, 3), keepdim=True), x.amax((1, 2, 3), keepdim=True)
+        """ONNX's DynamicQuantizeLinear and MatMulInteger, for each window of each image."""
+        low, high = x.amin((2, 3), keepdim=True), x.amax((2, 3), keepdim=True)
         step = (high.relu() + (-low).relu()).clamp_min(1e-30) / 255
         zero = ((-low).relu() / step).round()
         levels = ((x / step).round() + zero).clamp(0, 255) - zero

@@ -48,5 +48,5 @@ class Windows(NamedTuple):
         return cls(starts[:, None] + torch.arange(length.item()), owner, positions - starts[owner])
 
     def joined(self, tokens: Tensor) -> Tensor:
-        """From `(n, windows, 1 + length, C)`, class tokens first, to `(n, C, rows, columns)`."""
-        return tokens[:, self.owner, 1 + self.place].permute(0, 3, 1, 2)
+        """From `(windows, n, 1 + length, C)`, class tokens first, to `(n, C, rows, columns)`."""
+        return tokens.transpose(0, 1)[:, self.owner, 1 + self.place].permute(0, 3, 1, 2)

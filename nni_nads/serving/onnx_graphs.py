@@ -60,19 +60,7 @@ def traced(
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise NadsError(f"This detector cannot be written as ONNX: {cause}") from error
     assert program is not None
-    graph = program.model_proto.graph
-    nodes: list[NodeProto] = []
-    for node in graph.node:
-        nodes += _written_out(node) if node.domain == DOMAIN else [node]
-    return helper.make_graph(
-        nodes, graph.name, graph.input, graph.output, graph.initializer, value_info=graph.value_info
-    )
-
-
-def _written_out(node: NodeProto) -> Sequence[NodeProto]:
-    """See `backbones.graph`."""
-    graph = onnx.parser.parse_graph(helper.get_node_attr_value(node, "text").decode())
-    return wired(graph, node.input, node.output).node
+    return program.model_proto.graph
 
 
 def wired(graph: GraphProto, inputs: Sequence[str], outputs: Sequence[str]) -> GraphProto:
@@ -148,6 +136,7 @@ def as_model(graph: GraphProto, given: Tensor, shapes: Mapping[str, Shape]) -> o
     types += [own.type.tensor_type.elem_type for own in graph.output]
     first, *results = map(helper.make_tensor_value_info, shapes, types, shapes.values())
     graph = helper.make_graph(graph.node, "detector", [first], results, graph.initializer)
+    _write_out_backbones(graph)
     opsets = [helper.make_opsetid("", OPSET)]
     model = onnx_ir.from_proto(
         helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
@@ -155,6 +144,24 @@ def as_model(graph: GraphProto, given: Tensor, shapes: Mapping[str, Shape]) -> o
     passes.ClearMetadataAndDocStringPass()(model)  # stack traces, with this machine's paths
     passes.DeduplicateHashedInitializersPass()(model)  # each scale's trace has the backbone
     return onnx_ir.to_proto(model)
+
+
+def _write_out_backbones(graph: GraphProto) -> None:
+    """See `backbones.graph`. It comes last, since `wired` cannot rename what a loop reads."""
+    nodes: list[NodeProto] = []
+    for node in graph.node:
+        if node.op_type == "Loop":
+            _write_out_backbones(helper.get_node_attr_value(node, "body"))
+        nodes += _window_by_window(node) if node.domain == DOMAIN else [node]
+    graph.ClearField("node")
+    graph.node.extend(nodes)
+
+
+def _window_by_window(node: NodeProto) -> Sequence[NodeProto]:
+    graph = onnx.parser.parse_graph(helper.get_node_attr_value(node, "text").decode())
+    (patches, windows, *weights), window = node.input, f"{node.output[0]}/window"
+    body = wired(graph, [patches, window, *weights], [f"{name}/of_one" for name in node.output])
+    return in_batches(body, 1, {window: windows}, node.output).node
 
 
 def _like(name: str, value: ValueInfoProto) -> ValueInfoProto:

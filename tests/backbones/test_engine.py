@@ -47,16 +47,16 @@ def test_int8_is_close_and_the_same_in_any_batch(network):
     network.quantise(0)
     (rough,) = engine.run(network, x, WINDOWS, [1])
     assert 1e-3 < (rough - exact).norm() / exact.norm() < 0.05
-    assert torch.equal(engine.run(network, x[2:], WINDOWS, [1])[0], rough[2:])
+    assert torch.equal(engine.run(network, x[2:], WINDOWS, [1])[0], rough[:, 2:])
     # Torch, which serves a GPU, rounds alike, but for where a last digit tips it.
     (simulated,) = network.tokens(x, WINDOWS, [1])
     assert (simulated - rough).abs().median() < 0.01 * (rough - exact).abs().median()
 
 
-def test_int8_weights_have_seven_bits_and_spare_the_first_block(toy_backbone):
+def test_int8_weights_have_seven_bits_and_spare_most_of_the_first_block(toy_backbone):
     weights = Graph(Backbone(toy_backbone, precision="int8").network, [2]).weights.values()
     largest = [weight.abs().amax(0) for weight in weights if weight.dtype == torch.int8]
-    assert len(largest) == 2 * 4 and torch.cat(largest).unique().tolist() == [63]
+    assert len(largest) == 1 + 2 * 4 and torch.cat(largest).unique().tolist() == [63]
 
 
 def test_int8_keeps_the_features_of_a_flat_drawing(needs_backbone_of):
@@ -74,7 +74,7 @@ def test_int8_keeps_the_features_of_a_flat_drawing(needs_backbone_of):
     assert likeness(Backbone.as_recorded(stored, precision="int8")) < 0.98
 
 
-def test_an_export_gives_the_same_bits_within_its_two_loops(tmp_path):
+def test_an_export_gives_the_same_bits_within_its_loops(tmp_path):
     import onnxruntime as ort
 
     sizes = {"hidden_size": 384, "num_hidden_layers": 2, "num_attention_heads": 2}

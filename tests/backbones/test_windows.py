@@ -12,7 +12,7 @@ def test_each_patch_comes_back_to_its_place_from_a_window_of_about_the_side():
     for rows, columns in product([1, 2, 7, 16, 23, 24, 33, 47], [2, 16, 31, 32, 41, 90]):
         windows, grid = Windows.over(rows, columns, 16), torch.arange(rows * columns)
         tokens = torch.nn.functional.pad(windows.patches, (1, 0), value=-1)[None, ..., None]
-        assert torch.equal(windows.joined(tokens).flatten(), grid)
+        assert torch.equal(windows.joined(tokens.transpose(0, 1)).flatten(), grid)
         assert windows.patches.numel() < 1.15 * len(grid) and windows.patches.shape[1] < 24**2
         assert len(windows.patches) == 1 or len(grid) > 512
 
