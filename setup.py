@@ -18,7 +18,7 @@ CHECKS = [
     "types-PyYAML",
     "types-requests",
 ]
-TESTED_WITH = ["numpyro", "lmdb", "pandas", "playwright"]
+TESTED_WITH = ["numpyro", "lmdb", "pandas", "playwright", "openvino"]
 PEERS = ["normflows", "optuna", "botorch", "scikit-image"]
 
 

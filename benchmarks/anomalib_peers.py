@@ -9,11 +9,11 @@ left in WORK as ONNX, for benchmarks/serving.py, and is judged as OpenVINO runs 
 
 import argparse
 import json
+import sys
 from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
-import openvino
 import torch
 from anomalib.models import Fastflow, Patchcore
 from anomalib.models.components.sampling import KCenterGreedy
@@ -98,6 +98,9 @@ def main() -> None:
 
     path = options.work / f"{options.root.name}-{options.model}.onnx"
     torch.onnx.export(ScoreAndHeat(module.model).eval(), (images[:1],), path, dynamo=False)
+    sys.modules["openvino.tools.ovc"] = None  # importing it calls its makers
+    import openvino
+
     served, (tested, _) = openvino.compile_model(path, "CPU"), halves(options, options.half)
     scores, heat = zip(*(served(read(own).numpy()).to_tuple() for own in tested), strict=True)
     figures = ranking(tested, np.ravel(scores))

@@ -37,6 +37,7 @@ def ours(run: str) -> Scorer:
 
 def patchcore(model: str) -> Scorer:
     """OpenVINO takes the fastest precision of this CPU by itself."""
+    sys.modules["openvino.tools.ovc"] = None  # importing it calls its makers
     import openvino
 
     threads = {"INFERENCE_NUM_THREADS": int(os.environ["OMP_NUM_THREADS"])}

@@ -264,6 +264,29 @@ def test_two_products_and_a_black_frame_in_int8(serve, toy_backbone, tmp_path, m
     assert b"MatMulInteger" in (tmp_path / "d.onnx").read_bytes()
 
 
+def test_openvino_gives_the_same_in_float32(toy_backbone, nails, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "openvino.tools.ovc", None)  # importing it calls its makers
+    monkeypatch.setattr("nni_nads.backbones.windows.SIDE", 2)
+    import openvino
+
+    def unresized(*arguments, **options):
+        """OpenVINO has no float64, so its resizing is a grey level off here and there."""
+        return nails(*arguments, turn=0, **options)[0][:, :112, :140, None].copy()
+
+    settings = {"members": 2, "size": 125, "strategy": "fixed", "extractors": ["block3", "colour"]}
+    detector = Detector(features=toy_backbone, precision="float32", **settings)
+    detector.fit(unresized(20, 0)).export(model := tmp_path / "d.onnx")
+    served = openvino.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    photos = np.concatenate([unresized(2, 1), unresized(2, 2, nicked=True)])
+    outputs, found = served(photos), detector.inspect(photos)
+    spread = detector.ensemble_.thresholds.reference("default").std()
+    np.testing.assert_allclose(outputs["score"], found.score, 1e-4, 0.01 * spread)
+    np.testing.assert_allclose(outputs["p_value"], found.p_value, 0, 1e-6)
+    np.testing.assert_allclose(outputs["heat"], found.heat, 1e-3, 0.05)
+    assert outputs["outlier"].tolist() == [False, False, True, True]
+    assert "openvino_telemetry" not in sys.modules
+
+
 @pytest.mark.parametrize("as_pillow", [False, True])
 def test_resizing_in_the_file_is_exact(as_pillow):
     graph = onnx_model._resizing(as_pillow)  # traced already, if an earlier test needed it
