@@ -57,7 +57,7 @@ class FeatureCache(ABC):
     def shrink(self, scales: Iterable[int]) -> None:
         """To what a finished run keeps, whose members work at these scales."""
 
-    def require(self, items: Sequence[int], scales: Sequence[int], watch: Watcher) -> None:  # noqa: B027
+    def require(self, items: Sequence[int], wanted: Wanted, watch: Watcher) -> None:  # noqa: B027
         """Add the normal items that `fill` left out, since the search does without them."""
 
     def related(self, entry: Entry) -> list[int]:

@@ -36,10 +36,10 @@ def reselected(
     """A successor to `old`. Its members keep to the old scales, which the cache holds."""
     run, plan, scales, listing = cache.run, cache.plan, list(old.spec.wanted), cache.listing()
     known = numbered("known", range(len(listing["known"]), len(listing["known"]) + len(defects)))
-    cache.add(known, defects, scales, watch)
+    cache.add(known, defects, wanted := cache.everything_at(scales), watch)
     cache.write_listing(listing | {"known": listing["known"] + known})
     for done, entry in enumerate(references := cache.entries(plan.references(scales)), 1):
-        cache.extract([entry], scales)
+        cache.extract(entry, wanted)
         watch(Progress("features", done, len(references)))
 
     found = _searched_again(cache, scales, watch)

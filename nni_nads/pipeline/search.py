@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..densities.spaces import find_space
-from ..detection.spec import MemberSpec
+from ..detection.spec import MemberSpec, wanted_by
 from ..extractors.colour import COLOUR
 from ..files import read_json, write_bytes
 from ..progress import Watcher
@@ -61,7 +61,8 @@ def chosen_scales(cache: FeatureCache) -> list[int]:
 def screening(cache: FeatureCache, watch: Watcher) -> Screening:
     """The end of the first stage, once it is known what the members look at."""
     plan, members = cache.plan, chosen_members(cache, next(iter(cache.plan.ensembles)))
-    cache.require(plan.references(scales := chosen_scales(cache)) + plan.calibration, scales, watch)
+    wanted = wanted_by(members)
+    cache.require(plan.references(wanted) + plan.calibration, wanted, watch)
     result = once(
         cache.run, SEARCH, "screening", lambda: screen(cache, members, watch).model_dump()
     )

@@ -23,6 +23,7 @@ from ..data.repeats import digest
 from ..data.source import Source
 from ..detection.spec import DetectorSpec
 from ..errors import NadsError
+from ..extractors.extraction import Wanted
 from ..extractors.tiling import Photo, Tile
 from ..files import read_json, write_bytes, write_json
 from ..progress import Progress, Watcher
@@ -85,7 +86,7 @@ class TileCache(FeatureCache):
         for done, (entry, photo) in enumerate(zip(entries, photos, strict=True), 1):
             own = [s for s in scales if entry.items[0] in cached[s] or done > len(good)]
             self._add(entry, photo, own)
-            self.extract([entry], own)
+            self.extract(entry, self.everything_at(own))
             watch(Progress("features", done, len(entries)))
         self.write_listing(listing)
 
@@ -98,11 +99,8 @@ class TileCache(FeatureCache):
         return list(zip(self.tiling.tiles(tuple(index["size"]), scale), index["keys"], strict=True))
 
     def grid(self, key: str, extractor: str) -> Tensor:
-        try:
-            with safetensors.safe_open(self._extracted(key), "pt") as file:
-                stored = file.get_tensor(extractor)
-        except (OSError, safetensors.SafetensorError) as error:
-            raise self._damaged() from error
+        if (stored := self._stored(key, extractor)) is None:
+            stored = self._extract(key, list(self.plan.input.extractors))[extractor]
         # Densities read patch by patch, which takes half as long in this order.
         return stored.to(hardware.device(), torch.float32, memory_format=torch.channels_last)
 
@@ -121,27 +119,31 @@ class TileCache(FeatureCache):
         """A run may hold the features alone."""
         return all(self._picture(key).exists() for s in scales for _, key in self.tiles(entry, s))
 
-    def require(self, items: Sequence[int], scales: Sequence[int], watch: Watcher) -> None:
+    def require(self, items: Sequence[int], wanted: Wanted, watch: Watcher) -> None:
         entries = self.entries(items)
-        if missing := [entry for entry in entries if not self._has(entry, scales)]:
+        if missing := [entry for entry in entries if not self._has(entry, wanted)]:
             if self.source is None:
                 raise self._damaged()
-            self.add(missing, self.source.subset([e.items[0] for e in missing]), scales, watch)
+            self.add(missing, self.source.subset([e.items[0] for e in missing]), wanted, watch)
 
-    def add(
-        self, entries: Sequence[Entry], source: Source, scales: Sequence[int], watch: Watcher
-    ) -> None:
+    def add(self, entries: Sequence[Entry], source: Source, wanted: Wanted, watch: Watcher) -> None:
         """The photos of `source`, one for each entry."""
         for done, (entry, photo) in enumerate(zip(entries, self._read(source), strict=True), 1):
-            self._add(entry, photo, scales)
-            self.extract([entry], scales)
+            self._add(entry, photo, wanted)
+            self.extract(entry, wanted)
             watch(Progress("more features", done, len(entries)))
 
-    def extract(self, entries: Iterable[Entry], scales: Sequence[int]) -> None:
-        """Now, where it can be watched, what `grid` would do when it is first asked."""
-        for entry in entries:
-            for _, key in chain.from_iterable(self.tiles(entry, scale) for scale in scales):
-                self._extracted(key)
+    def everything_at(self, scales: Iterable[int]) -> Wanted:
+        """What a search wants."""
+        return dict.fromkeys(scales, tuple(self.plan.input.extractors))
+
+    def extract(self, entry: Entry, wanted: Wanted) -> None:
+        """Now, where it can be watched, and no deeper into the backbone than is `wanted`."""
+        free = [name for name, own in self.plan.input.extractors.items() if not own.uses_backbone]
+        for scale, names in wanted.items():
+            for _, key in self.tiles(entry, scale):
+                if any(self._stored(key, name) is None for name in names):
+                    self._extract(key, [*names, *free])
 
     def calibration_photos(self, spec: DetectorSpec) -> list[Entry] | None:
         """Those that a detector of this run is calibrated on, or None if it lacks them."""
@@ -220,13 +222,21 @@ class TileCache(FeatureCache):
             raise self._damaged() from error
         return Photo(pixels, pixels.shape[:2]).batch()
 
-    def _extracted(self, key: str) -> Path:
-        if not (path := self._picture(key).with_suffix(".safetensors")).exists():
-            extractors = self.plan.input.extractors
-            grids = self.extraction(self._pixels(key).to(hardware.device()), extractors)
-            stored = {k: own.to(getattr(torch, extractors[k].dtype)) for k, own in grids.items()}
-            write_bytes(path, serialised(stored))
-        return path
+    def _extract(self, key: str, names: Sequence[str]) -> dict[str, Tensor]:
+        extractors = self.plan.input.extractors
+        grids = self.extraction(self._pixels(key).to(hardware.device()), names)
+        stored = {k: own.to(getattr(torch, extractors[k].dtype)) for k, own in grids.items()}
+        write_bytes(self._features(key), serialised(stored))
+        return stored
+
+    def _stored(self, key: str, extractor: str) -> Tensor | None:
+        if not (path := self._features(key)).exists():
+            return None
+        try:
+            with safetensors.safe_open(path, "pt") as file:
+                return file.get_tensor(extractor) if extractor in set(file.keys()) else None
+        except (OSError, safetensors.SafetensorError) as error:
+            raise self._damaged() from error
 
     def _kept_bytes(self) -> int:
         files = [*self.folder.glob("tiles/*.png"), *self.folder.glob("maps/*")]
@@ -240,6 +250,9 @@ class TileCache(FeatureCache):
 
     def _picture(self, key: str) -> Path:
         return self.folder / "tiles" / f"{key}.png"
+
+    def _features(self, key: str) -> Path:
+        return self._picture(key).with_suffix(".safetensors")
 
     def _calibration_list(self, spec: DetectorSpec) -> Path:
         key = hashlib.sha256(repr((spec.calibrated, spec.calibration_keys)).encode()).hexdigest()

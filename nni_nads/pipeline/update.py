@@ -155,7 +155,7 @@ def _accept_photos(
     if cache:  # so that members chosen later can learn them too
         listing, wanted = cache.listing(), detector.spec.wanted
         new = numbered("accepted", range(first := len(listing["accepted"]), first + len(normal)))
-        cache.add(new, normal, list(wanted), watch)
+        cache.add(new, normal, wanted, watch)
         cache.write_listing(listing | {"accepted": listing["accepted"] + new})
         batches = partial(cache.batches, new, wanted)
     accept_photos(detector, batches, len(normal), watch)

@@ -124,6 +124,21 @@ def test_a_finished_run_keeps_no_features_and_no_more_photos_than_the_limit(
     assert not cache.folder.exists()
 
 
+def test_features_go_no_deeper_than_wanted_until_more_is_asked(run, tmp_path):
+    cache = TileCache.of_finished(shutil.copytree(run, tmp_path / "run"))
+    scale = Detector.load(run).ensemble_.spec.members[0].scale
+    (entry,), passes = cache.entries(cache.plan.training[:1]), []
+    first, *_, last = (k for k, own in cache.plan.input.extractors.items() if own.uses_backbone)
+    cache.extraction.backbone.register_forward_hook(lambda _, __, maps: passes.append(len(maps)))
+    ((_, key),) = cache.tiles(entry, scale)
+
+    cache.extract(entry, {scale: [first]})
+    shallow, _ = cache.grid(key, first), cache.grid(key, "colour")
+    assert passes == [1]
+    assert not torch.equal(cache.grid(key, last), shallow)
+    assert torch.equal(cache.grid(key, first), shallow) and len(passes) == 2
+
+
 def test_an_interrupted_run_ends_as_an_undisturbed_one(run, photos, tmp_path):
     class Interrupted(Exception):
         pass
