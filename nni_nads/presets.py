@@ -80,7 +80,7 @@ class Budget(NamedTuple):
 _STANDARD = Budget(400_000, 150_000, 280, 32_768, 2_000_000)
 _OF_FORM = {"image": PIXELS, "vector": VECTOR, "map": MAP}
 BUDGETS = {
-    "quick": Budget(128_000, 50_000, 70, 8192, 512_000),
+    "quick": Budget(112_500, 45_000, 70, 8192, 450_000),
     "standard": _STANDARD,
     "paper": _STANDARD,
 }

@@ -23,14 +23,14 @@ from ..extractors.tiling import Size, Tiling, side_of
 from ..parts import find
 from ..settings import Precision, Settings
 from .plan import PHOTO, WHOLE, EnsemblePlan
-from .prior import learned_gains
+from .prior import COARSE_SCALE, FINE_SCALE, learned_gains
 from .recipe import is_photo, open_backbone
 
 log = logging.getLogger(__name__)
 
 SEEN_SHARE = 0.5  # of a patch's side, which a defect must span to be seen
 _MAX_VECTOR_LENGTH = 8192  # each member holds a square matrix of this side
-_SCALES, _DESCRIPTOR_SIDES = (224, 448), (14, 8)
+_DESCRIPTOR_SIDES = (14, 8)
 _MAX_PATCHES = 300_000  # of one photo
 _MAX_CAMERAS, _MIN_OF_A_CAMERA = 4, 5
 _MAX_SIZE_RATIO = 2  # of a photo's side to the typical one, before it is zoomed differently
@@ -161,6 +161,8 @@ def defect_ensembles(
     choices = {"scale": list(map(str, scales))} | choices
     choices["context"] = ["alone", "neighbours", "position", "template", "whole-image"]
     choices["pooling"] = ["peak", "area", "mean"]
+    if not settings.densities:  # on patches it detects as a Gaussian does, and takes longer
+        densities.remove("mixture")
     return {PHOTO: EnsemblePlan(choices=choices, settings=search)}
 
 
@@ -222,7 +224,7 @@ def _features(settings: Settings, native: Shape) -> str:
 
 
 def _scales(settings: Settings, side: float, stride: int) -> list[int]:
-    scales = (round(side_of(settings.size)),) if settings.size else _SCALES
+    scales = (round(side_of(settings.size)),) if settings.size else (COARSE_SCALE, FINE_SCALE)
     if settings.smallest_defect is None:
         return list(scales)
     needed = math.ceil(SEEN_SHARE * stride * side / settings.smallest_defect)

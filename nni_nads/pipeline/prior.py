@@ -20,8 +20,8 @@ Gains = dict[str, dict[str, float]]  # of one member: by the choice, and then by
 TABLE = Path(__file__).with_suffix(".json")
 TEMPERATURE = 0.01  # the loss that makes a candidate e times less likely
 FINE, COARSE = "fine", "coarse"
+COARSE_SCALE, FINE_SCALE = 224, 420  # at which it was learned: one window, and four
 
-_FINE_SCALE = 448
 _DEPARTURE, _NEVER = -0.03, -1.0  # gains, where none were learned
 _USUAL = {"context": "alone", "density": "memory-bank", "pooling": "peak"}
 _TEMPLATE = _USUAL | {"extractor": COLOUR, "context": "template", "density": "gaussian"}
@@ -56,7 +56,7 @@ def prior_of(plan: Plan, ensemble: EnsemblePlan) -> tuple[ArchitectureDistributi
 def fine_scales(plan: Plan, scales: Sequence[int]) -> list[int]:
     """One that shows every pixel is fine enough, and costs less than a finer one."""
     tiling = plan.input.tiling
-    enough = min(_FINE_SCALE, scales[-1], side_of(tiling.typical) if tiling else 0)
+    enough = min(FINE_SCALE, scales[-1], side_of(tiling.typical) if tiling else 0)
     return [scale for scale in scales if scale >= enough]
 
 

@@ -53,6 +53,13 @@ def test_int8_is_close_and_the_same_in_any_batch(network):
     assert (simulated - rough).abs().median() < 0.01 * (rough - exact).abs().median()
 
 
+def test_in_int8_a_window_does_not_depend_on_the_others(network):
+    network.quantise(0)
+    (glaring := (x := patches(1)).clone())[:, -1, -1] *= 100
+    before, after = (engine.run(network, own, WINDOWS, [1])[0] for own in (x, glaring))
+    assert torch.equal(before[:-1], after[:-1]) and not torch.equal(before[-1], after[-1])
+
+
 def test_int8_weights_have_seven_bits_and_spare_most_of_the_first_block(toy_backbone):
     weights = Graph(Backbone(toy_backbone, precision="int8").network, [2]).weights.values()
     largest = [weight.abs().amax(0) for weight in weights if weight.dtype == torch.int8]

@@ -46,7 +46,7 @@ def test_the_slowest_detector_of_the_space_keeps_the_latency_and_uses_most_of_it
         slowest += costs.features(scale, ensemble.choices["extractor"])
         assert 0.6 * budget < slowest < budget and plan.input.tiling.finest == scale
         scales.append(scale)
-    assert scales[0] < scales[1] < scales[2] <= scales[3] == 448
+    assert scales[0] < scales[1] < scales[2] <= scales[3] == 420
 
 
 def test_a_generous_latency_changes_nothing(planned):
