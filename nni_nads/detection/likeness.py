@@ -8,6 +8,7 @@ from torch import Tensor
 from ..densities.base import Density, patches_of
 
 REMEMBERED = 8  # patches of each known defect
+_GAIN = 3  # more gains little on defects of the known kinds, and costs those of others
 _SHOWN = 0.5  # the share of a photo's heat from which a tile counts as showing its defect
 _SAME, _AWAY = 1e-3, 1e3  # a squared distance, as a share of the squared length; a shift
 
@@ -24,7 +25,7 @@ def to_remember(tiles: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
 
 
 def raised(nll: Tensor, density: Density, grid: Tensor, rejected: Tensor) -> Tensor:
-    """Up to double, where one of the `rejected` patches explains a patch better than good ones do.
+    """By a multiple of how much better a `rejected` patch explains a patch than good ones do.
 
     It lowers none, since defects of a new kind resemble neither. A known defect is not held against
     itself, so its score says how others like it will fare.
@@ -34,4 +35,4 @@ def raised(nll: Tensor, density: Density, grid: Tensor, rejected: Tensor) -> Ten
     gaps = lengths + (patches.square().sum(1) - 2 * known @ patches.T).amin(2)
     is_itself = (gaps < _SAME * lengths).any(1)
     about = density.nll_about(grid, (known + _AWAY * is_itself[:, None, None]).flatten(0, 1))
-    return nll * (2 * nll / (nll + about).clamp_min(1e-12)).clamp_min(1)
+    return nll + _GAIN * (nll - about).relu()

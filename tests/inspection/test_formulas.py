@@ -199,7 +199,7 @@ def test_a_patch_counts_more_near_a_known_defect_but_not_near_itself():
     to_good, to_bad = (
         cdist(rows, own, "sqeuclidean").min(1) for own in (density.centres, known[1:].flatten(0, 1))
     )
-    expected = np.maximum(1, 2 * to_good / (to_good + to_bad))
+    expected = np.maximum(1, 4 - 3 * to_bad / to_good)
     factors = raised(density.nll(grid), density, grid, known) / density.nll(grid)
     assert factors.flatten().tolist() == pytest.approx(expected.tolist(), rel=1e-4)
     assert expected.min() == 1 and expected.max() > 1.3
