@@ -7,13 +7,11 @@ nni_nads/pipeline/prior.json, and for each set one that has not seen it.
 """
 
 import argparse
-from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 from halves import DEVELOPMENT
-from scipy.stats import sem
 from tables import Table, labels_of, read_tables
 
 from nni_nads.detection.spec import MemberSpec
@@ -21,18 +19,16 @@ from nni_nads.files import write_json
 from nni_nads.pipeline.prior import COARSE, FINE, Gains, fine_scales
 
 Member = tuple[str, ...]  # a candidate for each choice, the scale first
-Figure = Callable[[Table, tuple[Member, ...]], float]
 
-# Members chosen freely from all candidates fit seven sets, and do worse on the eighth. So these
-# are changed only where the sets agree: by so many standard errors of the gain.
-START: list[Member] = [
+# These are the prior's likeliest. Members chosen from all candidates fit seven sets and do worse on
+# the eighth, even if one is changed only where the seven agree. So only the gains are learned.
+MEMBERS: list[Member] = [
     (FINE, "block9", "alone", "memory-bank", "peak"),
     (FINE, "colour", "template", "gaussian", "peak"),
     (FINE, "block7", "alone", "memory-bank", "peak"),
     (FINE, "block9", "whole-image", "memory-bank", "peak"),
     (COARSE, "block9", "position", "memory-bank", "peak"),
 ]
-AGREEMENT = 2
 # Among so many candidates, some gain on synthetic anomalies by chance. This is what a gain has to
 # exceed, in nats an item.
 DEPARTURE = 0.01
@@ -48,58 +44,32 @@ def specs_of(table: Table, members: tuple[Member, ...]) -> list[MemberSpec]:
 
 
 @cache
-def log_likelihood(table: Table, members: tuple[Member, ...]) -> float:
-    """Of the real labels, in nats an item."""
-    good, bad = table.tested(DEVELOPMENT)
-    labels = labels_of(good=len(good), synthetic=len(bad))
-    return table.log_likelihood(specs_of(table, members), labels, np.concatenate([good, bad]))
-
-
-@cache
 def unforeseen(table: Table, members: tuple[Member, ...]) -> float:
-    """That, less what the search will add to the prior from the synthetic anomalies.
+    """The real labels' log-likelihood, less what the search will add from synthetic anomalies.
 
     Those favour early blocks on every product. Only what differs by product should move a search.
     """
-    synthetic = table.log_likelihood(specs_of(table, members), table.labels, table.searched)
-    return log_likelihood(table, members) - table.labels.evidence * synthetic
+    specs, (good, bad) = specs_of(table, members), table.tested(DEVELOPMENT)
+    labels = labels_of(good=len(good), synthetic=len(bad))
+    real = table.log_likelihood(specs, labels, np.concatenate([good, bad]))
+    return real - table.labels.evidence * table.log_likelihood(specs, table.labels, table.searched)
 
 
 def learn(tables: list[Table]) -> list[Gains]:
-    choices, members = tables[0].ensemble.choices | {"scale": [FINE, COARSE]}, list(START)
+    choices = tables[0].ensemble.choices | {"scale": [FINE, COARSE]}
 
-    def changed(k: int, field: str, name: str) -> Member:
-        return tuple((dict(zip(choices, members[k], strict=True)) | {field: name}).values())
-
-    def gains(k: int, new: Member, of: Figure = log_likelihood) -> np.ndarray:
-        """In each set, when member `k` gives way to `new`."""
-        after, before = (
-            np.array([of(table, tuple(sorted(own))) for table in tables])
-            for own in ([*members[:k], new, *members[k + 1 :]], members)
-        )
-        return after - before
-
-    def sure_gain(change: tuple[int, Member]) -> float:
-        return (own := gains(*change)).mean() - AGREEMENT * sem(own)
-
-    def best_change() -> tuple[int, Member]:
-        options = [(field, name) for field, names in choices.items() for name in names]
-        changes = ((k, changed(k, *own)) for k in range(len(members)) for own in options)
-        return max(changes, key=sure_gain)
-
-    while sure_gain(change := best_change()) > 0:
-        members[change[0]] = change[1]
-
-    def stored(k: int, new: Member) -> float:
-        gain = min(gains(k, new, unforeseen).mean(), 0) - DEPARTURE
-        return 0.0 if new == members[k] else round(gain, 3)
+    def gain(k: int, field: str, name: str) -> float:
+        """When member `k` takes that candidate."""
+        new = tuple((dict(zip(choices, MEMBERS[k], strict=True)) | {field: name}).values())
+        if new == MEMBERS[k]:
+            return 0.0
+        changed = (*MEMBERS[:k], new, *MEMBERS[k + 1 :])
+        gains = [unforeseen(own, changed) - unforeseen(own, tuple(MEMBERS)) for own in tables]
+        return round(min(np.mean(gains), 0) - DEPARTURE, 3)
 
     return [
-        {
-            field: {name: stored(k, changed(k, field, name)) for name in names}
-            for field, names in choices.items()
-        }
-        for k in range(len(members))
+        {field: {name: gain(k, field, name) for name in names} for field, names in choices.items()}
+        for k in range(len(MEMBERS))
     ]
 
 
