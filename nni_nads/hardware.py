@@ -4,14 +4,18 @@ import ctypes
 import os
 import platform
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from .settings import Precision
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 _lock, _restore = threading.Lock(), ExitStack()
 _entered: list[None] = []  # one for each block within `full_float32`, on any thread
@@ -81,6 +85,26 @@ def _switch_rounding_off(restore: ExitStack) -> None:
     # Parents first: a switch that follows its parent must go on doing so afterwards.
     for own in (backends, backends.cudnn, backends.cudnn.conv, backends.mkldnn.conv, *products):
         put(own, "fp32_precision", "ieee")
+
+
+def side_by_side(work: Callable[[T], R], items: Iterable[T], count: int) -> list[R]:
+    """`map` over `count` items, for work whose tensors are too small for threads to share well.
+
+    Each thread takes an item of its own, and only a few are drawn ahead.
+    """
+    threads = torch.get_num_threads()
+    workers = max(1, min(threads, count)) if device().type == "cpu" else 1
+    futures: list[Future[R]] = []
+    torch.set_num_threads(threads // workers)
+    try:
+        with ThreadPoolExecutor(workers) as pool:
+            for item in items:
+                futures.append(pool.submit(torch.no_grad()(work), item))
+                if len(futures) > workers:
+                    futures[-1 - workers].result()
+            return [own.result() for own in futures]
+    finally:
+        torch.set_num_threads(threads)
 
 
 def keep_freed_memory() -> None:

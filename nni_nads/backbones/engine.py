@@ -3,7 +3,9 @@
 import hashlib
 import os
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from itertools import product
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -39,13 +41,16 @@ def run(
     network: nn.Module, patches: Tensor, windows: Tensor, indices: Sequence[int]
 ) -> list[Tensor]:
     """What `Dinov2.tokens` gives for the blocks with these indices, which ascend."""
-    sessions = _sessions.setdefault(network, {})
-    key = tuple(indices), torch.get_num_threads()
-    if key not in sessions:
-        sessions[key] = _session(network, *key)
     # One image at a time, since int8's ranges must not depend on the batch.
     pairs = product(windows.numpy()[:, None], patches.contiguous().numpy()[:, None])
-    outputs = [sessions[key].run(None, {"patches": x, "window": own}) for own, x in pairs]
+    inputs = [{"patches": x, "window": own} for own, x in pairs]
+    # A window's products are too small to share well, so threads first take one window each.
+    workers = min(threads := torch.get_num_threads(), len(inputs))
+    sessions, key = _sessions.setdefault(network, {}), (tuple(indices), 1 + threads - workers)
+    if key not in sessions:
+        sessions[key] = _session(network, *key)
+    with ThreadPoolExecutor(workers) as pool:
+        outputs = list(pool.map(partial(sessions[key].run, None), inputs))
     return [
         torch.from_numpy(np.concatenate(parts, 1)[0]).unflatten(0, (len(windows), -1))
         for parts in zip(*outputs, strict=True)

@@ -113,17 +113,24 @@ def maps_of(
 ) -> list[Maps]:
     """Those of members of one scale and extractor. A tile that entries share is scored once."""
     members, spec = [member.to(hardware.device()) for member in members], members[0].spec
-    scored: dict[tuple[Tile, Any], list[Tensor]] = {}
-    maps: list[Maps] = [[] for _ in members]
-    for entry in entries:
-        tiles, without = cache.tiles(entry, spec.scale), cache.related(entry) if forget else []
-        for tile, key in tiles:
-            if (tile, key) not in scored:
-                features = Features(tile, {spec.extractor: cache.grid(key, spec.extractor)})
-                scored[tile, key] = [member(features, without).nll.cpu() for member in members]
-        for k, own in enumerate(maps):
-            own.append(stitched([tile for tile, _ in tiles], [scored[pair][k] for pair in tiles]))
-    return maps
+    tiles = [cache.tiles(entry, spec.scale) for entry in entries]
+    forgotten: dict[tuple[Tile, Any], list[int]] = {}
+    for entry, own in zip(entries, tiles, strict=True):
+        for pair in own:
+            forgotten.setdefault(pair, cache.related(entry) if forget else [])
+
+    def score(task: tuple[Features, list[int]]) -> Maps:
+        return [member(*task).nll.cpu() for member in members]
+
+    tasks = (
+        (Features(tile, {spec.extractor: cache.grid(key, spec.extractor)}), without)
+        for (tile, key), without in forgotten.items()
+    )
+    scored = dict(zip(forgotten, hardware.side_by_side(score, tasks, len(forgotten)), strict=True))
+    return [
+        [stitched([tile for tile, _ in own], [scored[pair][k] for pair in own]) for own in tiles]
+        for k in range(len(members))
+    ]
 
 
 def _tossed(
