@@ -21,10 +21,12 @@ from .assemble import Assembly
 from .cache import Entry
 from .job import Result
 from .members import closed_form
+from .objective import Labels
 from .plan import PHOTO, EnsemblePlan
 from .run import SEARCH
 from .search import screening, search_members
 from .tile_cache import TileCache, numbered
+from .trade import trades
 
 log = logging.getLogger(__name__)
 
@@ -72,6 +74,9 @@ def reselected(
     _accept(cache, new, listing["accepted"][:earlier], watch)
     _calibrate_as_before(cache, old.spec, new, watch)
     _accept(cache, new, listing["accepted"][earlier:], watch)
+    if new.spec.inspection and len(trained) > 1:
+        labels = Labels.of(cache.listing())
+        new.spec.inspection.trades = trades(trained, labels, cache.extraction, defects.subset([0]))
     log.info("\n  ".join(["What it now looks at:", *in_words(new.spec)]))
     return new
 

@@ -53,6 +53,15 @@ def test_int8_is_close_and_the_same_in_any_batch(network):
     assert (simulated - rough).abs().median() < 0.01 * (rough - exact).abs().median()
 
 
+@pytest.mark.parametrize("threads", [2, 3, 18])
+def test_int8_is_the_same_however_threads_share_the_windows(network, threads, monkeypatch):
+    network.quantise(0)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    (alone,) = engine.run(network, x := patches(2), WINDOWS, [1])
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    assert torch.equal(engine.run(network, x, WINDOWS, [1])[0], alone)
+
+
 def test_in_int8_a_window_does_not_depend_on_the_others(network):
     network.quantise(0)
     (glaring := (x := patches(1)).clone())[:, -1, -1] *= 100

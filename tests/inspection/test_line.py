@@ -161,6 +161,8 @@ def test_known_defects_choose_other_members_in_an_update(searched_run, photos, n
     new, is_good = np.concatenate([photos(40, 1), coarser(photos(40, 2))]), np.repeat([1, 0], 40)
     aurocs = [roc_auc_score(is_good, own.score_samples(new)) for own in (old, updated)]
     assert aurocs[1] > aurocs[0] + 0.05
+    spec = updated.ensemble_.spec
+    assert sorted(own.added for own in spec.inspection.trades) == sorted(map(str, spec.members))
     assert updated.p_values(new[:40]).mean() > 0.35  # corrections may only raise them
     assert [own.accepted is not None for own in updated.ensemble_.scorer.members] == [True] * 3
 
