@@ -58,7 +58,7 @@ setup(
         "numpy>=1.26",
         "scipy>=1.11",
         "scikit-learn>=1.6",
-        "pillow>=11.3",  # AVIF
+        "pillow>=13",  # earlier ones resize in another order than an export does
         "tifffile>=2024.8.30",
         "imagecodecs>=2024.9.22",
         "huggingface_hub>=0.26",

@@ -4,8 +4,9 @@
         [--release CHECKOUT RUN] [--patchcore PYTHON MODEL.onnx]
 
 `--release` is a checkout of another commit with a detector that it fitted. `--patchcore` is a
-Python that has OpenVINO, with a model that anomalib_peers.py left. Each contender runs in a process
-of its own, and they take turns. Throughput is on one thread, and a frame has all cores.
+Python that has OpenVINO, with a model that anomalib_peers.py left; or one that has anomalib, with
+the word `cuda`. Each contender runs in a process of its own, and they take turns. Throughput is on
+one thread, and a frame has all cores.
 """
 
 import argparse
@@ -35,13 +36,28 @@ def ours(run: str) -> Scorer:
     return Detector.load(run).predict
 
 
-def patchcore(model: str) -> Scorer:
-    """OpenVINO takes the fastest precision of this CPU by itself."""
+def on_openvino(model: str) -> Callable[[np.ndarray], object]:
+    """It takes the fastest precision of this CPU by itself."""
     sys.modules["openvino.tools.ovc"] = None  # importing it calls its makers
     import openvino
 
     threads = {"INFERENCE_NUM_THREADS": int(os.environ["OMP_NUM_THREADS"])}
-    served = openvino.compile_model(model, "CPU", threads)
+    return openvino.compile_model(model, "CPU", threads)
+
+
+def on_cuda() -> Callable[[np.ndarray], object]:
+    """It takes as long on any weights, so on noise, with the bank of 120 photos."""
+    import torch
+    from anomalib.models.image.patchcore.torch_model import PatchcoreModel
+
+    model = PatchcoreModel(["layer2", "layer3"], "wide_resnet50_2", pre_trained=False)
+    model.memory_bank = torch.randn(120 * 32 * 32 // 10, 1536)
+    model.requires_grad_(False).eval().cuda()
+    return lambda images: model(torch.from_numpy(images).cuda()).pred_score.item()
+
+
+def patchcore(model: str) -> Scorer:
+    served = on_cuda() if model == "cuda" else on_openvino(model)
     mean, std = np.float32([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]) * 255
 
     def score(item: Any) -> object:

@@ -99,6 +99,8 @@ def needs_backbone_of():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
+    if item.get_closest_marker("cpu") and torch.cuda.is_available():
+        pytest.skip("it expects a CPU")
 
 
 TINY = {"levels": 1, "depth": 2, "width": 16, "members": 2, "search_steps": 10, "member_steps": 30}

@@ -163,7 +163,7 @@ def test_small_images_of_16_bits_with_corrections(serve, tmp_path):
     before = detector.score_samples(batches[2])
     scorer.accepted.embeddings = detector.ensemble_.score(
         open_data(batches[2][:1]), embeddings=True
-    ).embeddings
+    ).embeddings.to(hardware.device())
     assert detector.score_samples(batches[2])[0] > before[0]
     assert_alike(detector, batches, serve(detector, batches))
 
@@ -195,9 +195,9 @@ def add_a_member_of_plug_ins(fitted, source):
     spec = ensemble.members[0].spec.model_copy(update=changes)
     member = Member(spec, Laplace(spread=torch.ones(3)), trend=0.1 * torch.randn(36, 3))
     inputs.extractors["gradients"] = Gradients(shape=inputs.shape)
-    ensemble.members.append(member)
+    ensemble.members.append(member.to(hardware.device()))
     ensemble.spec.members.append(spec)
-    ensemble.weights = torch.full((3,), 1 / 3, dtype=torch.float64)
+    ensemble.weights = ensemble.weights.new_full((3,), 1 / 3)
     (output,) = outputs_of([member], next(fitted.batches(source)).features)
     member.moments = moments_of([output.nll], spec.pooling)
 
@@ -256,7 +256,7 @@ def test_two_products_and_a_black_frame_in_int8(serve, toy_backbone, tmp_path, m
 
     settings = {"members": 2, "size": 112, "strategy": "fixed", "false_alarm_rate": 0.1}
     settings |= {"extractors": ["block3", "colour"]}  # the first block is never rounded
-    detector = Detector(features=toy_backbone, **settings).fit(products(12, 0))
+    detector = Detector(features=toy_backbone, precision="int8", **settings).fit(products(12, 0))
     assert detector.ensemble_.thresholds.groups == [12, 12]
     batches = [products(4, 1), products(1, 2) // 40]
     assert_alike(detector, batches, outputs := serve(detector, batches))

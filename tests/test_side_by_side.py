@@ -7,7 +7,7 @@ import torch
 
 from nni_nads import hardware
 
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU takes one item at a time")
+pytestmark = pytest.mark.cpu  # a GPU takes one item at a time
 
 
 @pytest.fixture(autouse=True)

@@ -19,7 +19,8 @@ class Zero(nn.Identity):
 
 class AveragePool(nn.Identity):
     def forward(self, input: Tensor) -> Tensor:
-        return F.avg_pool2d(input, 3, stride=1, padding=1)
+        # On CUDA its gradient is wrong with the channels last (pytorch issue 188344).
+        return F.avg_pool2d(input.contiguous() if input.is_cuda else input, 3, stride=1, padding=1)
 
 
 class MaxPool(nn.Identity):

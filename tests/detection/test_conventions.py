@@ -28,6 +28,7 @@ EXPECTED_FAILURES = {
 }
 
 
+@pytest.mark.cpu  # they allow a batch to change a score by 1e-7
 @parametrize_with_checks(
     [Detector(false_alarm_rate=0.5, **FAST)], expected_failed_checks=lambda _: EXPECTED_FAILURES
 )

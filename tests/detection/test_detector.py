@@ -51,7 +51,8 @@ def test_scores_follow_their_formulas(detector, images):
     ensemble = detector.ensemble_.scorer.ensembles["pixels"]
     noise = ensemble.flows[0].noise
     x = dequantise(images.to(noise.device), noise, 4)
-    log_p = np.stack([own.flow(x).cpu().double() for own in ensemble.flows])
+    with hardware.full_float32():
+        log_p = np.stack([own.flow(x).cpu().double() for own in ensemble.flows])
     expected = {
         "likelihood": log_p.mean(0),
         "waic": log_p.mean(0) - log_p.var(0),

@@ -5,9 +5,10 @@ import pytest
 import scipy.stats
 import torch
 
-from nni_nads import NadsError
+from nni_nads import NadsError, hardware
 from nni_nads.flow import FeatureMapFlow, Glow, PlainGlow, VectorFlow
 from nni_nads.flow.features import smoothing_noise
+from nni_nads.flow.operations import IMAGE_OPERATIONS
 from nni_nads.flow.quantisation import bits_per_dimension, dequantise
 
 CASES = [
@@ -101,3 +102,18 @@ def test_sums_stay_float32_under_bfloat16(at_random, perturb):
     assert {t.dtype for part in latents for t in part[:2]} == {torch.float32}
     torch.testing.assert_close(mixed, flow(x), rtol=2e-3, atol=0)
     assert not torch.equal(mixed, flow(x))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", IMAGE_OPERATIONS)
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_an_operation_has_the_same_gradient_on_cuda(name, layout):
+    operation, (x, weights) = IMAGE_OPERATIONS[name](16), torch.randn(2, 3, 16, 7, 6)
+
+    @hardware.full_float32()
+    def gradient(device):
+        own = x.to(device, memory_format=layout).requires_grad_()
+        loss = (operation.to(device)(own) + own) * weights.to(device)
+        return torch.autograd.grad(loss.sum(), own)[0].cpu()
+
+    torch.testing.assert_close(gradient("cuda"), gradient("cpu"), rtol=1e-4, atol=1e-4)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from nni_nads import Detector, NadsError
+from nni_nads.backbones.backbone import Backbone
 from nni_nads.pipeline import latency, planning
 from nni_nads.pipeline.run import Run
 from nni_nads.pipeline.stages import open_sources
@@ -27,6 +28,7 @@ class Formula(latency.Costs):
 
 @pytest.fixture
 def planned(toy_backbone, photos, tmp_path, monkeypatch):
+    monkeypatch.setattr(Backbone, "gains_by_int8", True)  # beside a GPU too
     monkeypatch.setattr(planning, "Costs", Formula)
     np.save(data := tmp_path / "good.npy", photos(8, 0))
 

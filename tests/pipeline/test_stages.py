@@ -84,6 +84,7 @@ def test_a_run_interrupted_in_every_stage_ends_as_an_undisturbed_one(new_run, se
     assert seen.count(("search pixels", 5)) == seen.count(("member-0 pixels", 5)) == 1
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize(
     "folder", sorted(Path(__file__).with_name("stored").glob("format-*")), ids=lambda p: p.name
 )
