@@ -2,6 +2,8 @@ import gc
 import json
 import logging
 import os
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -125,15 +127,12 @@ def digits_run(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def toy_backbone(tmp_path_factory):
-    """A vision transformer with random weights. Its patches are large, so that grids are small."""
-    import transformers
+    """A vision transformer with random weights. Its patches are large, so that grids are small.
 
-    torch.manual_seed(0)
-    folder = tmp_path_factory.mktemp("toy")
-    sizes = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2}
-    config = transformers.Dinov2Config(**sizes, image_size=224, patch_size=28)
-    transformers.Dinov2Model(config).save_pretrained(folder)
-    return str(folder)
+    They are stored, since one seed draws others in other versions of the libraries.
+    """
+    toy = Path(__file__).with_name("backbones") / "toys/patch-28"
+    return str(shutil.copytree(toy, tmp_path_factory.mktemp("toy"), dirs_exist_ok=True))
 
 
 @pytest.fixture(scope="session")

@@ -59,6 +59,7 @@ def test_an_operation_is_searched_and_stored(documented):
     assert auroc(detector) > 0.9
 
 
+@pytest.mark.cpu
 def test_a_score_is_fitted_calibrated_and_needs_its_package(documented, tmp_path):
     detector, out = documented("score")
     written = np.array([float(row["score"]) for row in csv.DictReader(io.StringIO(out))])

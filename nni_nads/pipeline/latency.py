@@ -155,8 +155,8 @@ def keep_within(plan: Plan, settings: Settings, costs: Costs) -> None:
 def _ladder(scale: int, stride: int, settings: Settings) -> Iterator[int]:
     """Ever coarser scales."""
     yield scale
-    while not _is_scale_set(settings) and (scale := int(_STEP * scale)) >= _FEWEST_PATCHES * stride:
-        yield scale
+    while not _is_scale_set(settings) and scale > (coarsest := _FEWEST_PATCHES * stride):
+        yield (scale := max(coarsest, int(_STEP * scale)))
 
 
 def _is_scale_set(settings: Settings) -> bool:

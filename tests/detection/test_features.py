@@ -2,11 +2,10 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
-import transformers
 from safetensors.torch import load_file, save_file
 from sklearn.metrics import roc_auc_score
 
@@ -24,14 +23,8 @@ def with_defect(images):
 
 
 @pytest.fixture(scope="module")
-def backbone(tmp_path_factory):
-    torch.manual_seed(0)
-    folder = tmp_path_factory.mktemp("backbone")
-    config = transformers.Dinov2Config(
-        hidden_size=16, num_hidden_layers=1, num_attention_heads=2, image_size=32, patch_size=4
-    )
-    transformers.Dinov2Model(config).save_pretrained(folder)
-    return folder
+def backbone():
+    return Path(__file__).parents[1] / "backbones/toys/patch-4"
 
 
 @pytest.fixture(scope="module")

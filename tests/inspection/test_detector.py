@@ -15,6 +15,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from nni_nads import Detector, NadsError
 from nni_nads.comparison.grid import Comparison
 from nni_nads.data.reader import open_data
+from nni_nads.detection.spec import label_of
 from nni_nads.pipeline import recipe, tile_cache
 from nni_nads.pipeline.fitting import folds_of
 from nni_nads.pipeline.measure import headline
@@ -22,6 +23,7 @@ from nni_nads.pipeline.prepare import prepare
 from nni_nads.pipeline.run import Run
 from nni_nads.pipeline.stages import fit
 from nni_nads.pipeline.tile_cache import TileCache
+from nni_nads.search.distribution import ArchitectureDistribution
 from nni_nads.settings import Settings
 
 
@@ -216,7 +218,8 @@ def test_a_small_spot_on_a_large_photo_needs_smallest_defect(
     new = photos(1, 1, (600, 800))
     new = np.concatenate([new, spotted(new, top=400, left=700, side=6)])
     words = ["fit", tmp_path / "good.npy", "--features", quick["features"], "--members", 2]
-    assert "from about 22 pixels" in nads(*words, "--out", tmp_path / "coarse")[2]
+    # Half a patch of 28 pixels, once the photo's side of 693 has shrunk to 420.
+    assert "from about 24 pixels" in nads(*words, "--out", tmp_path / "coarse")[2]
     assert (
         "from about 5 pixels" in nads(*words, "--out", tmp_path / "fine", "--smallest-defect", 5)[2]
     )
@@ -271,7 +274,9 @@ def test_compare_races_the_searches_on_an_inspection_set(quick, photos, spotted,
     auroc, margin = map(float, cells["nads"]["AUROC, all"].split(" ± "))  # over the test photos
     assert min(auroc - margin, float(cells["nads"]["pixel AUROC, all"])) > 0.9
     darts = Detector.load(tmp_path / "out/darts/seed-0").ensemble_.spec
-    assert len(set(darts.members)) == 1
+    likeliest = ArchitectureDistribution.from_json(darts.ensembles["photo"].distribution).mode
+    contexts = [likeliest[label_of("context", k)] for k in range(3)]
+    assert sorted(own.context for own in darts.members) == sorted(contexts)
     with pytest.raises(NadsError, match="odin needs the settings `inliers`"):
         Comparison.parse({"data": "set", "out": "other", "methods": "odin"}, tmp_path)
 

@@ -1,5 +1,6 @@
 """The adapter for NumPyro."""
 
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,9 @@ from numpyro.infer.autoguide import AutoMultivariateNormal
 from ..protocol import Data, Latents, Posterior
 from ..space import Points
 from .sampled import Program, Sampled, find_site
+
+# JAX would take three quarters of a GPU's memory from the trials.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 @dataclass(frozen=True)
