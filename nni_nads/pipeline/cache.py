@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from .. import hardware
 from ..data.source import Source
 from ..extractors.extraction import Batch, Extraction, Features, Wanted
 from ..extractors.tiling import Tile
@@ -37,6 +38,7 @@ class FeatureCache(ABC):
     def __init__(self, run: Run, plan: Plan) -> None:
         self.run, self.plan, self.folder = run, plan, run.cache
         self.source: Source | None = None  # the normal items, where they are at hand
+        self.device = hardware.device()  # asking takes as long as reading a tile
 
     @abstractmethod
     def fill(self, source: Source, watch: Watcher) -> None:

@@ -6,7 +6,6 @@ from functools import cached_property
 
 from torch import Tensor
 
-from .. import hardware
 from ..data.batches import read_batches, spans
 from ..data.row_file import RowFile
 from ..data.source import Source
@@ -68,7 +67,7 @@ class RowCache(FeatureCache):
 
     def grid(self, key: Entry, extractor: str) -> Tensor:
         rows = [self._rows[i] for i in key.items] if key.name == "good" else range(len(key.items))
-        return as_grid(self.file(extractor, key.name)[rows]).to(hardware.device())
+        return as_grid(self.file(extractor, key.name)[rows]).to(self.device)
 
     def shrink(self, scales: Iterable[int]) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
@@ -79,6 +78,6 @@ class RowCache(FeatureCache):
         return {item: row for row, item in enumerate(items)}
 
     def _write(self, kind: str, row: int, items: Tensor) -> None:
-        grids = self.extraction(items.to(hardware.device()), self.plan.input.extractors)
+        grids = self.extraction(items.to(self.device), self.plan.input.extractors)
         for name, grid in grids.items():
             self.file(name, kind).write(row, grid)

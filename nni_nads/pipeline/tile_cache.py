@@ -15,7 +15,6 @@ import safetensors
 import torch
 from torch import Tensor
 
-from .. import hardware
 from ..data.batches import read_whole
 from ..data.decoding import decode_file
 from ..data.pixels import as_pil
@@ -102,7 +101,7 @@ class TileCache(FeatureCache):
         if (stored := self._stored(key, extractor)) is None:
             stored = self._extract(key, list(self.plan.input.extractors))[extractor]
         # Densities read patch by patch, which takes half as long in this order.
-        return stored.to(hardware.device(), torch.float32, memory_format=torch.channels_last)
+        return stored.to(self.device, torch.float32, memory_format=torch.channels_last)
 
     def related(self, entry: Entry) -> list[int]:
         return self.plan.related(entry.items[0])
@@ -224,7 +223,7 @@ class TileCache(FeatureCache):
 
     def _extract(self, key: str, names: Sequence[str]) -> dict[str, Tensor]:
         extractors = self.plan.input.extractors
-        grids = self.extraction(self._pixels(key).to(hardware.device()), names)
+        grids = self.extraction(self._pixels(key).to(self.device), names)
         stored = {k: own.to(getattr(torch, extractors[k].dtype)) for k, own in grids.items()}
         write_bytes(self._features(key), serialised(stored))
         return stored
