@@ -27,10 +27,11 @@ from .prior import prior_of
 
 log = logging.getLogger(__name__)
 
-_SPENT = 0.85  # of the budget; the rest is for the heat and the verdict, and for a busier moment
+_VERDICT = 3  # milliseconds for it and for the heat, however small the detector
+_SPENT = 0.85  # of the rest of the budget, which leaves room for a busier moment
 _STEP, _FEWEST_PATCHES = 0.9, 6  # from one scale to the next; along the side of the coarsest
 _FEWEST_MEMBERS = 2  # a finer scale finds more than a third member does
-REPEATS, _TIMED_PHOTOS = 3, 7
+REPEATS, _TIMED_PHOTOS = 3, 15
 _ENOUGH = 5000  # milliseconds of timing one thing
 
 
@@ -50,7 +51,8 @@ def milliseconds(works: Sequence[Callable[[], object]]) -> float:
 
 def tell_latency(detector: FittedDetector, source: Source, budget: float | None) -> None:
     """Of a finished detector, from decoding to the verdict."""
-    photos = range(min(len(source), _TIMED_PHOTOS if budget else REPEATS))
+    count = min(len(source), _TIMED_PHOTOS if budget else REPEATS)
+    photos = (k * len(source) // count for k in range(count))  # the first may all be large
     taken = milliseconds([partial(detector.score, source.subset([k])) for k in photos])
     told = f"One photo takes {taken:,.0f} ms on this machine."
     if budget and taken > budget:
@@ -117,7 +119,7 @@ def keep_within(plan: Plan, settings: Settings, costs: Costs) -> None:
     over goes to deeper blocks, and then to more members.
     """
     assert settings.latency is not None
-    ensemble, budget = plan.ensembles[PHOTO], _SPENT * settings.latency
+    ensemble, budget = plan.ensembles[PHOTO], _SPENT * (settings.latency - _VERDICT)
     names, count = ensemble.choices["extractor"], ensemble.settings.members
     slowest = costs.reading(plan.scales[-1]) + count * costs.member(plan.scales[-1])
     if slowest + sum(costs.features(s, names) for s in plan.scales) <= budget:
@@ -134,7 +136,7 @@ def keep_within(plan: Plan, settings: Settings, costs: Costs) -> None:
     else:
         raise NadsError(
             f"A latency of {settings.latency:g} ms cannot be kept on this machine. The least is "
-            f"about {math.ceil(least / _SPENT):,} ms"
+            f"about {math.ceil(least / _SPENT + _VERDICT):,} ms"
             + (", at this size or smallest_defect." if _is_scale_set(settings) else ".")
         )
     times = {name: spent if name in needed else features([*needed, name]) for name in names}

@@ -1,12 +1,14 @@
 """A latency narrows the space. The times are a formula here, so that no test depends on a clock."""
 
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from nni_nads import Detector, NadsError
 from nni_nads.backbones.backbone import Backbone
+from nni_nads.data.reader import open_data
 from nni_nads.pipeline import latency, planning
 from nni_nads.pipeline.run import Run
 from nni_nads.pipeline.stages import open_sources
@@ -41,12 +43,12 @@ def planned(toy_backbone, photos, tmp_path, monkeypatch):
 
 def test_the_slowest_detector_of_the_space_keeps_the_latency_and_uses_most_of_it(planned):
     scales = []
-    for budget in (30, 60, 120, 250):
+    for budget in (35, 60, 120, 250):
         plan = planned(latency=budget)
         (ensemble,), (scale,), costs = plan.ensembles.values(), plan.scales, Formula(plan, None)
         slowest = 2 + ensemble.settings.members * costs.member(scale)
         slowest += costs.features(scale, ensemble.choices["extractor"])
-        assert 0.6 * budget < slowest < budget and plan.input.tiling.finest == scale
+        assert 0.6 * budget < slowest < 0.85 * (budget - 3) and plan.input.tiling.finest == scale
         scales.append(scale)
     assert scales[0] < scales[1] < scales[2] <= scales[3] == 420
 
@@ -71,6 +73,13 @@ def test_a_latency_that_cannot_be_kept_is_refused_with_one_that_can(planned):
     assert planned(latency=least).input.precision == "int8"
     with pytest.raises(NadsError):
         planned(latency=least - 1)
+
+
+def test_the_time_that_is_told_is_of_photos_from_all_over_the_folder(photos):
+    timed = []
+    detector = SimpleNamespace(score=lambda source: timed.extend(source.names))
+    latency.tell_latency(detector, open_data(photos(150, 0)), budget=50)
+    assert sorted(set(map(int, timed))) == list(range(0, 150, 10))
 
 
 def test_with_real_times_it_refuses_or_fits(toy_backbone, photos, spotted, caplog):
