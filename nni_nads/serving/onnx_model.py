@@ -73,7 +73,7 @@ def _of_tiles(served: Served, photo: Example, stride: int, verdict: Sequence[str
     steps = [
         wired(traced(served.read, photo), ["batch"], ["pixels", *lengths]),
         _resized("pixels", sizes["read"], "read", as_pillow=False),
-        wired(traced(served.aligned, pixels), ["read"], ["window", "pose"]),
+        _aligned(served, pixels),
     ]
     first, wholes = served.scorer.members[0].spec.scale, {}
     for k, scale in enumerate(served.wanted):  # they ascend, and so do the examples' sizes
@@ -97,6 +97,16 @@ def _of_tiles(served: Served, photo: Example, stride: int, verdict: Sequence[str
     descriptions = Example(description.repeat(7, 1), [0])
     score = traced(served.score_maps, photo, pose, descriptions, *wholes.values(), owner=served)
     return chained(*steps, wired(score, ["batch", "pose", "descriptions", *wholes], verdict))
+
+
+def _aligned(served: Served, pixels: Example) -> GraphProto:
+    graph, outputs = traced(served.aligned, pixels), ["window", "pose"]
+    if not (served.spec.tiling and served.spec.tiling.alignment):
+        return wired(graph, ["read"], outputs)
+    # A loop has its own memory. Without it, OpenVINO loses the first photo that it aligns.
+    return in_batches(
+        wired(graph, ["one"], ["one_window", "one_pose"]), 1, {"one": "read"}, outputs
+    )
 
 
 def _resized(pixels: str, lengths: Sequence[str], result: str, as_pillow: bool) -> GraphProto:
