@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from nni_nads import Detector, NadsError
-from nni_nads.backbones.backbone import Backbone
 from nni_nads.data.reader import open_data
 from nni_nads.pipeline import latency, planning
 from nni_nads.pipeline.run import Run
@@ -30,7 +29,6 @@ class Formula(latency.Costs):
 
 @pytest.fixture
 def planned(toy_backbone, photos, tmp_path, monkeypatch):
-    monkeypatch.setattr(Backbone, "gains_by_int8", True)  # beside a GPU too
     monkeypatch.setattr(planning, "Costs", Formula)
     np.save(data := tmp_path / "good.npy", photos(8, 0))
 
@@ -41,6 +39,7 @@ def planned(toy_backbone, photos, tmp_path, monkeypatch):
     return plan
 
 
+@pytest.mark.cpu
 def test_the_slowest_detector_of_the_space_keeps_the_latency_and_uses_most_of_it(planned):
     scales = []
     for budget in (35, 60, 120, 250):
@@ -59,6 +58,7 @@ def test_a_generous_latency_changes_nothing(planned):
     assert generous.ensembles["photo"].choices == free.ensembles["photo"].choices
 
 
+@pytest.mark.cpu
 def test_a_size_and_a_precision_that_were_given_are_kept(planned):
     assert planned(latency=60, precision="float32").input.precision == "float32"
     assert planned(latency=60, size=224).scales == [224]
@@ -66,6 +66,7 @@ def test_a_size_and_a_precision_that_were_given_are_kept(planned):
         planned(latency=60, size=448)
 
 
+@pytest.mark.cpu
 def test_a_latency_that_cannot_be_kept_is_refused_with_one_that_can(planned):
     with pytest.raises(NadsError, match="The least is about") as refused:
         planned(latency=5)
