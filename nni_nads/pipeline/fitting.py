@@ -116,8 +116,9 @@ def maps_of(
     tiles = [cache.tiles(entry, spec.scale) for entry in entries]
     forgotten: dict[tuple[Tile, Any], list[int]] = {}
     for entry, own in zip(entries, tiles, strict=True):
+        without = cache.related(entry) if forget else []
         for pair in own:
-            forgotten.setdefault(pair, cache.related(entry) if forget else [])
+            forgotten.setdefault(pair, without)
 
     def score(task: tuple[Features, list[int]]) -> Maps:
         return [member(*task).nll.cpu() for member in members]
