@@ -25,13 +25,13 @@ Member = tuple[str, ...]  # a candidate for each choice, the scale first
 MEMBERS: list[Member] = [
     (FINE, "block9", "alone", "memory-bank", "peak"),
     (FINE, "colour", "template", "gaussian", "peak"),
-    (FINE, "block7", "alone", "memory-bank", "peak"),
-    (FINE, "block9", "whole-image", "memory-bank", "peak"),
+    (FINE, "block7", "alone", "memory-bank", "contrast"),
+    (FINE, "block9", "whole-image", "memory-bank", "contrast"),
     (COARSE, "block9", "position", "memory-bank", "peak"),
 ]
-# Among so many candidates, some gain on synthetic anomalies by chance. This is what a gain has to
-# exceed, in nats an item.
-DEPARTURE = 0.01
+# Near those members, a gain on synthetic anomalies is mostly chance: about an eighth of it carries
+# over to real defects. This is what a gain has to exceed, in nats an item.
+DEPARTURE = 0.03
 
 
 def specs_of(table: Table, members: tuple[Member, ...]) -> list[MemberSpec]:

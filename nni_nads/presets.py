@@ -55,9 +55,10 @@ MAP: Presets = {
 
 # The search for defects. Its maps are computed beforehand, so a step costs little.
 # Any other detector disagrees with the prior's on some items, so the full variance would bar it.
+# With no floor on the entropy, it settles before it meets choices that only pay together.
 _DEFECTS = {
     "search_steps": 200, "search_batch_size": 512, "samples": 8, "search_lambda": 0.1,
-    "estimator": "hard", "search_unit": "nats", "arc_learning_rate": 0.1, "entropy_floor": 0.0,
+    "estimator": "hard", "search_unit": "nats", "arc_learning_rate": 0.1, "entropy_floor": 0.3,
     "learning_rate": 0.05, "optimizer": "adam", "decay": False, "recompute": False,
 }  # fmt: skip
 DEFECTS: Presets = {

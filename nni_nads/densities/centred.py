@@ -29,6 +29,7 @@ from .neighbours import barring, keys_of, nearest
 _COMPONENTS, _PATCHES_A_COMPONENT = 64, 32
 _SHRINKAGE = 0.05  # of the mean variance, added in every direction
 _GLANCE, _ODD_ONE_IN = 1024, 8  # centres; patches
+_NEIGHBOURS = 8  # at most; each is of a part of the bank that is half a glance or more
 _MIN_AVERAGED = 3  # a stored centre that was one row or small image would give that item away
 
 
@@ -123,14 +124,28 @@ class MemoryBank(CentredDensity):
     def _residuals(self, x: Tensor, keys: Tensor) -> Tensor:
         """Only the patches that look odd at a glance get all centres, since they make the peak.
 
-        The first centres serve for that, since any start of a coreset is a coreset too.
+        The first centres serve for the glance, since any start of a coreset is a coreset too. They
+        lie too far, by about as much for the other patches as for the odd ones.
         """
         if (count := self._glance) is None:
             return super()._residuals(x, keys)
         rough = super()._residuals(x, keys[:, :count])
-        odd = rough.square().sum(2).topk((x.shape[1] + _ODD_ONE_IN - 1) // _ODD_ONE_IN).indices
+        squares, odd = rough.square().sum(2).topk((x.shape[1] + _ODD_ONE_IN - 1) // _ODD_ONE_IN)
         odd = odd[..., None].expand(-1, -1, x.shape[2])
-        return rough.scatter_(1, odd, super()._residuals(x.gather(1, odd), keys))
+        close = self._from_neighbours(x.gather(1, odd), keys, count)
+        shares = (close.square().sum(2) / (squares + 1e-6)).clamp_max(1)
+        return (rough * shares.mean(1).sqrt()[:, None, None]).scatter_(1, odd, close)
+
+    def _from_neighbours(self, x: Tensor, keys: Tensor, glance: int) -> Tensor:
+        """From the mean of the nearest centre in each part of the bank.
+
+        That mean has less of one neighbour's noise, and one blemish in the bank excuses no defect.
+        """
+        parts = min(_NEIGHBOURS, 2 * len(self.centres) // glance)
+        points = x @ self.axes
+        found = [k + parts * nearest(points, keys[:, k::parts]) for k in range(parts)]
+        unit = math.sqrt(2 / (1 + 1 / parts))  # a good patch then lies as far as from one neighbour
+        return unit * (x - self.centres[torch.stack(found)].float().mean(0))
 
     @classmethod
     def fit(cls, normal: Sample) -> Self:

@@ -8,8 +8,9 @@ from torch import Tensor
 from ..densities.base import Density, patches_of
 
 REMEMBERED = 8  # patches of each known defect
-_GAIN = 3  # more gains little on defects of the known kinds, and costs those of others
-_SHOWN = 0.5  # the share of a photo's heat from which a tile counts as showing its defect
+_GAIN = 1.5  # more gains little on defects of the known kinds, and costs those of others
+_ALLOWED = 0.7  # of the distance to a known defect's patch, since those are few and lie far apart
+_SHOWN = 0.5  # the share of a photo's heat from which a patch counts as showing its defect
 _SAME, _AWAY = 1e-3, 1e3  # a squared distance, as a share of the squared length; a shift
 
 
@@ -19,9 +20,10 @@ def to_remember(tiles: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
     Each tile that shows the defect gives at least one, by which `raised` knows that tile again.
     """
     heat, patches = (torch.cat(column) for column in zip(*tiles, strict=True))
-    leads = torch.cat([own == own[0] for own, _ in tiles]) & (heat >= _SHOWN * heat.max())
+    is_shown = heat >= _SHOWN * heat.max()
+    leads = torch.cat([own == own[0] for own, _ in tiles]) & is_shown
     order = (heat + leads * heat.max()).argsort(descending=True)
-    return patches[order[torch.arange(REMEMBERED) % len(order)]]
+    return patches[order[torch.arange(REMEMBERED) % is_shown.sum().item()]]
 
 
 def raised(nll: Tensor, density: Density, grid: Tensor, rejected: Tensor) -> Tensor:
@@ -35,4 +37,4 @@ def raised(nll: Tensor, density: Density, grid: Tensor, rejected: Tensor) -> Ten
     gaps = lengths + (patches.square().sum(1) - 2 * known @ patches.T).amin(2)
     is_itself = (gaps < _SAME * lengths).any(1)
     about = density.nll_about(grid, (known + _AWAY * is_itself[:, None, None]).flatten(0, 1))
-    return nll + _GAIN * (nll - about).relu()
+    return nll + _GAIN * (nll - _ALLOWED * about).relu()

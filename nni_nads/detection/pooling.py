@@ -11,10 +11,13 @@ HOTTEST = 3  # positions, whose mean is a map's peak
 # The least spread of the peaks, in deviations of a position; and its share that few items add.
 _LEAST_SPREAD, _UNSURE = 0.25, 3.0
 
+_SURROUND, _SURROUND_SHARE = 3, 0.8  # positions each way; at 1, a wide defect would have only edges
+
 # What is made of a member's map, (batch, h, w), before the hottest positions give the score.
 POOLINGS: dict[str, Callable[[Tensor], Tensor]] = {
     "peak": lambda x: x,
     "area": box_mean,
+    "contrast": lambda x: x - _SURROUND_SHARE * box_mean(x, _SURROUND),
     "mean": lambda x: x.mean((1, 2), keepdim=True).expand_as(x),
     "log": lambda x: x.sign() * x.abs().log1p(),  # a few whole items lie very far from all others
 }

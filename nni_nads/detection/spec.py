@@ -43,7 +43,7 @@ class MemberSpec(BaseModel, frozen=True):
     extractor: str
     context: Literal["alone", "neighbours", "position", "template", "whole-image", "flat"] = "alone"
     density: str
-    pooling: Literal["peak", "area", "mean", "log"] = "peak"
+    pooling: Literal["peak", "area", "contrast", "mean", "log"] = "peak"
     weight: float = Field(default=1.0, gt=0)  # in the score
     flow: FlowSpec | None = None  # the density itself, or one over its residuals
 

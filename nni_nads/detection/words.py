@@ -8,7 +8,7 @@ _ALIGNED = (
     "is ignored."
 )
 _DENSITIES = {
-    "memory-bank": "the nearest good one",
+    "memory-bank": "the nearest good ones",
     "mixture": "a few dozen typical good ones",
     "gaussian": "the average good one",
 }
@@ -19,7 +19,12 @@ _CONTEXTS = {
     "template": "allowing for what belongs at that place in such a photo",
     "whole-image": "allowing for the photo's overall look",
 }
-_POOLINGS = {"peak": "the worst spot", "area": "the worst area", "mean": "the whole photo"}
+_POOLINGS = {
+    "peak": "the worst spot",
+    "contrast": "the spot that stands out most",
+    "area": "the worst area",
+    "mean": "the whole photo",
+}
 
 
 def in_words(spec: DetectorSpec) -> list[str]:

@@ -160,7 +160,7 @@ def defect_ensembles(
         return {WHOLE: EnsemblePlan(choices=choices, settings=search)}
     choices = {"scale": list(map(str, scales))} | choices
     choices["context"] = ["alone", "neighbours", "position", "template", "whole-image"]
-    choices["pooling"] = ["peak", "area"]  # a map's mean finds drawn faults, and few real ones
+    choices["pooling"] = ["peak", "contrast", "area"]  # a mean finds drawn faults, and few real
     if not settings.densities:  # on patches it detects as a Gaussian does, and takes longer
         densities.remove("mixture")
     return {PHOTO: EnsemblePlan(choices=choices, settings=search)}

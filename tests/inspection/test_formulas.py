@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import scipy.stats
 import torch
+from scipy.ndimage import uniform_filter
 from scipy.spatial.distance import cdist
 from sklearn.decomposition import PCA
 from sklearn.neighbors import NearestNeighbors
@@ -14,7 +15,7 @@ from nni_nads.densities import Sample
 from nni_nads.densities.centred import Gaussian, MemoryBank, Mixture
 from nni_nads.densities.coreset import coreset
 from nni_nads.detection.likeness import raised, to_remember
-from nni_nads.detection.pooling import moments_of, peak, pooled
+from nni_nads.detection.pooling import POOLINGS, moments_of, peak, pooled
 from nni_nads.detection.template import Folds, Template
 from nni_nads.pipeline.cache import Entry
 from nni_nads.pipeline.objective import Labels
@@ -53,21 +54,50 @@ def test_the_memory_measures_from_the_nearest_patch_and_can_forget_a_group():
     np.testing.assert_allclose(nll(memory, own, without=[0]), expected, 1e-3)
 
 
-def test_a_large_memory_is_exact_for_the_odd_patches_and_never_too_near_for_the_others():
-    patches, new = torch.randn(9000, 3).half().float(), torch.randn(800, 3)
-    new[:10] *= 5
-    memory = MemoryBank.fit(sample_of(patches, 8000))
-    others = NearestNeighbors(n_neighbors=1).fit(memory.centres[memory.groups != 0].float())
-    exact = torch.tensor(others.kneighbors(new)[0][:, 0]).float()
+def distances(memory, rows, without=()):
+    nll = memory(rows.T.reshape(1, 3, 20, -1), without).nll.flatten()
+    return ((2 * nll).sqrt() / memory.scaling).numpy()
 
-    def distances(density):
-        return (2 * density(new.T.reshape(1, 3, 20, 40), [0]).nll.flatten()).sqrt() / memory.scaling
 
-    found = distances(memory)
-    assert (found > exact - 1e-3).all() and (found > exact + 1e-2).any()
-    torch.testing.assert_close(found.topk(10), exact.topk(10), atol=1e-3, rtol=0)
-    stored = {name: own for name, own in memory.state_dict().items() if name != "glance"}
-    torch.testing.assert_close(distances(MemoryBank(**stored)), exact, atol=1e-3, rtol=0)
+def nearest_of(centres, rows):
+    return centres[NearestNeighbors(n_neighbors=1).fit(centres).kneighbors(rows)[1][:, 0]]
+
+
+@pytest.fixture(scope="module")
+def large_memory():
+    return MemoryBank.fit(sample_of(torch.randn(9000, 3, generator=torch.manual_seed(0)), 8000))
+
+
+def test_a_large_memory_holds_odd_patches_against_the_mean_of_eight_neighbours(large_memory):
+    new, centres, groups = torch.randn(800, 3), large_memory.centres.float(), large_memory.groups
+    new[:10] *= 5 / new[:10].norm(dim=1, keepdim=True)
+    mean = sum(nearest_of(centres[k::8][groups[k::8] != 0], new[:10]) for k in range(8)) / 8
+    expected = 4 / 3 * (new[:10] - mean).norm(dim=1)
+    np.testing.assert_allclose(distances(large_memory, new, [0])[:10], expected, 1e-3)
+
+
+def test_ordinary_patches_are_nearer_to_the_heat_of_a_close_look_than_to_a_glances():
+    patches, new = torch.randn(9000, 3), torch.randn(800, 3)
+    memory = MemoryBank.fit(sample_of(patches, 8192))
+    centres = memory.centres.float()
+    mean = sum(nearest_of(centres[k::8], new) for k in range(8)) / 8
+    close, rough = 4 / 3 * (new - mean).norm(dim=1), (new - nearest_of(centres[:1024], new))
+    found, close, rough = map(np.median, (distances(memory, new), close, rough.norm(dim=1)))
+    assert abs(found - close) < 0.5 * (rough - close)
+
+
+def test_a_memory_that_was_stored_without_a_glance_takes_the_one_nearest(large_memory):
+    stored = {name: own for name, own in large_memory.state_dict().items() if name != "glance"}
+    new = torch.randn(800, 3)
+    expected = (new - nearest_of(large_memory.centres.float(), new)).norm(dim=1)
+    np.testing.assert_allclose(distances(MemoryBank(**stored), new), expected, atol=1e-3)
+
+
+def test_contrast_takes_most_of_the_mean_around_each_position_off():
+    maps = torch.randn(2, 9, 12)
+    sums, counts = (uniform_filter(x, (1, 7, 7), mode="constant") for x in (maps, 0 * maps + 1))
+    expected = maps.numpy() - 0.8 * sums / counts
+    np.testing.assert_allclose(POOLINGS["contrast"](maps), expected, atol=1e-5)
 
 
 def test_a_coreset_covers_nearly_as_well_as_one_chosen_point_by_point():
@@ -199,10 +229,15 @@ def test_a_patch_counts_more_near_a_known_defect_but_not_near_itself():
     to_good, to_bad = (
         cdist(rows, own, "sqeuclidean").min(1) for own in (density.centres, known[1:].flatten(0, 1))
     )
-    expected = np.maximum(1, 4 - 3 * to_bad / to_good)
+    expected = np.maximum(1, 1 + 1.5 * (1 - 0.7 * to_bad / to_good))
     factors = raised(density.nll(grid), density, grid, known) / density.nll(grid)
     assert factors.flatten().tolist() == pytest.approx(expected.tolist(), rel=1e-4)
     assert expected.min() == 1 and expected.max() > 1.3
+
+
+def test_the_ordinary_patches_beside_a_small_known_defect_are_not_remembered():
+    heat = torch.tensor([20.0, 15, 4, 4, 3, 3, 2, 2])
+    assert set(to_remember([(heat, heat[:, None])]).flatten().tolist()) == {20, 15}
 
 
 def test_each_tile_that_shows_a_known_defect_is_remembered():

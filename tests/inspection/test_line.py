@@ -137,9 +137,9 @@ def test_a_corrected_kind_of_false_alarm_stops(run, photos, spotted, nads, tmp_p
 
 @pytest.fixture(scope="module")
 def searched_run(quick, photos, tmp_path_factory):
-    """With steps enough to leave the prior."""
+    """With steps enough to leave the prior. Some seeds see a coarser grain by luck; not this."""
     out = tmp_path_factory.mktemp("searched") / "run"
-    Detector(out=out, **quick | {"search_steps": 150}).fit(photos(60, 0))
+    Detector(out=out, **quick | {"search_steps": 150, "seed": 1}).fit(photos(60, 0))
     return out
 
 

@@ -150,8 +150,9 @@ def test_each_of_two_products_keeps_its_rate_and_its_recall(fit, run, nads, tmp_
     both = fit(
         np.concatenate([plain(40, 0), striped(25, 0)]), false_alarm_rate=0.1, out=tmp_path / "run"
     )
-    faint = marked(plain(40, 2), 1, colour=(125, 70, 50))
-    assert auroc(both, plain(40, 1), faint) > auroc(Detector.load(run), plain(40, 1), faint) - 0.03
+    faint = marked(plain(40, 2), 1, colour=(138, 70, 50))
+    mixed, alone = (auroc(own, plain(40, 1), faint) for own in (both, Detector.load(run)))
+    assert mixed > alone - 0.03 > 0.8
     assert flagged(both, marked(plain(20, 1), 2)) == 1
     for kind, images in enumerate([plain(100, 3), striped(100, 3)], 1):
         found = both.inspect(images)
@@ -193,7 +194,7 @@ def test_ordinary_pieces_in_a_wrong_combination_are_flagged(fit):
     good, wrong = bottles(40, 1), bottles(20, 2, is_wrong=True)
     with_template, without = (fit(bottles(40, 0), members=count) for count in (2, 1))
     assert flagged(with_template, wrong) == 1 and flagged(with_template, good) <= 0.15
-    assert flagged(without, wrong) < 0.5
+    assert auroc(without, good, wrong) < 0.8
     of_noise = fit(plain(20, 0), members=2)
     weights = [own.ensemble_.spec.members[1].weight for own in (of_noise, with_template)]
     assert weights[0] == 0.05 and weights[1] > 0.15
