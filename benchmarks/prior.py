@@ -32,6 +32,7 @@ MEMBERS: list[Member] = [
 # Near those members, a gain on synthetic anomalies is mostly chance: about an eighth of it carries
 # over to real defects. This is what a gain has to exceed, in nats an item.
 DEPARTURE = 0.03
+REAL_WORTH = 4  # of a gain on the other products' real defects, for the same reason
 
 
 def specs_of(table: Table, members: tuple[Member, ...]) -> list[MemberSpec]:
@@ -52,7 +53,8 @@ def unforeseen(table: Table, members: tuple[Member, ...]) -> float:
     specs, (good, bad) = specs_of(table, members), table.tested(DEVELOPMENT)
     labels = labels_of(good=len(good), synthetic=len(bad))
     real = table.log_likelihood(specs, labels, np.concatenate([good, bad]))
-    return real - table.labels.evidence * table.log_likelihood(specs, table.labels, table.searched)
+    synthetic = table.log_likelihood(specs, table.labels, table.searched)
+    return REAL_WORTH * real - table.labels.evidence * synthetic
 
 
 def learn(tables: list[Table]) -> list[Gains]:
