@@ -92,9 +92,7 @@ def assemble(cache: FeatureCache, source: Source, watch: Watcher) -> FittedDetec
     _tell(assembly, source)
     if inspection := detector.spec.inspection:
         tell_latency(detector, source.subset(assembly.good), run.settings.latency)
-        if plan.validation and len(own := trained.get(PHOTO, [])) > 1:
-            labels, photo = Labels.of(cache.listing()), source.subset(assembly.good[:1])
-            inspection.trades = trades(own, labels, cache.extraction, photo)
+        inspection.trades = trades(trained[PHOTO], cache, source.subset(assembly.good[:1]))
     return detector
 
 

@@ -21,7 +21,6 @@ from .assemble import Assembly
 from .cache import Entry
 from .job import Result
 from .members import closed_form
-from .objective import Labels
 from .plan import PHOTO, EnsemblePlan
 from .run import SEARCH
 from .search import screening, search_members
@@ -74,9 +73,8 @@ def reselected(
     _accept(cache, new, listing["accepted"][:earlier], watch)
     _calibrate_as_before(cache, old.spec, new, watch)
     _accept(cache, new, listing["accepted"][earlier:], watch)
-    if new.spec.inspection and len(trained) > 1:
-        labels = Labels.of(cache.listing())
-        new.spec.inspection.trades = trades(trained, labels, cache.extraction, defects.subset([0]))
+    if new.spec.inspection:
+        new.spec.inspection.trades = trades(trained, cache, defects.subset([0]))
     log.info("\n  ".join(["What it now looks at:", *in_words(new.spec)]))
     return new
 

@@ -8,16 +8,17 @@ from sklearn.metrics import roc_auc_score
 from ..data.source import Source
 from ..detection.member import Member, outputs_of
 from ..detection.spec import Trade, wanted_by
-from ..extractors.extraction import Extraction
+from .cache import FeatureCache
 from .latency import REPEATS, milliseconds
 from .members import Trained
 from .objective import Labels
 
 
-def trades(
-    trained: Sequence[Trained], labels: Labels, extraction: Extraction, photo: Source
-) -> list[Trade]:
+def trades(trained: Sequence[Trained], cache: FeatureCache, photo: Source) -> list[Trade]:
     """Of the cheapest member alone, then with the next one, and so on up to all of them."""
+    if len(trained) < 2 or not cache.plan.validation:
+        return []
+    labels, extraction = Labels.of(cache.listing()), cache.extraction
 
     def work(own: Trained) -> tuple[bool, int, float]:
         extractor = extraction.spec.extractors[own.member.spec.extractor]
