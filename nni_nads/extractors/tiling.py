@@ -48,6 +48,10 @@ class Tile(NamedTuple):
     rows: Span
     columns: Span
 
+    @property
+    def size(self) -> Size:
+        return self.rows.length, self.columns.length
+
 
 # Items that are all read at one shape have the scale 0, and each is one tile.
 UNTILED = Tile(0, Span(0, 1, 1), Span(0, 1, 1))

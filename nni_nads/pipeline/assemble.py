@@ -187,7 +187,8 @@ class Assembly:
             specs = weighted(self.cache, [own.member.spec for own in trained], items)
             for (member, maps), spec in zip(trained, specs, strict=True):
                 own = moments_of([maps[e.name] for e in entries], spec.pooling, spec.weight)
-                (centre, unit), (own_centre, own_unit) = member.moments.cpu()[1], own[1]
+                # Levels apply before the pooling, and a contrast takes most of the centre off.
+                (centre, unit), (own_centre, own_unit) = member.moments.cpu().diag(), own.diag()
                 levels.append([gain := unit / own_unit, centre - gain * own_centre])
         return torch.tensor(levels, device=hardware.device()).unflatten(0, (-1, len(trained)))
 

@@ -1,8 +1,8 @@
 """Fitting members to a random sample of cached patches, and their maps of cached items."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -162,13 +162,20 @@ def folds_of(cache: FeatureCache, spec: MemberSpec, strata: Sequence[Sequence[in
     small = [item for own in others if len(own) < _MIN_FOR_TEMPLATE for item in own]
     kinds = [[*small, *largest], *(own for own in others if len(own) >= _MIN_FOR_TEMPLATE)]
 
-    def grids(kind: int) -> Iterator[tuple[int, int, Tensor]]:
-        for entry in cache.entries(kinds[kind]):
-            for _, key in cache.tiles(entry, spec.scale):
-                grid = CONTEXTS[spec.context].apply(cache.grid(key, spec.extractor).cpu())
-                yield kind, cache.plan.group(entry.items[0]), grid
-
-    return Folds(own for kind in range(len(kinds)) for own in islice(grids(kind), MAX_GRIDS))
+    tiles = []
+    for kind, items in enumerate(kinds):
+        own = [
+            (kind, e, *pair) for e in cache.entries(items) for pair in cache.tiles(e, spec.scale)
+        ]
+        tiles += own[:MAX_GRIDS]
+    # Resizing blurs a rigid part's template, so the commonest size goes first and sets that of all.
+    counts = Counter(tile.size for _, _, tile, _ in tiles)
+    tiles.sort(key=lambda own: -counts[own[2].size])
+    context = CONTEXTS[spec.context].apply
+    return Folds(
+        (kind, cache.plan.group(entry.items[0]), context(cache.grid(key, spec.extractor).cpu()))
+        for kind, entry, _, key in tiles
+    )
 
 
 def weighted(

@@ -10,7 +10,8 @@ from sklearn.metrics import roc_auc_score
 
 from nni_nads import Detector, NadsError, presets
 from nni_nads.data.reader import open_data
-from nni_nads.pipeline import screening
+from nni_nads.detection.member import outputs_of
+from nni_nads.pipeline import prior, screening
 from nni_nads.pipeline.accepting import accept_photos
 from nni_nads.progress import unwatched
 
@@ -188,6 +189,25 @@ def test_a_rough_product_in_the_folder_does_not_blind_the_template_to_a_rigid_on
     fitted = detector.ensemble_  # false alarms are corrected in their own kind's unit too
     accept_photos(fitted, lambda: fitted.batches(open_data(stamped[:6])), 6, unwatched)
     assert flagged(detector, stamped[6:]) < 0.5
+
+
+def test_a_product_of_many_sizes_does_not_blur_the_template_of_a_rigid_one(fit):
+    rough = [own[: 34 + k % 10 * 2] for k, own in enumerate(striped(30, 0))]
+    detector = fit([*rough, *bottles(24, 0)], members=2).ensemble_
+    tiling, colour = detector.spec.input.tiling, detector.scorer.members[1]
+    cells = detector.spec.input.extractors["colour"].for_scale(168).cells
+    assert list(colour.template.mean.shape[2:]) == (cells * tiling.grid(SIZE, 168)).tolist()
+
+
+def test_each_kind_has_one_centre_under_a_member_that_pools_by_contrast(fit, monkeypatch):
+    monkeypatch.setitem(prior._USUAL, "pooling", "contrast")
+    detector = fit(np.concatenate([plain(30, 0), striped(20, 0)])).ensemble_
+    (member,), kinds = detector.scorer.members, detector.scorer.kinds
+    assert member.spec.pooling == "contrast"
+    batches = detector.batches(open_data(striped(10, 1)))
+    nll = np.mean([outputs_of([member], own.features)[0].nll.mean().item() for own in batches])
+    gain, offset = kinds.levels[1, 0]
+    assert abs(member.standardised(gain * nll + offset)) < 0.3
 
 
 def test_ordinary_pieces_in_a_wrong_combination_are_flagged(fit):
