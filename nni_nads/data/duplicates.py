@@ -2,9 +2,10 @@
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from scipy.cluster.hierarchy import DisjointSet
 from torch import Tensor
+
+from ..box_mean import box_mean
 
 SIDE = 48  # of the grey thumbnails that are compared
 _ALIKE, _SURELY_ALIKE = 0.5, 0.95  # the correlation of their detail
@@ -67,12 +68,8 @@ def bursts(points: Tensor) -> list[int]:
 
 def own_detail(thumbnails: Tensor) -> Tensor:
     """Of unit length: what is left without the lighting, and without what all photos share."""
-
-    def local_mean(x: Tensor, size: int) -> Tensor:
-        return F.avg_pool2d(x, size, 1, size // 2, count_include_pad=False)
-
-    detail = thumbnails.float() - local_mean(thumbnails.float(), 5)
+    detail = thumbnails.float() - box_mean(thumbnails.float(), 2)
     # Evened out, or the few strong edges would decide, which different parts have in common.
-    detail = detail / (local_mean(detail.square(), 7).sqrt() + 0.1)
+    detail = detail / (box_mean(detail.square(), 3).sqrt() + 0.1)
     detail = (detail - detail.mean(0))[:, 0]
     return detail / detail.norm(dim=(1, 2), keepdim=True).clamp_min(1e-6)

@@ -119,7 +119,8 @@ class MemoryBank(CentredDensity):
         """`glance` is how many centres every patch is held against; all of them if it is None."""
         super().__init__(*tensors, **named)
         self.register_buffer("glance", glance)
-        self._glance = None if glance is None else int(glance)
+        self._glance = 0 if glance is None else int(glance)
+        self._parts = min(_NEIGHBOURS, 2 * len(self.centres) // self._glance) if self._glance else 1
 
     def _residuals(self, x: Tensor, keys: Tensor) -> Tensor:
         """Only the patches that look odd at a glance get all centres, since they make the peak.
@@ -127,22 +128,21 @@ class MemoryBank(CentredDensity):
         The first centres serve for the glance, since any start of a coreset is a coreset too. They
         lie too far, by about as much for the other patches as for the odd ones.
         """
-        if (count := self._glance) is None:
+        if not self._glance:
             return super()._residuals(x, keys)
-        rough = super()._residuals(x, keys[:, :count])
+        rough = super()._residuals(x, keys[:, : self._glance])
         squares, odd = rough.square().sum(2).topk((x.shape[1] + _ODD_ONE_IN - 1) // _ODD_ONE_IN)
         odd = odd[..., None].expand(-1, -1, x.shape[2])
-        close = self._from_neighbours(x.gather(1, odd), keys, count)
+        close = self._from_neighbours(x.gather(1, odd), keys)
         shares = (close.square().sum(2) / (squares + 1e-6)).clamp_max(1)
         return (rough * shares.mean(1).sqrt()[:, None, None]).scatter_(1, odd, close)
 
-    def _from_neighbours(self, x: Tensor, keys: Tensor, glance: int) -> Tensor:
+    def _from_neighbours(self, x: Tensor, keys: Tensor) -> Tensor:
         """From the mean of the nearest centre in each part of the bank.
 
         That mean has less of one neighbour's noise, and one blemish in the bank excuses no defect.
         """
-        parts = min(_NEIGHBOURS, 2 * len(self.centres) // glance)
-        points = x @ self.axes
+        points, parts = x @ self.axes, self._parts
         found = [k + parts * nearest(points, keys[:, k::parts]) for k in range(parts)]
         unit = math.sqrt(2 / (1 + 1 / parts))  # a good patch then lies as far as from one neighbour
         return unit * (x - self.centres[torch.stack(found)].float().mean(0))

@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..box_mean import box_mean
 from ..flow import Flow
 from ..flow.quantisation import dequantise
 from .base import Density, Output
-from .neighbours import box_mean
 
 WORST = 1e18  # stands for what overflowed, on input far from anything seen
 

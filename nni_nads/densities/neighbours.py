@@ -1,4 +1,4 @@
-"""Nearest neighbours, among positions and among patches."""
+"""The nearest centre to each patch."""
 
 import numpy as np
 import torch
@@ -9,18 +9,16 @@ _CHUNK = 128  # patches whose distances to the centres stay in the cache
 _NEVER = -1e30  # not infinite, since a matrix product pads with zeros
 
 
-def box_mean(x: Tensor, reach: int = 1) -> Tensor:
-    """Each position's mean with those up to `reach` away."""
-    return F.avg_pool2d(x, 2 * reach + 1, 1, reach, count_include_pad=False)
-
-
 def keys_of(centres: Tensor) -> Tensor:
-    """A point with a 1 appended, times these columns, is the larger the nearer a centre is."""
+    """A point with a 1 appended, times these columns, is the larger the nearer a centre is.
+
+    Each column is contiguous, so that a product with every eighth one needs no copy.
+    """
     return torch.cat([centres, -0.5 * centres.square().sum(1, keepdim=True)], 1).T
 
 
 def barring(keys: Tensor, is_barred: Tensor) -> Tensor:
-    """The keys, with those centres out of every point's reach."""
+    """The keys, in the same layout, with those centres out of every point's reach."""
     return torch.cat([keys[:-1].T, keys[-1:].masked_fill(is_barred, _NEVER).T], 1).T
 
 

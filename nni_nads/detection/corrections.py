@@ -7,9 +7,9 @@ import math
 from collections.abc import Iterable, Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..box_mean import box_mean
 from ..densities.base import Output, patches_of
 from ..extractors.extraction import Features
 from .kinds import Kinds
@@ -68,11 +68,7 @@ def corrected(member: Member, output: Output) -> Tensor:
         return output.nll
     nll, floor = output.nll, member.moments[0, 0] + _ODD * member.moments[0, 1]
     before, after = (nll - floor).relu(), (nll.minimum(output.corrected) - floor).relu()
-
-    def nearby(x: Tensor) -> Tensor:
-        return F.avg_pool2d(x, 2 * _REACH + 1, 1, _REACH)
-
-    left = nearby(before * after) / nearby(before * before).clamp_min(1e-12)
+    left = box_mean(before * after, _REACH) / box_mean(before * before, _REACH).clamp_min(1e-12)
     kept = ((left - _EXPLAINED) / (_UNEXPLAINED - _EXPLAINED)).clamp(0, 1)
     return nll.minimum(floor + kept * after)
 

@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..box_mean import box_mean
 from ..densities import Density, find_density
 from ..densities.base import Output, grid_of, patches_of
 from ..densities.flow import FlowDensity, bounded
-from ..densities.neighbours import box_mean
 from ..densities.spaces import build_flow
 from ..extractors import Extractor
 from ..extractors.base import as_grid
@@ -150,9 +150,8 @@ def _along(span: Span, count: int) -> Tensor:
 
 def _on_tile(nll: Tensor, tile: Tile) -> Tensor:
     """An extractor's grid may be coarser than its tile's."""
-    size = (tile.rows.length, tile.columns.length)
-    if tile.scale and (torch.compiler.is_compiling() or nll.shape[1:] != size):
-        nll = F.interpolate(nll[:, None], size, mode="bilinear")[:, 0]
+    if tile.scale and (torch.compiler.is_compiling() or nll.shape[1:] != tile.size):
+        nll = F.interpolate(nll[:, None], tile.size, mode="bilinear")[:, 0]
     return bounded(nll)
 
 

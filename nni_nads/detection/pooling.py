@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 import torch
 from torch import Tensor
 
-from ..densities.neighbours import box_mean
+from ..box_mean import box_mean
 
 HOTTEST = 3  # positions, whose mean is a map's peak
 # The least spread of the peaks, in deviations of a position; and its share that few items add.

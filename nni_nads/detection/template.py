@@ -58,12 +58,11 @@ class Template(nn.Module):
 class Folds:
     """Templates of the good photos, each fitted without some folds of their groups."""
 
-    def __init__(self, grids: Iterable[tuple[int, int, Tensor]]) -> None:
-        """Triples of a kind, a group and a grid `(1, C, h, w)`. The first sets the size."""
-        small: list[Tensor] = []
-        labels, self._fold_of = [], dict[int, int]()
+    def __init__(self, grids: Iterable[tuple[int, int, Tensor]], shape: Sequence[int]) -> None:
+        """Triples of a kind, a group and a grid `(1, C, h, w)`, which is typically of `shape`."""
+        small, labels, self._fold_of = [], [], dict[int, int]()
         for kind, group, grid in grids:
-            small.append(_resized(grid, small[0].shape[2:] if small else _affordable(grid)))
+            small.append(_resized(grid, _affordable(shape)))
             labels.append((kind, self._fold_of.setdefault(group, len(self._fold_of) % _FOLDS)))
         self._grids, (self._kinds, self._folds) = torch.cat(small), torch.tensor(labels).T
         self._fitted: dict[frozenset[int], Template] = {}
@@ -101,9 +100,9 @@ def _modes(rows: Tensor) -> Tensor:
     return shrunk[:, -max(1, min(_MAX_MODES, len(rows) // 2)) :].T.float() @ rows
 
 
-def _affordable(grid: Tensor) -> list[int]:
-    zoom = min(1.0, math.sqrt(_MAX_NUMBERS / grid.numel()))
-    return [max(1, int(zoom * side)) for side in grid.shape[2:]]
+def _affordable(shape: Sequence[int]) -> list[int]:
+    zoom = min(1.0, math.sqrt(_MAX_NUMBERS / math.prod(shape)))
+    return [max(1, int(zoom * side)) for side in shape[1:]]
 
 
 def _resized(grid: Tensor, size: Sequence[int]) -> Tensor:

@@ -187,8 +187,10 @@ class Assembly:
             specs = weighted(self.cache, [own.member.spec for own in trained], items)
             for (member, maps), spec in zip(trained, specs, strict=True):
                 own = moments_of([maps[e.name] for e in entries], spec.pooling, spec.weight)
-                # Levels apply before the pooling, and a contrast takes most of the centre off.
-                (centre, unit), (own_centre, own_unit) = member.moments.cpu().diag(), own.diag()
+                # The centre of the maps as they are, since levels apply before the pooling, and a
+                # contrast takes most of it off. The unit of the pooled ones, which make the score.
+                (centre, _), (_, unit) = member.moments.tolist()
+                (own_centre, _), (_, own_unit) = own.tolist()
                 levels.append([gain := unit / own_unit, centre - gain * own_centre])
         return torch.tensor(levels, device=hardware.device()).unflatten(0, (-1, len(trained)))
 

@@ -1,8 +1,8 @@
 """Fitting members to a random sample of cached patches, and their maps of cached items."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from statistics import mode
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -168,14 +168,15 @@ def folds_of(cache: FeatureCache, spec: MemberSpec, strata: Sequence[Sequence[in
             (kind, e, *pair) for e in cache.entries(items) for pair in cache.tiles(e, spec.scale)
         ]
         tiles += own[:MAX_GRIDS]
-    # Resizing blurs a rigid part's template, so the commonest size goes first and sets that of all.
-    counts = Counter(tile.size for _, _, tile, _ in tiles)
-    tiles.sort(key=lambda own: -counts[own[2].size])
-    context = CONTEXTS[spec.context].apply
-    return Folds(
-        (kind, cache.plan.group(entry.items[0]), context(cache.grid(key, spec.extractor).cpu()))
-        for kind, entry, _, key in tiles
-    )
+
+    def grid(key: Any) -> Tensor:
+        return CONTEXTS[spec.context].apply(cache.grid(key, spec.extractor).cpu())
+
+    # Resizing blurs a rigid part's template, so all are brought to the commonest size.
+    commonest = mode(tile.size for _, _, tile, _ in tiles)
+    typical = next(key for _, _, tile, key in tiles if tile.size == commonest)
+    grids = ((kind, cache.plan.group(entry.items[0]), grid(key)) for kind, entry, _, key in tiles)
+    return Folds(grids, grid(typical).shape[1:])
 
 
 def weighted(
@@ -207,7 +208,7 @@ def _trend(patches: Tensor, basis: Tensor) -> Tensor:
 def _chances(tile: Tile, region: str | None) -> Tensor:
     scale, rows, columns = tile
     if region is None or not scale:
-        return torch.ones(rows.length, columns.length)
+        return torch.ones(tile.size)
     inside = torch.tensor(region_at(region, (rows.whole, columns.whole))).float()
     near = F.max_pool2d(inside[None], 3, 1, 1)[0]
     return near[rows.positions, columns.positions].clamp_min(_OUTSIDE)

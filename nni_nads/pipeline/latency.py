@@ -80,8 +80,8 @@ class Costs:
     def member(self, scale: int) -> float:
         """The slowest candidate's."""
         tile, *others = self.tiling.tiles(self.tiling.typical, scale)
-        first, size = self._widest[0], (tile.rows.length, tile.columns.length)
-        grid = torch.randn(1, first.channels, *size, device=hardware.device())
+        first = self._widest[0]
+        grid = torch.randn(1, first.channels, *tile.size, device=hardware.device())
         features = Features(tile, {first.spec.extractor: grid})
         times = (milliseconds([partial(own, features)] * REPEATS) for own in self._widest)
         return (1 + len(others)) * max(times)

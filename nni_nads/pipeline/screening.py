@@ -53,7 +53,7 @@ class Screening(BaseModel):
         """Which positions of a photo's tile a density may learn from."""
         _, rows, columns = tile
         if (places := self.doubted.get(item)) is None:
-            return torch.ones(rows.length, columns.length)
+            return torch.ones(tile.size)
         mask = torch.ones(places.grid)
         mask.view(-1)[places.indices] = 0
         whole = F.adaptive_avg_pool2d(mask[None], (rows.whole, columns.whole))[0] == 1

@@ -126,7 +126,8 @@ def test_the_template_is_the_posterior_mean_of_probabilistic_pca():
 
 def test_the_template_scores_a_photo_as_one_that_never_saw_its_group():
     grids = torch.randn(8, 1, 2, 3, 4)
-    template = Folds(zip([0] * 8, [0, 0, 1, 2, 3, 4, 5, 6], grids, strict=True)).template()
+    groups = [0, 0, 1, 2, 3, 4, 5, 6]
+    template = Folds(zip([0] * 8, groups, grids, strict=True), (2, 3, 4)).template()
     unaware = Template.fit([grids[2:, 0]])
     torch.testing.assert_close(template(grids[0], without=[0]), unaware(grids[0]))
     assert not torch.allclose(template(grids[0]), unaware(grids[0]), atol=0.1)
