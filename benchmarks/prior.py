@@ -24,7 +24,7 @@ Member = tuple[str, ...]  # a candidate for each choice, the scale first
 # the eighth, even if one is changed only where the seven agree. So only the gains are learned.
 MEMBERS: list[Member] = [
     (FINE, "block9", "alone", "memory-bank", "peak"),
-    (FINE, "colour", "template", "gaussian", "peak"),
+    (FINE, "colour", "template", "gaussian", "area"),
     (FINE, "block7", "alone", "memory-bank", "contrast"),
     (FINE, "block9", "whole-image", "memory-bank", "contrast"),
     (COARSE, "block9", "position", "memory-bank", "peak"),

@@ -136,6 +136,19 @@ def toy_backbone(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def biscuits():
+    """Photos of a rough square in the middle of a plain tray."""
+
+    def make(count, seed):
+        rng = np.random.default_rng(seed)
+        photos = rng.normal(50, 1, (count, 96, 96, 3))
+        photos[:, 24:72, 24:72] = rng.normal((200, 150, 90), 12, (count, 48, 48, 3))
+        return photos.clip(0, 255).astype(np.uint8)
+
+    return make
+
+
+@pytest.fixture(scope="session")
 def nails():
     """Photos of a dark nail on a light belt, and each one's angle, x and y."""
 

@@ -239,6 +239,16 @@ def test_an_aligned_part_and_its_template(serve, toy_backbone, nails):
     assert_alike(detector, batches, serve(detector, batches))
 
 
+def test_a_part_on_a_plain_background(serve, toy_backbone, biscuits):
+    settings = {"members": 1, "size": 336, "strategy": "fixed"}
+    detector = Detector(features=toy_backbone, **settings).fit(biscuits(20, 0))
+    assert detector.ensemble_.spec.ensembles["photo"].foreground
+    photos = biscuits(4, 1)
+    photos[:2, :9, :9] = 255
+    batches = [photos, photos[:, 8:]]
+    assert_alike(detector, batches, serve(detector, batches))
+
+
 def test_a_detector_too_large_for_onnx_is_refused_before_it_is_traced(monkeypatch, tmp_path):
     detector = Detector.load(STORED / "format-3-rows")
     monkeypatch.setattr("nni_nads.serving.export._MAX_BYTES", 100)

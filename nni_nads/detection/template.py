@@ -73,14 +73,18 @@ class Folds:
         template.folds = self
         return template
 
-    def unexplained(self) -> float:
-        """The share of a typical new photo's variance that the template leaves."""
-        shares = []
+    def unexplained(self) -> tuple[float, float]:
+        """The shares that it leaves of a typical new photo's variance, and of its corners'.
+
+        Any modes explain shading and streaks, which may be most of a texture's variance.
+        """
+        variance, corners = [], []
         for fold, group in {fold: group for group, fold in self._fold_of.items()}.items():
             grids = self._grids[self._folds == fold]
-            left = (grids - self.without([group])(grids)).square().mean((1, 2, 3))
-            shares.append(left / grids.var((2, 3), correction=0).mean(1).clamp_min(1e-12))
-        return float(torch.cat(shares).median())
+            left = grids - self.without([group])(grids)
+            variance.append(_share(left, grids - grids.mean((2, 3), keepdim=True)))
+            corners.append(_share(*(own.diff(dim=2).diff(dim=3) for own in (left, grids))))
+        return float(torch.cat(variance).median()), float(torch.cat(corners).median())
 
     def without(self, groups: Sequence[int]) -> Template:
         folds = frozenset(self._fold_of[own] for own in groups if own in self._fold_of)
@@ -92,6 +96,10 @@ class Folds:
         is_kept = ~torch.isin(self._folds, torch.tensor(list(barred)))
         kinds = self._kinds.where(is_kept | ~is_kept.any(), -1)
         return Template.fit([self._grids[kinds == k] for k in kinds.unique() if k >= 0])
+
+
+def _share(part: Tensor, whole: Tensor) -> Tensor:
+    return part.square().sum((1, 2, 3)) / whole.square().sum((1, 2, 3)).clamp_min(1e-9)
 
 
 def _modes(rows: Tensor) -> Tensor:

@@ -56,7 +56,7 @@ log = logging.getLogger(__name__)
 
 # Flows over pixels rank small images poorly, but see the light and noise that descriptors ignore.
 _PIXELS_OFFSET = 4.0
-_MAX_HEAT_SIDE, _SURROUND, _CAP = 256, 8.0, 4.0
+_MAX_HEAT_SIDE, _SURROUND, _CAP = 256, 8.0, 3.0
 _MIN_FOR_TYPICALITY = 8  # normal items
 _SMALL_DEFECT = 10  # pixels; a detector that misses larger ones says so, unless that was asked for
 
@@ -163,7 +163,7 @@ class Assembly:
         cache, plan, device = self.cache, self.cache.plan, hardware.device()
         members = [own.member for own in trained]
         count = len(plan.validation if plan.calibration else self.by_kind[0])
-        spec = _ensemble_spec(cache, name, [own.spec for own in members], count)
+        spec = _ensemble_spec(cache, name, [own.spec for own in members], count, self.found)
         ensemble = Ensemble(spec, members).to(device)
         for flow in ensemble.flows:
             flow.is_bfloat16 = hardware.uses_bfloat16(plan.input.precision)
@@ -236,7 +236,7 @@ def _spec(cache: FeatureCache, scorer: Scorer) -> DetectorSpec:
 
 
 def _ensemble_spec(
-    cache: FeatureCache, name: str, members: list[MemberSpec], normal_items: int
+    cache: FeatureCache, name: str, members: list[MemberSpec], normal_items: int, found: Screening
 ) -> EnsembleSpec:
     plan, own = cache.plan, cache.plan.ensembles[name]
     distribution = learned_distribution(cache.run, name)
@@ -254,6 +254,7 @@ def _ensemble_spec(
         distribution=distribution.to_json(),
         hottest=1 if own.is_of_flows else HOTTEST,
         heat=heat,
+        foreground=found.foreground,
         scores=_scores(cache, name, normal_items),
     )
 

@@ -192,8 +192,9 @@ def weighted(
         if spec.extractor != COLOUR or not CONTEXTS[spec.context].has_template:
             return 1.0
         if spec.scale not in weights:
-            left = folds_of(cache, spec, [items or cache.plan.fitted(spec.scale)]).unexplained()
-            weight = math.log(np.clip(left, 1e-9, 1), _USUALLY_LEFT) ** 2
+            folds = folds_of(cache, spec, [items or cache.plan.fitted(spec.scale)])
+            variance, corners = folds.unexplained()
+            weight = math.log(np.clip(variance, 1e-9, 1), _USUALLY_LEFT) ** 2 * (1 - corners)
             weights[spec.scale] = round(float(np.clip(weight, *_WEIGHTS)), 2)
         return weights[spec.scale]
 

@@ -1,4 +1,4 @@
-"""Before members are fitted: the kinds among the normal items, and the photos that are not good.
+"""Before members are fitted: the kinds, the photos that are not good, and where the part lies.
 
 As in SoftPatch, a photo is judged by how the other photos see its patches.
 """
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..densities.base import patches_of
 from ..detection.conformal import items_needed
+from ..detection.foreground import Foreground, find_foreground
 from ..detection.kinds import Kinds, find_kinds
 from ..detection.pooling import HOTTEST, moments_of, peak, pooled
 from ..detection.screening import Fence, are_blank, are_far
@@ -48,6 +49,7 @@ class Screening(BaseModel):
     odd_all_over: list[int] = []  # suspects, as by glare, that hide no defect and so still train
     variants: list[int] = []  # rare, and like one another
     doubted: dict[int, Places] = {}  # the oddest patches of photos that otherwise count as good
+    foreground: Foreground | None = None
 
     def sound(self, item: int, tile: Tile) -> Tensor:
         """Which positions of a photo's tile a density may learn from."""
@@ -89,10 +91,11 @@ def screen(cache: FeatureCache, members: Sequence[MemberSpec], watch: Watcher) -
     specs = [
         MemberSpec(scale=scale, extractor=name, density="memory-bank") for scale, name in inputs
     ]
-    maps = []
+    distances = []
     for done, spec in enumerate(specs, 1):
-        maps.append(_as_others_see(cache, spec, items, found))
+        distances.append(_as_others_see(cache, spec, items, found))
         watch(Progress("screen", done, len(specs)))
+    maps = list(map(_standardised, distances))
     scales = [spec.scale for spec in specs]
     scores = torch.cat([peak(own, scales, HOTTEST) for own in zip(*maps, strict=True)]).numpy()
     is_far, is_blank = are_far(scores, kinds.numpy()), np.zeros(len(items), bool)
@@ -112,6 +115,9 @@ def screen(cache: FeatureCache, members: Sequence[MemberSpec], watch: Watcher) -
     for k in np.flatnonzero(are_far(scores, kinds.numpy(), _DOUBTFUL)):
         if k not in far and items[k] not in plan.trusted:
             found.doubted[items[k]] = _oddest([own[k] for own in maps])
+    if plan.input.reading.region is None:  # else the user has said where to look
+        of_item = dict(zip(items, distances[0], strict=True))
+        found.foreground = find_foreground([[of_item[k] for k in s] for s in found.strata(items)])
     return found
 
 
@@ -161,7 +167,7 @@ def _scaling(cache: FeatureCache, embeddings: Tensor) -> Tensor:
 def _as_others_see(
     cache: FeatureCache, spec: MemberSpec, items: list[int], found: Screening
 ) -> Maps:
-    """Standardised maps under several memory banks: at each patch, the middle one's verdict.
+    """Maps under several memory banks: at each patch, the middle one's verdict.
 
     They are random, since a bank chosen by coverage would be sure to hold the defects.
     """
@@ -173,7 +179,10 @@ def _as_others_see(
         bank_of[group] = k % _BANKS
     banks = [drawn.of_rows(bank_of[drawn.sample.groups] == k).member(spec) for k in range(_BANKS)]
     by_bank = maps_of(cache, cache.entries(items), banks)
-    maps = [torch.stack(own).median(0).values for own in zip(*by_bank, strict=True)]
+    return [torch.stack(own).median(0).values for own in zip(*by_bank, strict=True)]
+
+
+def _standardised(maps: Maps) -> Maps:
     moments = moments_of(maps, "peak")
     return [pooled(own, "peak", moments) for own in maps]
 

@@ -7,7 +7,7 @@ import torch
 
 from nni_nads import NadsError, hardware
 from nni_nads.flow import FeatureMapFlow, Glow, PlainGlow, VectorFlow
-from nni_nads.flow.features import smoothing_noise
+from nni_nads.flow.features import smoothing_noise, spread_of
 from nni_nads.flow.operations import IMAGE_OPERATIONS
 from nni_nads.flow.quantisation import bits_per_dimension, dequantise
 
@@ -74,6 +74,13 @@ def test_a_vector_flow_starts_as_the_shrunk_gaussian(at_random):
     covariance = np.cov(x.double().T, bias=True) + np.diag(smoothing_noise(x).numpy() ** 2)
     gaussian = torch.distributions.MultivariateNormal(x.double().mean(0), torch.tensor(covariance))
     torch.testing.assert_close(flow(x), gaussian.log_prob(x).float(), rtol=1e-4, atol=1e-3)
+
+
+def test_a_column_that_is_mostly_zero_is_measured_by_the_rows_that_are_not():
+    rows = torch.randn(5000, 3) * torch.tensor([3.0, 3, 0])
+    rows[250:, 1] = 0
+    dense, sparse, constant = spread_of(rows).tolist()
+    assert dense == pytest.approx(3, 0.05) and sparse == pytest.approx(3, 0.15) and constant < 1e-3
 
 
 @pytest.mark.parametrize("bits", [1, 5, 8])

@@ -220,6 +220,13 @@ def test_ordinary_pieces_in_a_wrong_combination_are_flagged(fit):
     assert weights[0] == 0.05 and weights[1] > 0.15
 
 
+def test_a_template_that_explains_only_shading_has_no_say(fit):
+    slopes = np.random.default_rng(0).uniform(-1, 1, (2, 30, 1, 1, 1))
+    rows, columns = np.mgrid[-32:32, -32:32][..., None]
+    shaded = 40 + plain(30, 0) + slopes[0] * rows + slopes[1] * columns
+    assert fit(shaded.astype(np.uint8), members=2).ensemble_.spec.members[1].weight < 0.1
+
+
 def test_a_flagged_photo_has_a_mask_or_a_cause(run):
     images = np.concatenate([plain(60, 7), marked(plain(20, 8), 1, colour=(135, 70, 50))])
     found = Detector.load(run).set_params(false_alarm_rate=0.5).inspect(images)
