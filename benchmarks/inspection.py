@@ -20,8 +20,9 @@ from halves import DEVELOPMENT, HALVES, Part, add_arguments, halves
 from nni_nads import hardware
 from nni_nads.comparison.entries import compare
 from nni_nads.comparison.grid import Comparison, Entry
+from nni_nads.extractors.alignment import Alignment
 from nni_nads.files import write_bytes
-from nni_nads.pipeline import prior
+from nni_nads.pipeline import fitting, prior, screening
 from nni_nads.pipeline.run import Run
 from nni_nads.tensors import read_tensors, serialised
 
@@ -72,6 +73,12 @@ def reuse_maps(table: Path, comparison: Path) -> None:
         write_bytes(comparison / ".cache-0/maps" / path.name, serialised(maps))
 
 
+def choose_nothing_by_the_photos() -> None:
+    """No alignment, no foreground, and the template's weight that is best for all eight sets."""
+    Alignment.fit = screening.find_foreground = lambda _: None
+    fitting._WEIGHTS = (1.0, 1.0)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add_arguments(parser)
@@ -81,6 +88,7 @@ def main() -> None:
     parser.add_argument("--normal", type=int, help="fit on only so many good photos")
     parser.add_argument("--known", type=int, help="defective parts of the other half")
     parser.add_argument("--latency", type=int, help="in milliseconds")
+    parser.add_argument("--one-for-all", action="store_true", help="with --methods fixed")
     parser.add_argument("--settings", type=json.loads, default={}, help="as a JSON object")
     options = parser.parse_args()
     logging.basicConfig(format="%(asctime)s %(message)s")
@@ -89,13 +97,15 @@ def main() -> None:
     if not options.latency:  # which has to time the backbone itself
         use_store(options.work / "features")
     prior.TABLE = options.work / f"priors/without-{options.root.name}.json"
+    if options.one_for_all:
+        choose_nothing_by_the_photos()
 
-    name = f"{options.root.name}-{options.half}"
+    name = f"{options.root.name}-{options.half}" + "-one-for-all" * options.one_for_all
     name += "".join(f"-{n}-{key}" for key in VARIANTS if (n := getattr(options, key)))
     values = options.settings | data_of(options, name) | {"out": options.work / name}
     values |= {"max_items": options.normal} if options.normal else {}
     values |= {"methods": options.methods, "seeds": options.seeds, "latency": options.latency}
-    if not (options.settings or options.normal or options.latency):
+    if not (options.settings or options.normal or options.latency or options.one_for_all):
         reuse_maps(options.work / "tables" / options.root.name, options.work / name)
     print(compare(OneCache.parse({"features": "auto"} | values, Path.cwd())))
 

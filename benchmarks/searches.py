@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from halves import DEVELOPMENT, HALVES
 from scipy.stats import spearmanr
-from tables import Table, read_tables
+from tables import Table, labels_of, read_tables
 from worth import shown
 
 from nni_nads import hardware, presets
@@ -87,6 +87,27 @@ def random_search(table: Table, seed: int, is_timed: bool = True) -> Members:
     return max(tried, key=lambda pair: pair[0])[1]
 
 
+@cache
+def by_real_defects(table: Table, changes: int = 2) -> Members:
+    """What a search could gain here, if the real defects of the development half judged it."""
+    good, bad = table.tested(DEVELOPMENT)
+    labels, items = labels_of(good=len(good), synthetic=len(bad)), np.concatenate([good, bad])
+    members, ensemble = fixed(table, 0), table.ensemble
+    for _ in range(changes):
+        nearby = (
+            [
+                *members[:k],
+                ensemble.member(**member.model_dump() | {field: name}),
+                *members[k + 1 :],
+            ]
+            for k, member in enumerate(members)
+            for field, names in ensemble.choices.items()
+            for name in names
+        )
+        members = max(nearby, key=lambda own: table.log_likelihood(own, labels, items))
+    return members
+
+
 METHODS: dict[str, Callable[[Table, int], Members]] = {
     "nads": nads,
     "nearest": nearest,
@@ -94,6 +115,7 @@ METHODS: dict[str, Callable[[Table, int], Members]] = {
     "darts": darts,
     "random": random_search,
     "uniform": partial(random_search, is_timed=False),
+    "real-defects": lambda table, seed: by_real_defects(table),
 }
 
 

@@ -30,7 +30,7 @@ Mask = Callable[[int, Tile], Tensor]  # which positions of a photo's tile to use
 _POOL = 128_000  # patches
 _MIN_FOR_TEMPLATE = 6  # photos
 _OUTSIDE = 0.05  # the region: all is black there, and needs few patches
-_USUALLY_LEFT, _WEIGHTS = 0.005, (0.05, 2.0)  # by a template of the weight 1; the least and most
+_USUALLY_LEFT, _WEIGHTS = 0.01, (0.05, 3.0)  # by a template of the weight 1; the least and most
 
 
 class Drawn(NamedTuple):
@@ -194,7 +194,7 @@ def weighted(
         if spec.scale not in weights:
             folds = folds_of(cache, spec, [items or cache.plan.fitted(spec.scale)])
             variance, corners = folds.unexplained()
-            weight = math.log(np.clip(variance, 1e-9, 1), _USUALLY_LEFT) ** 2 * (1 - corners)
+            weight = math.log(np.clip(variance, 1e-9, 1), _USUALLY_LEFT) ** 3 * (1 - corners)
             weights[spec.scale] = round(float(np.clip(weight, *_WEIGHTS)), 2)
         return weights[spec.scale]
 

@@ -105,11 +105,12 @@ def _photo_metrics(run: Run, detector: FittedDetector) -> dict[str, Any]:
 
 def _backbone_work(spec: DetectorSpec) -> float:
     """For a photo, in whole passes at 224. A scale is one pass, to its deepest layer."""
-    work = 0.0
+    work, alignment = 0.0, spec.input.tiling and spec.input.tiling.alignment
+    share = alignment.share if alignment else 1.0  # of the photo's side, that is looked at
     for scale, names in spec.wanted.items():
         extractors = [spec.input.extractors[name] for name in names]
         depths = [(own.layer or Layer(1, 0)).depth for own in extractors if own.uses_backbone]
-        work += max(depths, default=0) * (scale / presets.BACKBONE_SIDE) ** 2
+        work += max(depths, default=0) * (share * scale / presets.BACKBONE_SIDE) ** 2
     return work
 
 

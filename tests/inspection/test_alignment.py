@@ -1,5 +1,7 @@
 """A long part that lies anywhere is turned to one pose."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -31,6 +33,15 @@ def test_heat_goes_back_to_where_the_window_took_it_from(nails):
 def test_parts_in_a_fixture_and_textures_stay_as_they_lie(nails, photos):
     assert Alignment.fit(batches(nails(12, 0, turn=0.02)[0])) is None
     assert Alignment.fit(batches(photos(12, 0))) is None
+
+
+def test_the_backbones_work_is_that_of_the_window(nails, quick, tmp_path):
+    settings = quick | {"members": 1, "size": 560, "extractors": "block3", "out": tmp_path}
+    spec = Detector(strategy="fixed", **settings).fit(nails(12, 0)[0]).ensemble_.spec
+    passes = spec.input.tiling.patches((128, 160), 560) / (224 / 28) ** 2
+    metrics = json.loads((tmp_path / "metrics.json").read_text())
+    depth = spec.input.extractors["block3"].layer.depth
+    assert metrics["views"]["photo"]["backbone_work"] == pytest.approx(depth * passes, rel=0.15)
 
 
 def test_a_nick_is_found_at_any_angle_and_shown_where_it_lies(nails, quick, caplog):
