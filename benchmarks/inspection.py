@@ -22,7 +22,7 @@ from nni_nads.comparison.entries import compare
 from nni_nads.comparison.grid import Comparison, Entry
 from nni_nads.extractors.alignment import Alignment
 from nni_nads.files import write_bytes
-from nni_nads.pipeline import fitting, prior, screening
+from nni_nads.pipeline import fitting, prior
 from nni_nads.pipeline.run import Run
 from nni_nads.tensors import read_tensors, serialised
 
@@ -74,8 +74,8 @@ def reuse_maps(table: Path, comparison: Path) -> None:
 
 
 def choose_nothing_by_the_photos() -> None:
-    """No alignment, no foreground, and the template's weight that is best for all eight sets."""
-    Alignment.fit = screening.find_foreground = lambda _: None
+    """No alignment, and the template's weight that is best for all eight sets."""
+    Alignment.fit = lambda _: None
     fitting._WEIGHTS = (1.0, 1.0)
 
 

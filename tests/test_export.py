@@ -242,7 +242,7 @@ def test_an_aligned_part_and_its_template(serve, toy_backbone, nails):
 def test_a_part_on_a_plain_background(serve, toy_backbone, biscuits):
     settings = {"members": 1, "size": 336, "strategy": "fixed"}
     detector = Detector(features=toy_backbone, **settings).fit(biscuits(20, 0))
-    assert detector.ensemble_.spec.ensembles["photo"].foreground
+    assert detector.ensemble_.spec.ensembles["photo"].background
     photos = biscuits(4, 1)
     photos[:2, :9, :9] = 255
     batches = [photos, photos[:, 8:]]

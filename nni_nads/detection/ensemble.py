@@ -11,8 +11,8 @@ from ..densities.flow import FlowDensity
 from ..extractors import Extractor
 from ..scores import Evidence, Score, State
 from ..tensors import under
+from .background import dimmed
 from .corrections import corrected
-from .foreground import on_foreground
 from .heat import resampled, with_surround
 from .member import Member
 from .pooling import moments_of, peak
@@ -48,7 +48,7 @@ class Ensemble(nn.Module):
     members: Sequence[Member]
     scores: dict[str, FittedScore]
     weights: Tensor
-    foreground: Tensor | None
+    background: Tensor | None
 
     def __init__(self, spec: EnsembleSpec, members: Sequence[Member]) -> None:
         super().__init__()
@@ -57,8 +57,8 @@ class Ensemble(nn.Module):
         self.add_module("scores", nn.ModuleDict())
         weights = torch.tensor(spec.weights, dtype=torch.float64)
         self.register_buffer("weights", weights, persistent=False)
-        foreground = torch.tensor(spec.foreground) if spec.foreground else None
-        self.register_buffer("foreground", foreground, persistent=False)
+        background = torch.tensor(spec.background) if spec.background else None
+        self.register_buffer("background", background, persistent=False)
         self.requires_grad_(False).eval()
 
     @classmethod
@@ -98,12 +98,11 @@ class Ensemble(nn.Module):
         scales = [member.spec.scale for member in self.members]
         sights = [member.spec.sight for member in self.members]
         heats = [min(1, member.spec.weight) * member.standardised(x) for member, x in maps]
-        pooled = [on_foreground(member.pooled(x), self.foreground) for member, x in maps]
         return Evidence(
             log_likelihoods=torch.stack(log_likelihoods, dim=1),
             statistics=torch.stack(statistics, dim=1),
             anomaly_map=self._mean_map(heats, scales),
-            peak=peak(pooled, sights, self.spec.hottest),
+            peak=peak([member.pooled(x) for member, x in maps], sights, self.spec.hottest),
             weights=self.weights,
             dimensions=self.dimensions,
         )
@@ -119,7 +118,8 @@ class Ensemble(nn.Module):
         mean = torch.stack(
             [x if s == max(scales) else resampled(x, finest) for x, s in pairs]
         ).mean(0)
-        mean = on_foreground(mean, self.foreground)
+        if self.background is not None:
+            mean = dimmed(mean, self.background)
         if (heat := self.spec.heat) is None:
             return mean
         return resampled(with_surround(mean, heat) if heat.surround else mean, heat.size)

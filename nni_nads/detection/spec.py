@@ -10,7 +10,7 @@ from ..extractors.colour import COLOUR
 from ..extractors.extraction import InputSpec, Wanted
 from ..extractors.frame import FRAME
 from ..scores import StoredScore
-from .foreground import Foreground
+from .background import Background
 
 FORMAT = 4
 FLOW = "flow"  # the density of a member that is a flow over whole items
@@ -84,7 +84,7 @@ class EnsembleSpec(BaseModel):
     distribution: dict[str, Any]  # that the members were drawn from
     hottest: int = Field(default=1, ge=1)  # how many positions a peak averages
     heat: HeatSpec | None = None
-    foreground: Foreground | None = None  # else the whole frame counts alike
+    background: Background | None = None  # where the heat is dimmed
     scores: dict[str, StoredScore]
 
     @property

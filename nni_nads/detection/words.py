@@ -7,7 +7,10 @@ _ALIGNED = (
     "Parts may lie anywhere and at any angle: each is turned to one pose, and the far background "
     "is ignored."
 )
-_FOREGROUND = "The part keeps to one place on a plain background, which counts half as much."
+_BACKGROUND = (
+    "The part keeps to one place on a plain background. Anything new there is flagged too, but its "
+    "heat is dimmed."
+)
 _DENSITIES = {
     "memory-bank": "the nearest good ones",
     "mixture": "a few dozen typical good ones",
@@ -32,8 +35,8 @@ def in_words(spec: DetectorSpec) -> list[str]:
     """Sentences, of the members that were searched for defects."""
     members = [m for own in spec.ensembles.values() if not own.flows for m in own.members]
     is_aligned = spec.input.tiling is not None and spec.input.tiling.alignment is not None
-    has_foreground = any(own.foreground for own in spec.ensembles.values())
-    where = [_ALIGNED] * is_aligned + [_FOREGROUND] * has_foreground
+    has_background = any(own.background for own in spec.ensembles.values())
+    where = [_ALIGNED] * is_aligned + [_BACKGROUND] * has_background
     return where + list(dict.fromkeys(_of_member(m, spec) for m in members))
 
 

@@ -254,7 +254,7 @@ def _ensemble_spec(
         distribution=distribution.to_json(),
         hottest=1 if own.is_of_flows else HOTTEST,
         heat=heat,
-        foreground=found.foreground,
+        background=found.background,
         scores=_scores(cache, name, normal_items),
     )
 

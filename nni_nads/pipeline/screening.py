@@ -13,8 +13,8 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from ..densities.base import patches_of
+from ..detection.background import Background, find_background
 from ..detection.conformal import items_needed
-from ..detection.foreground import Foreground, find_foreground
 from ..detection.kinds import Kinds, find_kinds
 from ..detection.pooling import HOTTEST, moments_of, peak, pooled
 from ..detection.screening import Fence, are_blank, are_far
@@ -49,7 +49,7 @@ class Screening(BaseModel):
     odd_all_over: list[int] = []  # suspects, as by glare, that hide no defect and so still train
     variants: list[int] = []  # rare, and like one another
     doubted: dict[int, Places] = {}  # the oddest patches of photos that otherwise count as good
-    foreground: Foreground | None = None
+    background: Background | None = None
 
     def sound(self, item: int, tile: Tile) -> Tensor:
         """Which positions of a photo's tile a density may learn from."""
@@ -117,7 +117,7 @@ def screen(cache: FeatureCache, members: Sequence[MemberSpec], watch: Watcher) -
             found.doubted[items[k]] = _oddest([own[k] for own in maps])
     if plan.input.reading.region is None:  # else the user has said where to look
         of_item = dict(zip(items, distances[0], strict=True))
-        found.foreground = find_foreground([[of_item[k] for k in s] for s in found.strata(items)])
+        found.background = find_background([[of_item[k] for k in s] for s in found.strata(items)])
     return found
 
 

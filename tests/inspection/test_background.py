@@ -1,4 +1,4 @@
-"""A plain background counts for less than the part, and is still watched."""
+"""A plain background is dimmed in the heat, and still watched."""
 
 import numpy as np
 import pytest
@@ -7,7 +7,7 @@ from PIL import Image
 
 from nni_nads import Detector
 from nni_nads.data.reader import open_data
-from nni_nads.detection.foreground import find_foreground
+from nni_nads.detection.background import find_background
 from nni_nads.detection.words import in_words
 
 ROWS, COLUMNS = np.mgrid[:32, :32]
@@ -22,15 +22,15 @@ def maps_of(*parts):
 
 
 @pytest.mark.parametrize("part", [RADIUS < 9, abs(RADIUS - 8) < 2], ids=["disc", "plain face"])
-def test_all_within_a_parts_outline_counts_in_full(part):
-    weights = np.array(find_foreground([maps_of(part)]))
-    assert (weights[RADIUS < 9] == 1).all() and (weights[RADIUS > 14] == 0.5).all()
+def test_all_within_a_parts_outline_is_the_part(part):
+    found = np.array(find_background([maps_of(part)]))
+    assert (found[RADIUS < 9] == 0).all() and (found[RADIUS > 14] == 1).all()
 
 
-def test_the_places_of_a_rare_kind_count_in_full_too():
+def test_the_places_of_a_rare_kind_are_no_background():
     common, rare = RADIUS < 8, (ROWS > 24) & (COLUMNS < 24)
-    weights = np.array(find_foreground([maps_of(*[common] * 10), maps_of(rare)]))
-    assert (weights[common | rare] == 1).all() and weights[0, 0] == 0.5
+    found = np.array(find_background([maps_of(*[common] * 10), maps_of(rare)]))
+    assert (found[common | rare] == 0).all() and found[0, 0] == 1
 
 
 @pytest.mark.parametrize(
@@ -52,8 +52,8 @@ def test_the_places_of_a_rare_kind_count_in_full_too():
     ],
     ids=["texture", "small mark", "anywhere", "part and texture", "copies"],
 )
-def test_the_whole_frame_counts_alike(kinds):
-    assert find_foreground(kinds) is None
+def test_there_is_none(kinds):
+    assert find_background(kinds) is None
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +62,7 @@ def fit(toy_backbone, biscuits):
     return lambda **own: Detector(**settings | own).fit(biscuits(20, 0))
 
 
-def test_a_spot_beside_the_part_counts_half_and_is_still_flagged(fit, biscuits, tmp_path):
+def test_a_spot_beside_the_part_is_dimmed_and_scores_in_full(fit, biscuits, tmp_path):
     fit().save(tmp_path)
     detector, photos = Detector.load(tmp_path), biscuits(2, 1)
     photos[0, :16, :16] = photos[1, 40:56, 40:56] = (0, 0, 255)  # more patches than a peak has
@@ -74,10 +74,10 @@ def test_a_spot_beside_the_part_counts_half_and_is_still_flagged(fit, biscuits, 
         return np.array([scored.raw["peak"], scored.figures["hottest"]])
 
     weighted = peaks_and_hottest()
-    detector.ensemble_.scorer.ensembles["photo"].foreground = None
-    np.testing.assert_allclose(weighted / peaks_and_hottest(), [[0.5, 1]] * 2, atol=0.02)
+    detector.ensemble_.scorer.ensembles["photo"].background = None
+    np.testing.assert_allclose(weighted / peaks_and_hottest(), [[1, 1], [0.6, 1]], atol=0.01)
 
 
-def test_all_of_a_region_counts_alike(fit, tmp_path):
+def test_nothing_in_a_region_is_dimmed(fit, tmp_path):
     Image.new("L", (96, 96), 255).save(everywhere := tmp_path / "region.png")
-    assert fit(region=str(everywhere)).ensemble_.spec.ensembles["photo"].foreground is None
+    assert fit(region=str(everywhere)).ensemble_.spec.ensembles["photo"].background is None

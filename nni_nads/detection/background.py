@@ -1,7 +1,8 @@
-"""Where on the frame the part lies, so that a crumb or a neighbour beside it counts for less.
+"""A plain background around the part, whose heat is dimmed so that the part's own fault stands out.
 
 A plain background is much the same from one good photo to the next, and a part never is. So the
 good photos' own maps show the part. They are even on a texture, or where a part may lie anywhere.
+The score does not heed it, or most foreign objects beside a part would pass.
 """
 
 from collections.abc import Sequence
@@ -12,32 +13,30 @@ from torch import Tensor
 
 from ..box_mean import box_mean
 
-Foreground = list[list[float]]  # what each place counts for, on a grid over the whole frame
+Background = list[list[float]]  # on a grid over the whole frame: from 0 on the part, to 1
 
-BACKGROUND_WEIGHT = 0.5  # not 0, or a foreign object beside the part would pass
+_DIMMING = 0.4  # with more, the heat would often miss a foreign object that lies there
 _SIDE = 32
 _PART = 0.9  # a quantile of the places: a mark on under a tenth of a sheet is not the part
 _PLAIN, _BUSY = 0.4, 0.8  # a place's squared distances, as shares of the part's
 _LEAST_BACKGROUND = 0.1  # of the frame
 
 
-def find_foreground(kinds: Sequence[Sequence[Tensor]]) -> Foreground | None:
+def find_background(kinds: Sequence[Sequence[Tensor]]) -> Background | None:
     """Given, for each kind, its photos' squared distances `(1, h, w)` from other good photos.
 
-    None if the whole frame counts alike.
+    None if there is none to speak of.
     """
     shares = torch.stack([_shares(maps) for maps in kinds]).amax(0)
     plainness = ((_BUSY - shares) / (_BUSY - _PLAIN)).clamp(0, 1)
     if plainness.mean() < _LEAST_BACKGROUND:
         return None
-    return (1 - (1 - BACKGROUND_WEIGHT) * plainness[0]).double().round(decimals=2).tolist()
+    return plainness[0].double().round(decimals=2).tolist()
 
 
-def on_foreground(maps: Tensor, foreground: Tensor | None) -> Tensor:
-    """Maps `(batch, h, w)` about zero, each place by what it counts for."""
-    if foreground is None:
-        return maps
-    return maps * F.interpolate(foreground[None, None], maps.shape[1:], mode="bilinear")[0]
+def dimmed(heat: Tensor, background: Tensor) -> Tensor:
+    plainness = F.interpolate(background[None, None], heat.shape[1:], mode="bilinear")[0]
+    return heat * (1 - _DIMMING * plainness)
 
 
 def _shares(maps: Sequence[Tensor]) -> Tensor:
