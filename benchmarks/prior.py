@@ -29,9 +29,9 @@ MEMBERS: list[Member] = [
     (FINE, "block9", "whole-image", "memory-bank", "contrast"),
     (COARSE, "block9", "position", "memory-bank", "peak"),
 ]
-# Near those members, a gain on synthetic anomalies is mostly chance: about an eighth of it carries
-# over to real defects. This is what a gain has to exceed, in nats an item.
-DEPARTURE = 0.03
+# Near those members, a gain on synthetic anomalies is mostly chance: one of 0.03 nats an item comes
+# and goes with the seed. With 50 good photos to judge by, a gain has to exceed about that.
+DEPARTURE = 0.08
 REAL_WORTH = 4  # of a gain on the other products' real defects, for the same reason
 
 
