@@ -22,12 +22,13 @@ def _as_rows(x: Tensor) -> Tensor:
 def spread_of(rows: Tensor) -> Tensor:
     """Each column's deviation. A constant gets a small one, so that any change stands out.
 
-    A column that is mostly at one value, such as zero, is measured by the rows that depart from it.
-    By its plain deviation, each of those would be a gross fault.
+    A column that is mostly at one value, such as zero, is measured as if half of its rows departed
+    from it. By its plain deviation, each of the few that do would be a gross fault.
     """
     std, size = rows.std(0, correction=0), rows.abs().amax(0)
     departing = (rows != rows.median(0).values).sum(0).clamp_min(1) / len(rows)
-    return torch.where(std <= 1e-6 * size, 1e-3 * size.clamp_min(1e-3), std / departing.sqrt())
+    widened = std / (2 * departing).clamp_max(1).sqrt()
+    return torch.where(std <= 1e-6 * size, 1e-3 * size.clamp_min(1e-3), widened)
 
 
 def smoothing_noise(x: Tensor) -> Tensor:

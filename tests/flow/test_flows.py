@@ -76,11 +76,12 @@ def test_a_vector_flow_starts_as_the_shrunk_gaussian(at_random):
     torch.testing.assert_close(flow(x), gaussian.log_prob(x).float(), rtol=1e-4, atol=1e-3)
 
 
-def test_a_column_that_is_mostly_zero_is_measured_by_the_rows_that_are_not():
+def test_a_column_that_is_mostly_zero_has_the_spread_of_one_that_is_half_zero():
     rows = torch.randn(5000, 3) * torch.tensor([3.0, 3, 0])
-    rows[250:, 1] = 0
-    dense, sparse, constant = spread_of(rows).tolist()
-    assert dense == pytest.approx(3, 0.05) and sparse == pytest.approx(3, 0.15) and constant < 1e-3
+    rows[2600:, 0] = rows[250:, 1] = 0
+    half, sparse, constant = spread_of(rows).tolist()
+    assert half == pytest.approx(rows[:, 0].numpy().std(), 1e-5)
+    assert sparse == pytest.approx(half, 0.15) and constant < 1e-3
 
 
 @pytest.mark.parametrize("bits", [1, 5, 8])

@@ -11,6 +11,7 @@ from sklearn.metrics import roc_auc_score
 from nni_nads import Detector, NadsError, presets
 from nni_nads.data.reader import open_data
 from nni_nads.detection.member import outputs_of
+from nni_nads.detection.words import in_words
 from nni_nads.pipeline import prior, screening
 from nni_nads.pipeline.accepting import accept_photos
 from nni_nads.progress import unwatched
@@ -224,7 +225,8 @@ def test_a_template_that_explains_only_shading_has_no_say(fit):
     slopes = np.random.default_rng(0).uniform(-1, 1, (2, 30, 1, 1, 1))
     rows, columns = np.mgrid[-32:32, -32:32][..., None]
     shaded = 40 + plain(30, 0) + slopes[0] * rows + slopes[1] * columns
-    assert fit(shaded.astype(np.uint8), members=2).ensemble_.spec.members[1].weight < 0.1
+    spec = fit(shaded.astype(np.uint8), members=2).ensemble_.spec
+    assert spec.members[1].weight < 0.1 and "next to no say" in in_words(spec)[-1]
 
 
 def test_a_flagged_photo_has_a_mask_or_a_cause(run):
