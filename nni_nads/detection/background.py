@@ -2,7 +2,7 @@
 
 A plain background is much the same from one good photo to the next, and a part never is. So the
 good photos' own maps show the part. They are even on a texture, or where a part may lie anywhere.
-The score does not heed it, or most foreign objects beside a part would pass.
+The default score does not heed it, or most foreign objects beside a part would pass.
 """
 
 from collections.abc import Sequence

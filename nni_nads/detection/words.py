@@ -11,7 +11,7 @@ _BACKGROUND = (
     "The part keeps to one place on a plain background. Anything new there is flagged too, but its "
     "heat is dimmed."
 )
-_SLIGHT = 0.1
+_SLIGHT = 0.1  # a weight, of which a template of colours alone has its own
 _DENSITIES = {
     "memory-bank": "the nearest good ones",
     "mixture": "a few dozen typical good ones",
@@ -45,8 +45,8 @@ def _of_member(member: MemberSpec, spec: DetectorSpec) -> str:
     good = _DENSITIES.get(member.density, f"the good ones, by the density {member.density}")
     if spec.input.tiling is None:
         return f"Each item, as {member.extractor}, is held against {good}."
-    if member.weight <= _SLIGHT:  # only a template of colours has a weight
-        return "Colour has next to no say, since the good photos are not laid out alike."
+    if member.weight <= _SLIGHT:
+        return "Colour has next to no say, since the good photos share few spots or corners."
     return (
         f"{_aspect(member.extractor, spec)}: each patch of "
         f"{spec.input.tiling.patch_pixels(member.scale):.0f} pixels is held against {good}, "
