@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 from halves import DEVELOPMENT
-from tables import Table, labels_of, read_tables
+from tables import Table, read_tables
 
 from nni_nads.detection.spec import MemberSpec
 from nni_nads.files import write_json
@@ -50,9 +50,8 @@ def unforeseen(table: Table, members: tuple[Member, ...]) -> float:
 
     Those favour early blocks on every product. Only what differs by product should move a search.
     """
-    specs, (good, bad) = specs_of(table, members), table.tested(DEVELOPMENT)
-    labels = labels_of(good=len(good), synthetic=len(bad))
-    real = table.log_likelihood(specs, labels, np.concatenate([good, bad]))
+    specs = specs_of(table, members)
+    real = table.real_log_likelihood(specs, DEVELOPMENT)
     synthetic = table.log_likelihood(specs, table.labels, table.searched)
     return REAL_WORTH * real - table.labels.evidence * synthetic
 

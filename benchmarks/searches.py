@@ -10,7 +10,7 @@ table's members are smaller than a detector's, so benchmarks/inspection.py has t
 import argparse
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from pathlib import Path
 
@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from halves import DEVELOPMENT, HALVES
 from scipy.stats import spearmanr
-from tables import Table, labels_of, read_tables
+from tables import Table, read_tables
 from worth import shown
 
 from nni_nads import hardware, presets
@@ -87,24 +87,20 @@ def random_search(table: Table, seed: int, is_timed: bool = True) -> Members:
     return max(tried, key=lambda pair: pair[0])[1]
 
 
+def one_change_away(table: Table, members: Members) -> Iterator[Members]:
+    for k, member in enumerate(members):
+        for field, names in table.ensemble.choices.items():
+            for name in names:
+                changed = table.ensemble.member(**member.model_dump() | {field: name})
+                yield [*members[:k], changed, *members[k + 1 :]]
+
+
 @cache
-def by_real_defects(table: Table, changes: int = 2) -> Members:
-    """What a search could gain here, if the real defects of the development half judged it."""
-    good, bad = table.tested(DEVELOPMENT)
-    labels, items = labels_of(good=len(good), synthetic=len(bad)), np.concatenate([good, bad])
-    members, ensemble = fixed(table, 0), table.ensemble
-    for _ in range(changes):
-        nearby = (
-            [
-                *members[:k],
-                ensemble.member(**member.model_dump() | {field: name}),
-                *members[k + 1 :],
-            ]
-            for k, member in enumerate(members)
-            for field, names in ensemble.choices.items()
-            for name in names
-        )
-        members = max(nearby, key=lambda own: table.log_likelihood(own, labels, items))
+def by_real_defects(table: Table) -> Members:
+    """What two changes could gain here, if the development half's real defects judged them."""
+    members, worth = fixed(table, 0), partial(table.real_log_likelihood, half=DEVELOPMENT)
+    for _ in range(2):
+        members = max(one_change_away(table, members), key=worth)
     return members
 
 

@@ -58,6 +58,12 @@ class Table:
         scores = labels.scores(self.peaks(members, items))
         return float(labels.log_likelihoods(SLOPE * scores + OFFSET).mean())
 
+    def real_log_likelihood(self, members: Sequence[MemberSpec], half: str) -> float:
+        """Of the labels of that half's test photos."""
+        good, bad = self.tested(half)
+        labels = labels_of(good=len(good), synthetic=len(bad))
+        return self.log_likelihood(members, labels, np.concatenate([good, bad]))
+
     def auroc(self, members: Sequence[MemberSpec], good: np.ndarray, bad: np.ndarray) -> float:
         is_bad = np.repeat([False, True], [len(good), len(bad)])
         return roc_auc_score(is_bad, self.peaks(members, np.concatenate([good, bad])))

@@ -61,8 +61,9 @@ class Folds:
     def __init__(self, grids: Iterable[tuple[int, int, Tensor]], shape: Sequence[int]) -> None:
         """Triples of a kind, a group and a grid `(1, C, h, w)`, which is typically of `shape`."""
         small, labels, self._fold_of = [], [], dict[int, int]()
+        size = _affordable(shape)
         for kind, group, grid in grids:
-            small.append(_resized(grid, _affordable(shape)))
+            small.append(_resized(grid, size))
             labels.append((kind, self._fold_of.setdefault(group, len(self._fold_of) % _FOLDS)))
         self._grids, (self._kinds, self._folds) = torch.cat(small), torch.tensor(labels).T
         self._fitted: dict[frozenset[int], Template] = {}
