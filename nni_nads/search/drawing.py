@@ -6,7 +6,8 @@ from itertools import filterfalse
 from typing import Any
 
 import torch
-from torch import Generator, Tensor
+from torch import Generator
+from torch.utils._pytree import tree_leaves
 
 from .distribution import Architecture, ArchitectureDistribution
 from .host import Lightning, LightningModule
@@ -31,7 +32,7 @@ class Members:
         supernet: Supernet,
         distribution: ArchitectureDistribution,
         seeds: Sequence[int],
-        inputs: Tensor | None = None,
+        inputs: Any = None,
     ) -> None:
         self.supernet, self.seeds, self.inputs = supernet, seeds, inputs
         self.architectures: list[Architecture] = []
@@ -76,11 +77,12 @@ class Members:
     @torch.no_grad()
     def _ignores_input(self, architecture: Architecture) -> bool:
         """Return whether all inputs get the same output, as when no path crosses a cell."""
-        if self.inputs is None or (self.inputs == self.inputs[0]).all():
+        tensors = [x for x in tree_leaves(self.inputs) if torch.is_tensor(x) and x.ndim]
+        if all((x == x[:1]).all() for x in tensors):
             return False
         model = self.supernet.inheriting(architecture)
         # The evaluator may call its model differently, or dequantise the input first.
-        with suppress(TypeError, ValueError, RuntimeError):
+        with suppress(Exception):
             outputs = model.cpu().eval()(self.inputs)
             return bool(torch.allclose(outputs, outputs[:1], rtol=1e-6))
         return False

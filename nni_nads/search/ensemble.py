@@ -2,10 +2,11 @@
 
 import copy
 import hashlib
+import inspect
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import safetensors.torch
@@ -13,20 +14,19 @@ import torch
 from lightning_utilities import apply_to_collection
 from pydantic import BaseModel, Field, NonNegativeInt
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
 
 from ..common.files import locked, named_if_damaged, read_versioned, write_bytes, write_json
 from ..errors import NadsError
 from .distribution import Architecture
 from .host import Lightning, LightningModule, ModelSpace
-from .likelihood import refuse_raw_pixels
-from .predictions import ClassPrediction, DensityPrediction
+from .likelihood import Kind, refuse_raw_pixels
+from .predictions import PREDICTIONS, Prediction
 from .retraining import without_model
 from .supernet import Mutation, Supernet
 
 FORMAT, RECORD_FILE = 1, "ensemble.json"
-
-Kind = Literal["classifier", "density"]
 
 
 class _Member(BaseModel):
@@ -40,6 +40,7 @@ class _Record(BaseModel):
     format: int
     kind: Kind
     evaluator: str | None  # the user's Lightning module, if a prediction runs through it
+    inputs: NonNegativeInt = 1  # the tensors in a member's input
     members: list[_Member] = Field(min_length=1)
     weights_sha256: str = Field(pattern="^[0-9a-f]{64}$")
 
@@ -58,8 +59,10 @@ class Ensemble(nn.Module):
         modules: The trained Lightning modules, each of which holds one member as its `model`.
         architectures: The choices that each member was built with.
         values: The candidates of each choice of the space, by label.
-        kind: "classifier" or "density". By default it is a classifier if the modules' `criterion`
-            is a `CrossEntropyLoss`.
+        kind: "classifier", "regressor" or "density". By default it is a classifier if the modules'
+            `criterion` is a `CrossEntropyLoss`, and else a density.
+        inputs: The number of tensors in a model's input, which tells a pair of inputs from an
+            input with its label.
 
     Attributes:
         members: The trained models.
@@ -91,12 +94,13 @@ class Ensemble(nn.Module):
         architectures: Sequence[Architecture],
         values: Mapping[str, Sequence[Any]],
         kind: Kind | None = None,
+        inputs: int = 1,
     ) -> None:
         super().__init__()
         is_classifier = isinstance(getattr(modules[0], "criterion", None), nn.CrossEntropyLoss)
         self.kind: Kind = kind or ("classifier" if is_classifier else "density")
         # NNI's Lightning modules and ours only call the model, so they can be dropped here.
-        self._method = "forward" if self.kind == "classifier" else "log_likelihood"
+        self._method = "log_likelihood" if self.kind == "density" else "forward"
         package = getattr(getattr(modules[0], self._method, None), "__module__", "nni")
         self._calls_models_directly = package.split(".")[0] in (
             "nni",
@@ -107,7 +111,14 @@ class Ensemble(nn.Module):
             m.model if self._calls_models_directly else m for m in modules
         )
         self.members: list[nn.Module] = [module.model for module in modules]
-        self.architectures, self._values = list(architectures), values
+        self.architectures, self._values, self._inputs = list(architectures), values, inputs
+        called = getattr(
+            self.predictors[0], "forward" if self._calls_models_directly else self._method
+        )
+        self._arguments = sum(
+            p.default is p.empty and p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
+            for p in inspect.signature(called).parameters.values()
+        )
         self.eval()
 
     def __len__(self) -> int:
@@ -117,24 +128,25 @@ class Ensemble(nn.Module):
         """Run every member on one batch.
 
         Args:
-            batch: What a member takes, on the ensemble's device.
+            batch: What a member takes, on the ensemble's device; a tuple if it takes several.
 
         Returns:
-            Log-likelihoods of shape (members, batch), or a classifier's logits of shape (members,
-            batch, classes).
+            Each member's log-likelihoods in nats, of shape (members, batch); a classifier's logits,
+            of shape (members, batch, classes); or a regressor's outputs.
 
         Example:
             >>> ensemble(torch.zeros(3, 4)).shape
             torch.Size([2, 3])
         """
+        args = batch if self._arguments > 1 else [batch]
         if self._calls_models_directly:
             if self.kind == "density":
                 refuse_raw_pixels(batch)
-            return torch.stack([model(batch) for model in self.predictors])
-        return torch.stack([getattr(module, self._method)(batch) for module in self.predictors])
+            return torch.stack([model(*args) for model in self.predictors])
+        return torch.stack([getattr(module, self._method)(*args) for module in self.predictors])
 
     @torch.no_grad()
-    def predict(self, x: Any, batch_size: int = 256) -> ClassPrediction | DensityPrediction:
+    def predict(self, x: Any, batch_size: int = 256) -> Prediction:
         """Combine the members' outputs into a prediction and an uncertainty for each example.
 
         Args:
@@ -145,7 +157,8 @@ class Ensemble(nn.Module):
         Returns:
             For densities, a `DensityPrediction` with `log_likelihood`, `waic` and `uncertainty`,
             each of shape (examples,). For classifiers, a `ClassPrediction` with `probabilities` of
-            shape (examples, classes), `uncertainty` and `disagreement`. All are on the CPU.
+            shape (examples, classes), `uncertainty` and `disagreement`. For regressors, a
+            `RegressionPrediction` with `mean` and `uncertainty`. All are on the CPU.
 
         Example:
             >>> usual, unusual = ensemble.predict(torch.tensor([[0.0] * 4, [9.0] * 4])).waic
@@ -160,21 +173,27 @@ class Ensemble(nn.Module):
             raise NadsError("There is nothing to predict: the data has no examples.")
         joined = torch.cat(outputs, 1)
         joined = joined.to(torch.promote_types(joined.dtype, torch.float32))
-        return (ClassPrediction if self.kind == "classifier" else DensityPrediction).of(joined)
+        return PREDICTIONS[self.kind].of(joined)
 
     def _batches(self, x: Any, size: int) -> Iterator[Any]:
         takes_labels = self.kind == "density" and not self._calls_models_directly
         for batch in x if isinstance(x, DataLoader) else [x]:
             batch = apply_to_collection(batch, np.ndarray, lambda a: torch.tensor(a.copy()))
             if isinstance(batch, list | tuple) and not takes_labels:
-                if isinstance(x, DataLoader) or len(batch) in (1, 2):
-                    batch = batch[0]
-                if not isinstance(batch, Tensor | Mapping) and not isinstance(x, DataLoader):
-                    raise NadsError("predict takes a tensor, an array or a loader, not a list.")
+                batch = self._without_label(batch, isinstance(x, DataLoader))
             if not isinstance(batch, Tensor):
                 yield batch
             elif len(batch):
                 yield from batch.split(size)
+
+    def _without_label(self, batch: Sequence[Any], is_from_loader: bool) -> Any:
+        if self._arguments > 1:
+            return batch[: self._arguments]
+        if len(batch) > 1 and len(tree_leaves(batch)) == self._inputs:
+            return batch
+        if is_from_loader or (len(batch) in (1, 2) and torch.is_tensor(tree_leaves(batch[0])[0])):
+            return batch[0]
+        raise NadsError("predict takes a tensor, an array or a loader, not a list.")
 
     def _moved(self, batch: Any) -> Any:
         weight = next((p for p in self.parameters() if p.is_floating_point()), torch.zeros(()))
@@ -208,6 +227,7 @@ class Ensemble(nn.Module):
             format=FORMAT,
             kind=self.kind,
             evaluator=None if self._calls_models_directly else type(self.predictors[0]).__name__,
+            inputs=self._inputs,
             members=members,
             weights_sha256=hashlib.sha256(content).hexdigest(),
         )
@@ -257,7 +277,7 @@ class Ensemble(nn.Module):
             modules = [without_model(template) for _ in architectures]
             for module, architecture in zip(modules, architectures, strict=True):
                 module.set_model(supernet.inheriting(architecture))
-        ensemble = cls(modules, architectures, supernet.values, record.kind)
+        ensemble = cls(modules, architectures, supernet.values, record.kind, record.inputs)
         try:
             ensemble.predictors.cpu().load_state_dict(tensors, assign=True)
         except RuntimeError as error:

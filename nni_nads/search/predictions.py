@@ -1,4 +1,4 @@
-"""The records that `Ensemble.predict` returns, for classifiers and for densities."""
+"""The records that `Ensemble.predict` returns, for classifiers, regressors and densities."""
 
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ class ClassPrediction(NamedTuple):
         probabilities: The members' mean class probabilities, of shape (examples, classes).
         uncertainty: The entropy of that mean, of shape (examples,).
         disagreement: That entropy minus the members' mean entropy (the mutual information), of
-            shape (examples,).
+            shape (examples,). With a label for each pixel or step, all three have those axes too.
 
     Example:
         Two members are each sure of a different class:
@@ -40,6 +40,28 @@ class ClassPrediction(NamedTuple):
         return cls(probabilities, uncertainty, (uncertainty - within).clamp_min(0))
 
 
+class RegressionPrediction(NamedTuple):
+    """What an ensemble of regressors predicts for each example.
+
+    Attributes:
+        mean: The mean of the members' outputs, in the shape of one output: (examples, ...).
+        uncertainty: Their variance, in the same shape. It leaves out the noise in the targets.
+
+    Example:
+        >>> import torch
+        >>> RegressionPrediction.of(torch.tensor([[1.0], [5.0]]))  # from (members, examples)
+        RegressionPrediction(mean=tensor([3.]), uncertainty=tensor([4.]))
+    """
+
+    mean: Tensor
+    uncertainty: Tensor
+
+    @classmethod
+    def of(cls, outputs: Tensor) -> "RegressionPrediction":
+        """Combine the members' outputs, of shape (members, examples, ...)."""
+        return cls(outputs.mean(0), outputs.var(0, correction=0))
+
+
 class DensityPrediction(NamedTuple):
     """What an ensemble of densities predicts for each example, in nats.
 
@@ -61,6 +83,14 @@ class DensityPrediction(NamedTuple):
     @classmethod
     def of(cls, log_likelihoods: Tensor) -> "DensityPrediction":
         """Combine the members' log-likelihoods, of shape (members, examples)."""
-        log_likelihoods = log_likelihoods.flatten(1)
+        log_likelihoods = log_likelihoods.reshape(*log_likelihoods.shape[:2], -1).sum(2)
         mean, variance = moments(log_likelihoods)
         return cls(mean, waic(log_likelihoods), variance)
+
+
+Prediction = ClassPrediction | RegressionPrediction | DensityPrediction
+PREDICTIONS: dict[str, type[Prediction]] = {
+    "classifier": ClassPrediction,
+    "regressor": RegressionPrediction,
+    "density": DensityPrediction,
+}

@@ -1,7 +1,7 @@
 """Copies the search's evaluator, so that each member of an ensemble trains with a new one."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from ..errors import NadsError
 from .host import Lightning, LightningModule, Trainer
-from .likelihood import finite, log_likelihood_of
+from .likelihood import Likelihood, finite, loss_of
 
 
 class Retrainer:
@@ -29,7 +29,7 @@ class Retrainer:
     def __init__(self, evaluator: Lightning) -> None:
         if not isinstance(evaluator, Lightning):
             raise NadsError(f"Members need a Lightning evaluator, not {type(evaluator).__name__}.")
-        log_likelihood_of(evaluator.module)
+        Likelihood(evaluator.module)
         self._evaluator = evaluator
         self._datamodule = copy.copy(evaluator.datamodule)  # NNI replaces its loaders in place
         self._failure: Exception | None = None
@@ -58,8 +58,8 @@ class Retrainer:
         module, options = copy.deepcopy((self._module, self._options))
         if searched is not None and self._evaluator.module is searched:
             module.load_state_dict(searched.state_dict(), strict=False)  # it has no model yet
-        if not is_overridden("training_step", module):  # the search did not need one
-            module.training_step = partial(_maximum_likelihood, module)
+        has_step = is_overridden("training_step", module)  # the search may not have needed one
+        module.training_step = partial(_mean_loss if has_step else _maximum_likelihood, module)
         if options.get("gradient_clip_val") is None:
             options["gradient_clip_val"] = clip
         source = self._evaluator
@@ -82,7 +82,15 @@ def without_model(module: LightningModule) -> LightningModule:
 
 
 def _maximum_likelihood(module: LightningModule, batch: Any, batch_idx: int) -> Tensor:
-    return finite(-log_likelihood_of(module)(batch).mean())
+    return finite(-module.log_likelihood(batch).mean())
+
+
+def _mean_loss(module: LightningModule, batch: Any, batch_idx: int) -> Any:
+    """Run the module's own step, which for the search's sake may give a loss for each example."""
+    output = type(module).training_step(module, batch, batch_idx)
+    if (loss := loss_of(output)) is None:
+        return None
+    return {**output, "loss": loss.mean()} if isinstance(output, Mapping) else loss.mean()
 
 
 class _NullChannel(TrialCommandChannel):

@@ -13,6 +13,7 @@ from .distribution import ArchitectureDistribution
 from .mixed import Draws, MixedChoice
 
 _IMPOSSIBLE = -1e4  # a finite logit whose probability is exactly zero
+_RIDGE = 1.0  # as much as one draw, so that a candidate that was hardly drawn counts as average
 
 
 class ArchitectureSampler(nn.Module):
@@ -41,8 +42,9 @@ class ArchitectureSampler(nn.Module):
             self.logits[list(self.values).index(label), : len(row)] = row
         self.log_prior.copy_(self.log_probabilities())
 
-    def log_probabilities(self) -> Tensor:
-        return self.logits.masked_fill(~self.possible, _IMPOSSIBLE).log_softmax(-1)
+    def log_probabilities(self, logits: Tensor | None = None) -> Tensor:
+        logits = self.logits if logits is None else logits.to(self.logits)
+        return logits.masked_fill(~self.possible, _IMPOSSIBLE).log_softmax(-1)
 
     def entropy(self) -> Tensor:
         """Return the mean entropy of a choice, in nats."""
@@ -69,14 +71,14 @@ class ArchitectureSampler(nn.Module):
         }
 
     def discrete(
-        self, count: int, only: Container[str] | None = None
+        self, count: int, only: Container[str] | None = None, logits: Tensor | None = None
     ) -> tuple[dict[str, Draws], Tensor]:
-        """Take `count` hard draws of every choice, or `only` of some labels.
+        """Take `count` hard draws of every choice, or `only` of some, by our or other `logits`.
 
         Returns:
             The draws by label, and the log-probability of each draw, of shape (count,).
         """
-        labels, log_p = list(self.values), self.log_probabilities()
+        labels, log_p = list(self.values), self.log_probabilities(logits)
         if only is not None:
             log_p = log_p[[row for row, label in enumerate(labels) if label in only]]
             labels = [label for label in labels if label in only]
@@ -87,6 +89,13 @@ class ArchitectureSampler(nn.Module):
             used = sorted(set(hard))
             draws[label] = Draws(used, row[:, used], hard)
         return draws, log_p.gather(1, chosen).sum(0)
+
+    def effects(self, chosen: Sequence[Sequence[int]], figures: Sequence[float]) -> Tensor:
+        """Regress a figure of some architectures on their candidates. The shape is the logits'."""
+        taken = F.one_hot(torch.tensor(chosen), self.logits.shape[1]).flatten(1)
+        x, y = taken - taken.double().mean(0), torch.tensor(figures).double()
+        effects = x.T @ torch.linalg.solve(x @ x.T + _RIDGE * torch.eye(len(x)), y - y.mean())
+        return effects.view_as(self.logits).to(self.logits)
 
 
 def _prior_logits(

@@ -20,3 +20,10 @@ def progress_of(trainer: Trainer) -> float | None:
             share = elapsed / max(elapsed + remaining, 1e-9)
             shares.append(trainer.strategy.broadcast(share))  # ranks must agree
     return min(1.0, max(shares)) if shares else None
+
+
+def planned_batches(trainer: Trainer) -> float:
+    """Return how many batches the limits on epochs and steps allow, which may be infinitely many."""
+    epochs = max(0, trainer.max_epochs or 0)
+    limits = [trainer.max_steps / 2, epochs and epochs * trainer.num_training_batches]
+    return min((batches for batches in limits if batches > 0), default=math.inf)

@@ -5,25 +5,32 @@ from functools import cached_property, partial
 from typing import Any, Literal
 
 import torch
+from lightning_utilities import apply_to_collection
 from pydantic import Field
 from pydantic.dataclasses import dataclass
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from ..errors import NadsError
 from ..settings import Unit
 from ..waic import moments, nats_per, waic
-from .batching import can_share_a_pass, copies, recomputes
+from .batching import can_share_a_pass, copies, head, recomputes
 from .distribution import Architecture
 from .host import BaseOneShotLightningModule, LightningModule
-from .likelihood import finite, log_likelihood_of
+from .likelihood import Likelihood, finite
 from .mixed import MAX_RELAXED, CannotMixError, Draws, MixedChoice, MixedInput, MixedValue
+from .objective import Objective, score_function
+from .proxies import Proxies, proxies
 from .sampler import ArchitectureSampler, single, using_draws
-from .schedule import progress_of
+from .schedule import planned_batches, progress_of
+from .start import PROBED_EXAMPLES, PROBES, is_worth_probing, start_logits
 from .supernet import declared_prior
 from .timing import doublings
 
 Estimator = Literal["relaxed", "hard"]
+
+_WARMUP, _WARMUP_SHARPNESS = 0.5, 0.25
+_START_WEIGHT = 0.05  # of the KL penalty, which keeps skip connections from taking over a start
+_START_SHARE = 1 / 3  # the most of a search's time that the start takes
 
 
 @dataclass(frozen=True)
@@ -31,7 +38,8 @@ class SearchOptions:
     """The validated arguments of `NADS`, whose docstring explains them."""
 
     unit: Unit
-    estimator: Estimator
+    estimator: Estimator | None
+    objective: Objective | None
     batched: bool | None
     gradient_clip_val: float | None
     samples: int = Field(ge=1)
@@ -41,9 +49,9 @@ class SearchOptions:
     arc_learning_rate: float = Field(ge=0)
     entropy_floor: float = Field(ge=0)
     log_prob_every_n_step: int = Field(10, ge=1)
-    prior_weight: float = Field(0.0, ge=0)
+    prior_weight: float | None = Field(None, ge=0)
     time_weight: float = Field(0.0, ge=0)
-    warmup: float = Field(0.0, ge=0, le=1)
+    warmup: float | None = Field(None, ge=0, le=1)
 
 
 class NadsModule(BaseOneShotLightningModule):
@@ -56,49 +64,48 @@ class NadsModule(BaseOneShotLightningModule):
         evaluator: LightningModule,
         sampler: ArchitectureSampler,
         options: SearchOptions,
-        follows_weights: bool = True,
+        has_prior: bool = False,
+        is_untrained: bool = False,
     ) -> None:
         super().__init__(evaluator)
-        log_likelihood_of(evaluator)  # refuses an unsuitable evaluator before any training
+        self.likelihood = Likelihood(evaluator)
         self.sampler = sampler
-        self.options, self._follows_weights = options, follows_weights
+        self.options, self._has_prior, self._is_untrained = options, has_prior, is_untrained
+        self._warmup = _WARMUP * is_untrained if options.warmup is None else options.warmup
+        self.objective = options.objective or partial(waic, penalty=options.variance_weight)
+        self._start: Tensor | None = None  # the logits from untrained networks, if they had a say
         # A checkpoint holds them, so that a resumed search goes on with the same times.
         self.register_buffer(
             "doublings", torch.zeros_like(sampler.logits), bool(options.time_weight)
         )
         self._batched = options.batched  # None until the first batch decides
-        self.inputs: Tensor | None = None  # a few examples, on which `Members` tests its draws
+        self.inputs: Any = None  # a few examples, on which `Members` tests its draws
 
     def training_step(self, batch: Any, batch_idx: int) -> dict[str, Tensor]:
         options, progress = self.options, progress_of(self.trainer)
         cooling = options.final_temperature / options.temperature
         temperature = options.temperature * cooling ** (progress or 0)
-        is_warm = progress is None or progress >= options.warmup
+        is_warm = progress is None or progress >= self._warmup
 
         if self.inputs is None:
-            tensors = (x for x in tree_leaves(batch) if torch.is_tensor(x) and x.ndim)
-            self.inputs = next((x[:8].detach().cpu() for x in tensors), None)
-            # A space that initialises itself from the data may weigh its choices by them too.
-            initialize = getattr(self.training_module, "initialize_model", None)
-            if initialize and initialize(batch) and self._follows_weights:
-                self.sampler.start_at(declared_prior(self.model))
+            self._begin(batch)
 
         self.sampler.zero_grad()
-        draws, log_probs, log_likelihoods = self._draw_and_run(
-            batch, options.samples if is_warm else 1, temperature
-        )
-        log_likelihoods = log_likelihoods / self._nats_per_unit(batch)
-        objective = waic(log_likelihoods, options.variance_weight).mean()
+        draws, log_probs, log_likelihoods = self._draw_and_run(batch, temperature, is_warm)
+        # An error counts against the batch's noise level, so that the targets' unit does not.
+        noise = -2 * log_likelihoods.detach().mean() + 1e-30 if self.likelihood.is_error else 1.0
+        log_likelihoods = log_likelihoods / (noise * self._nats_per_unit(batch))
+        objective = (self.objective(log_likelihoods) if is_warm else log_likelihoods).mean()
         entropy = self.sampler.entropy()
         loss = -finite(objective) + (options.entropy_floor - entropy).relu()
-        loss = loss + options.prior_weight * self.sampler.divergence()
+        loss = loss + self._prior_weight * self.sampler.divergence()
         if options.time_weight:
             loss = loss + options.time_weight * self._expected_doublings(batch)
-        if log_probs is not None:
-            loss = loss - score_function(log_likelihoods, log_probs, options.variance_weight)
+        if log_probs is not None and is_warm:
+            loss = loss - score_function(self.objective, log_likelihoods, log_probs)
         # A model that recomputes its activations needs the draws in the backward pass too.
         with using_draws(draws, self._layers):
-            self._descend(loss, batch_idx, is_warm)
+            self._descend(noise * loss, batch_idx, is_warm)  # the weights' rate suits that unit
 
         if self.loggers and batch_idx % options.log_prob_every_n_step == 0:
             self.log_probs(self._logged_probabilities())
@@ -113,8 +120,48 @@ class NadsModule(BaseOneShotLightningModule):
         self.log_dict(figures)
         return {"loss": -figures["waic"], **figures}
 
+    def _begin(self, batch: Any) -> None:
+        """Set the distribution that the search starts from, by what the first batch shows."""
+        inputs = head(batch[0] if isinstance(batch, list | tuple) else batch, 8)
+        self.inputs = apply_to_collection(inputs, Tensor, lambda x: x.detach().cpu())
+        initialize = getattr(self.training_module, "initialize_model", None)
+        has_initialized = initialize and initialize(batch)
+        if self._has_prior or self.global_step:
+            return
+        if has_initialized:  # such a space may have weighed its choices by the data too
+            self.sampler.start_at(declared_prior(self.model))
+        probes = int(min(PROBES, self.options.samples * planned_batches(self.trainer)))
+        if self._is_untrained and is_worth_probing(self.sampler, probes):
+            score = partial(self._proxies, head(batch, PROBED_EXAMPLES))
+            logits = start_logits(self.sampler, score, probes, self._has_time_to_start)
+            self._start_from(self.trainer.strategy.broadcast(logits.cpu()))
+            self.sampler.logits.data.copy_(self.sampler.log_prior)
+
+    def _proxies(self, batch: Any, draws: Mapping[str, Draws]) -> Proxies:
+        with self.likelihood.unlogged():
+            return proxies(self.model, partial(self._run, batch, draws))
+
+    def _has_time_to_start(self) -> bool:
+        return (progress_of(self.trainer) or 0) < _START_SHARE
+
+    def _start_from(self, logits: Tensor) -> None:
+        self._start = logits
+        self.sampler.log_prior.copy_(self.sampler.log_probabilities(logits))
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["start"] = self._start
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if (logits := checkpoint.get("start")) is not None:
+            self._start_from(logits)
+
+    @property
+    def _prior_weight(self) -> float:
+        default = 0.0 if self._start is None else _START_WEIGHT
+        return default if self.options.prior_weight is None else self.options.prior_weight
+
     def _draw_and_run(
-        self, batch: Any, count: int, temperature: float
+        self, batch: Any, temperature: float, is_warm: bool
     ) -> tuple[dict[str, Draws], Tensor | None, Tensor]:
         """Return the draws, the log-probabilities of their hard choices, and the log-likelihoods.
 
@@ -122,7 +169,7 @@ class NadsModule(BaseOneShotLightningModule):
         gets hard draws from then on and the step is tried again.
         """
         while True:
-            draws, log_probs = self._draw(count, temperature)
+            draws, log_probs = self._draw(temperature, is_warm)
             try:
                 return draws, log_probs, self.log_likelihoods(batch, draws)
             except CannotMixError as error:
@@ -131,8 +178,13 @@ class NadsModule(BaseOneShotLightningModule):
                 self._hard_labels.add(error.label)
                 self._batched = False
 
-    def _draw(self, count: int, temperature: float) -> tuple[dict[str, Draws], Tensor | None]:
-        if self.options.estimator == "hard":
+    def _draw(self, temperature: float, is_warm: bool) -> tuple[dict[str, Draws], Tensor | None]:
+        count = self.options.samples if is_warm else 1
+        if not is_warm and self._start is not None:
+            # Candidates that the start ruled out must train too, or they could never disprove it.
+            return self.sampler.discrete(count, logits=self._start * _WARMUP_SHARPNESS)
+        # After a start most candidates are unlikely, and a relaxed draw would run them in vain.
+        if (self.options.estimator or ("relaxed" if self._start is None else "hard")) == "hard":
             return self.sampler.discrete(count)
         draws = self.sampler.relaxed(count, temperature)
         if not (labels := self._hard_labels | self._bijection_labels):
@@ -145,19 +197,22 @@ class NadsModule(BaseOneShotLightningModule):
         count = len(next(iter(draws.values())).weights)
         if self._batched is None:
             with using_draws(single(draws, 0), self._layers):
-                self._batched = not self._hard_labels and can_share_a_pass(
-                    self.training_module, batch
-                )
+                self._batched = not self._hard_labels and can_share_a_pass(self.likelihood, batch)
         if self._batched:
             return self._run(copies(batch, count), draws).view(count, -1)
         if recomputes(self):
             raise NadsError("A model that recomputes its activations needs NADS(batched=True).")
-        return torch.stack([self._run(batch, single(draws, m)) for m in range(count)])
+        rows, devices = [], [self.device] if self.device.type == "cuda" else []
+        for m in range(count - 1):
+            # The draws get the same dropout and augmentation, so that only they differ.
+            with torch.random.fork_rng(devices), self.likelihood.unlogged():
+                rows.append(self._run(batch, single(draws, m)))
+        return torch.stack([*rows, self._run(batch, single(draws, count - 1))])
 
     def _run(self, batch: Any, draws: Mapping[str, Draws]) -> Tensor:
         try:
             with using_draws(draws, self._layers):
-                values = log_likelihood_of(self.training_module)(batch)
+                values = self.likelihood(batch)
         except RuntimeError as error:
             drawn = {
                 label: self.sampler.values[label][draw.hard[0]]
@@ -252,16 +307,3 @@ class NadsModule(BaseOneShotLightningModule):
     def _nats_per_unit(self, batch: Any) -> float:
         dimensions: Any = getattr(self.training_module, "dimensions", None)
         return nats_per(self.options.unit, dimensions(batch) if dimensions else 1)
-
-
-def score_function(log_likelihoods: Tensor, log_probs: Tensor, penalty: float) -> Tensor:
-    """Return a zero-valued term whose gradient in the logits is WAIC's REINFORCE estimate.
-
-    Hard draws have no gradient of their own. Each draw's reward is the WAIC of all draws minus the
-    WAIC of the others. That baseline does not depend on the draw, so the estimate is unbiased.
-    """
-    values, count = log_likelihoods.detach(), len(log_likelihoods)
-    others = (1 - torch.eye(count).to(values)) / max(1, count - 1)
-    baselines = torch.stack([waic(values, penalty, weights).mean() for weights in others])
-    advantages = waic(values, penalty).mean() - baselines
-    return (advantages * (log_probs - log_probs.detach())).sum()

@@ -8,6 +8,7 @@ from numbers import Integral
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from ..errors import NadsError
 from ..settings import Unit
@@ -16,8 +17,10 @@ from .drawing import Members
 from .ensemble import Ensemble
 from .host import Lightning, LightningModule
 from .mixed import MixedChoice
+from .objective import Objective
 from .retraining import Retrainer, without_nni_reports
 from .sampler import ArchitectureSampler
+from .start import has_untrained_candidates
 from .step import Estimator, NadsModule, SearchOptions
 from .supernet import Mutation, Supernet, declared_prior, used_labels
 
@@ -33,10 +36,14 @@ class NADS(Mutation):
         WAIC(x) = mean_m log p(x | a_m) - variance_weight * var_m log p(x | a_m).
 
     It searches layers, inputs, cells, depths and layers' arguments. The evaluator is NNI's
-    `Classification`, or a module with `log_likelihood(batch)` such as `DensityEstimation`.
+    `Classification` or `Regression`, a module with a `training_step` of your own, or one with
+    `log_likelihood(batch)` such as `DensityEstimation`. In a large space, p(a) first moves to the
+    architectures whose untrained networks score best, unless those say nothing. That is the start.
 
     Args:
         samples: M, the number of architectures drawn in each step.
+        objective: What to maximise in place of WAIC. It takes the log-likelihoods in `unit`, of
+            shape (draws, batch), and returns a value for each example or one for the batch.
         temperature: The temperature of the Gumbel-softmax at the start.
         final_temperature: The temperature at the end, reached by geometric annealing. None keeps it
             constant.
@@ -44,18 +51,19 @@ class NADS(Mutation):
         unit: The unit of the log-likelihood in WAIC, "bits_per_dim" or "nats". The evaluator's
             `dimensions(batch)` counts the dimensions; without that method there is one.
         arc_learning_rate: Adam's learning rate for the logits of p(a).
-        warmup: The share of the search in which only the weights train, on one draw a step. Without
-            it, untrained operations can lose to skip connections early on.
+        warmup: The share of the search in which only the weights train, on one draw a step. The
+            default is half where untrained candidates would lose to skip connections, and else 0.
         entropy_floor: The mean entropy of a choice, in nats, below which a penalty applies.
-        prior: The distribution to start from, such as that of a search on other data. The default
-            is the `weights` of the space's choices, which are uniform unless the space sets them.
+        prior: The distribution to begin with in place of the start, such as that of a search on
+            other data. Otherwise the search begins with the `weights` of the space's choices.
         prior_weight: The weight of a penalty KL(p(a) || prior). At 0 the prior is only a starting
-            point; at one over the number of examples, p(a) approximates a posterior.
+            point; at one over the number of examples, p(a) approximates a posterior. The default
+            is 0.05 towards the start, and else 0.
         time_weight: What each doubling of an architecture's time takes off the objective, in its
             unit. Times are measured on this machine, so a seed no longer decides the search alone.
         estimator: "relaxed" runs a weighted sum of the candidates, as in the paper. "hard" runs
             only the drawn candidate and trains the logits by REINFORCE. Sizes and depths are always
-            hard.
+            hard. The default is "hard" after the start, and else "relaxed".
         batched: Whether the M draws share one forward pass. By default they do if the space allows.
         gradient_clip_val: The largest norm of the weights' gradient, also when members train.
         log_prob_every_n_step: How often the trainer's logger receives the probabilities.
@@ -85,25 +93,29 @@ class NADS(Mutation):
         self,
         samples: int = 4,
         *,
+        objective: Objective | None = None,
         temperature: float = 1.5,
         final_temperature: float | None = None,
         variance_weight: float = 1.0,
         unit: Unit = "bits_per_dim",
         arc_learning_rate: float = 0.03,
-        warmup: float = 0.0,
+        warmup: float | None = None,
         entropy_floor: float = 0.0,
         prior: ArchitectureDistribution | None = None,
-        prior_weight: float = 0.0,
+        prior_weight: float | None = None,
         time_weight: float = 0.0,
-        estimator: Estimator = "relaxed",
+        estimator: Estimator | None = None,
         batched: bool | None = None,
         gradient_clip_val: float | None = None,
         log_prob_every_n_step: int = 10,
         mutation_hooks: list[Any] | None = None,
     ) -> None:
         super().__init__(mutation_hooks)
+        if objective is not None and variance_weight != 1:
+            raise NadsError("variance_weight belongs to WAIC, which your objective replaces.")
         self.options = SearchOptions(
             samples=samples,
+            objective=objective,
             temperature=temperature,
             final_temperature=temperature if final_temperature is None else final_temperature,
             variance_weight=variance_weight,
@@ -193,7 +205,8 @@ class NADS(Mutation):
                 "All members came out the same, so they will never disagree. Shuffle the training "
                 "data, or pass warm_start=False."
             )
-        return Ensemble(trained, drawn.architectures, self._supernet.values)
+        kind, inputs = self._module.likelihood.kind, len(tree_leaves(self._module.inputs))
+        return Ensemble(trained, drawn.architectures, self._supernet.values, kind, inputs)
 
     def list_models(self, sort: bool = True, limit: int | None = 1) -> Iterator[Any]:
         """Yield the `limit` most probable architectures that give different models, in order."""
@@ -224,8 +237,11 @@ class NADS(Mutation):
         return super()._initialize(model_space, engine)
 
     def configure_oneshot_module(self, training_module: LightningModule) -> NadsModule:
-        assert self._sampler is not None, "mutate_model comes first"
-        self._module = NadsModule(training_module, self._sampler, self.options, self._prior is None)
+        assert self._sampler is not None and self._supernet is not None, "mutate_model comes first"
+        is_untrained = has_untrained_candidates(self._supernet.space)
+        self._module = NadsModule(
+            training_module, self._sampler, self.options, bool(self._prior), is_untrained
+        )
         return self._module
 
     def val_dataloader(self, train_dataloader_fn: Any, val_dataloader_fn: Any) -> None:

@@ -11,7 +11,6 @@ from .mixed import Draws
 from .sampler import ArchitectureSampler
 
 _DRAWS_A_CANDIDATE, _FEWEST_DRAWS, _MAX_SECONDS = 3, 40, 30
-_RIDGE = 1.0  # as much as one draw, so that a candidate that was hardly drawn costs the average
 
 
 @torch.no_grad()
@@ -29,10 +28,7 @@ def doublings(sampler: ArchitectureSampler, run: Callable[[Mapping[str, Draws]],
             draws, _ = sampler.discrete(1)
             chosen.append([draw.candidates[0] for draw in draws.values()])
             log_times.append(math.log2(min(_seconds(run, draws) for _ in range(2))))
-    taken = torch.nn.functional.one_hot(torch.tensor(chosen), sampler.logits.shape[1]).flatten(1)
-    x, y = taken - taken.double().mean(0), torch.tensor(log_times).double()
-    effects = x.T @ torch.linalg.solve(x @ x.T + _RIDGE * torch.eye(len(x)), y - y.mean())
-    return effects.view_as(sampler.logits).to(sampler.logits)
+    return sampler.effects(chosen, log_times)
 
 
 def _seconds(run: Callable[[Mapping[str, Draws]], object], draws: Mapping[str, Draws]) -> float:

@@ -1,5 +1,6 @@
 """`DensityEstimation`, the NNI evaluator module that trains a density."""
 
+import copy
 import math
 from collections.abc import Callable
 from functools import partial
@@ -7,11 +8,12 @@ from typing import Any, NamedTuple
 
 import nni
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from ..errors import NadsError
 from ..flow import Flow
-from ..search.host import LightningModule
+from ..search.host import LightningModule, Trainer
 from ..search.likelihood import finite, refuse_raw_pixels
 from ..settings import Optimizer
 from ..waic import nats_per
@@ -72,6 +74,25 @@ class DensityEstimation(LightningModule):
         self.learning_rate = learning_rate
         self.decay_steps = decay_steps
         self.bfloat16 = bfloat16
+        self._callback_states: list[dict[str, Any]] | None = None
+
+    def set_model(self, model: nn.Module) -> None:
+        """Take the model to train. A multi-trial strategy's next one also gets a new trainer.
+
+        NNI's sequential engine would hand it the last model's, whose epochs are used up.
+        """
+        super().set_model(model)
+        evaluator: Any = _is_one_trial_of_many() and nni.get_current_parameter().evaluator
+        if getattr(evaluator, "module", None) is not self:
+            return
+        options = evaluator.trainer.trace_kwargs
+        callbacks = tree_leaves(options.get("callbacks") or [])
+        if self._callback_states is None:
+            self._callback_states = copy.deepcopy([each.state_dict() for each in callbacks])
+        if evaluator.trainer.state.fn is not None:
+            for callback, state in zip(callbacks, self._callback_states, strict=True):
+                callback.load_state_dict(copy.deepcopy(state))  # early stopping's best, say
+            evaluator.trainer = Trainer(**options)
 
     def log_likelihood(self, batch: Any) -> Tensor:
         """Run the model on a batch. NADS calls this method of any evaluator that has it.
@@ -117,7 +138,8 @@ class DensityEstimation(LightningModule):
             >>> module.dimensions(images)
             64
         """
-        return getattr(self.model, "dimensions", None) or _examples(batch)[0].numel()
+        sizes = (x[0].numel() for x in tree_leaves(_examples(batch)))
+        return getattr(self.model, "dimensions", None) or sum(sizes)
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         if self.training and batch_idx == 0:

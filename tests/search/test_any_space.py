@@ -164,7 +164,7 @@ AWKWARD = [time_first, in_place, activations, many_inputs]
 @pytest.mark.parametrize("estimator", ["relaxed", "hard"])
 @pytest.mark.parametrize("layers", SPACES + AWKWARD)
 def test_the_supernet_under_a_draw_is_the_model_that_nni_builds(search, layers, estimator):
-    x, strategy = torch.randn(8, 8), NADS(2, estimator=estimator)
+    x, strategy = torch.randn(8, 8), NADS(2, estimator=estimator, warmup=0)
     search(Stack(layers), classification(x, (x[:, 0] > 0).long(), 3), strategy)
     for architecture, found in drawn(strategy, x, 8):
         frozen = strategy.supernet.freeze(architecture).eval()

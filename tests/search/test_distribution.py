@@ -7,8 +7,8 @@ import scipy.stats
 import torch
 
 from nni_nads.search.distribution import ArchitectureDistribution
+from nni_nads.search.objective import score_function
 from nni_nads.search.sampler import ArchitectureSampler
-from nni_nads.search.step import score_function
 from nni_nads.waic import waic
 
 VALUES = {"a": ["x", "y", "z"], "b": [[0, 1], [0, 2]]}
@@ -65,6 +65,8 @@ def test_score_function_is_unbiased_by_enumeration():
         log_probs = logits.log_softmax(0)[drawn]
         chance = log_probs.sum().exp()
         exact += chance * waic(table[drawn], 0.7).mean()
-        estimate += chance.detach() * score_function(table[drawn], log_probs, 0.7)
+        estimate += chance.detach() * score_function(
+            lambda x: waic(x, 0.7), table[drawn], log_probs
+        )
     gradients = [torch.autograd.grad(v, logits, retain_graph=True) for v in (estimate, exact)]
     torch.testing.assert_close(*gradients)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from nni.nas.evaluator.pytorch import Classification, DataLoader, Lightning, Regression, Trainer
+from nni.nas.evaluator.pytorch import Classification, DataLoader, Lightning, Trainer
 from nni.nas.nn.pytorch import InputChoice, LayerChoice, ModelSpace
 from nni.nas.strategy import DARTS
 from torch import nn
@@ -130,11 +130,7 @@ def test_stock_classification_with_input_and_nested_choices(search, norm, reduct
     assert strategy.oneshot_module._batched == (norm is nn.Identity)
 
 
-def test_an_unfit_evaluator_or_argument_is_refused():
-    strategy = NADS()
-    strategy.mutate_model(Shifts())
-    with pytest.raises(NadsError, match="log_likelihood"):
-        strategy.configure_oneshot_module(Regression(**QUIET).module)
+def test_an_unfit_argument_is_refused():
     with pytest.raises(ValueError, match="samples"):
         NADS(samples=0)
 
