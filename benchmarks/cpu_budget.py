@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from nni.nas.evaluator.pytorch import Classification, DataLoader
 from nni.nas.experiment import NasExperiment
-from nni.nas.strategy import DARTS
 from nni.nas.space import model_context
+from nni.nas.strategy import DARTS
 from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.callbacks import Timer
 from torch.utils.data import TensorDataset, random_split

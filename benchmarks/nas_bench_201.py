@@ -76,7 +76,7 @@ def found_by(
         return found
     values, prior = strategy.distribution.values, strategy.oneshot_module.sampler.log_prior
     found["draws"] = [cell_of(strategy.distribution.sample()) for _ in range(DRAWS)]
-    if prior.std() > 0:
+    if prior.std() > 1e-4:
         start = ArchitectureDistribution(values, dict(zip(values, prior, strict=True)))
         found["the start's likeliest"] = [cell_of(start.mode)]
         found["the start's draws"] = [cell_of(start.sample()) for _ in range(DRAWS)]

@@ -28,7 +28,7 @@ from .timing import doublings
 
 Estimator = Literal["relaxed", "hard"]
 
-_WARMUP, _WARMUP_SHARPNESS = 0.5, 0.25
+_WARMUP, _FIRST_SHARPNESS = 0.5, 0.25
 _START_WEIGHT = 0.05  # of the KL penalty, which keeps skip connections from taking over a start
 _START_SHARE = 1 / 3  # the most of a search's time that the start takes
 
@@ -135,7 +135,9 @@ class NadsModule(BaseOneShotLightningModule):
             score = partial(self._proxies, head(batch, PROBED_EXAMPLES))
             logits = start_logits(self.sampler, score, probes, self._has_time_to_start)
             self._start_from(self.trainer.strategy.broadcast(logits.cpu()))
-            self.sampler.logits.data.copy_(self.sampler.log_prior)
+            # Candidates that the start rules out must be drawn too, or they could never disprove
+            # it. So p(a) begins wider, and the KL penalty narrows it where the data do not object.
+            self.sampler.logits.data.lerp_(self.sampler.log_prior, _FIRST_SHARPNESS)
 
     def _proxies(self, batch: Any, draws: Mapping[str, Draws]) -> Proxies:
         with self.likelihood.unlogged():
@@ -180,9 +182,6 @@ class NadsModule(BaseOneShotLightningModule):
 
     def _draw(self, temperature: float, is_warm: bool) -> tuple[dict[str, Draws], Tensor | None]:
         count = self.options.samples if is_warm else 1
-        if not is_warm and self._start is not None:
-            # Candidates that the start ruled out must train too, or they could never disprove it.
-            return self.sampler.discrete(count, logits=self._start * _WARMUP_SHARPNESS)
         # After a start most candidates are unlikely, and a relaxed draw would run them in vain.
         if (self.options.estimator or ("relaxed" if self._start is None else "hard")) == "hard":
             return self.sampler.discrete(count)

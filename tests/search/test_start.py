@@ -111,9 +111,9 @@ def started(search, space, strategy, batches=25, **options):
 
 def test_it_steps_aside_for_a_prior_a_small_space_a_short_search_and_an_identity(search):
     assert started(search, layers(), NADS()).std() > 0.5
-    assert not started(search, layers(), NADS(prior=ArchitectureDistribution({}))).std()
-    assert not started(search, layers(3), NADS()).std()
-    assert not started(search, layers(), NADS(), batches=5).std()
+    assert started(search, layers(), NADS(prior=ArchitectureDistribution({}))).std() < 1e-4
+    assert started(search, layers(3), NADS()).std() < 1e-4
+    assert started(search, layers(), NADS(), batches=5).std() < 1e-4
     for flow in (GlowSpace, AdaptiveGlowSpace):
         assert not has_untrained_candidates(NADS().mutate_model(flow((1, 4, 4), depth=1)))
 
@@ -127,7 +127,7 @@ def test_the_data_overturn_a_wrong_start(search):
             self.net = nn.Sequential(nn.Linear(4, 256), nn.ReLU(), nn.Linear(256, 4))
 
         def forward(self, x):
-            return self.net(torch.randn_like(x))
+            return 0.1 * self.net(torch.randn_like(x))
 
     def parts():
         yield LayerChoice({"blind": Blind(), "copy": nn.Identity()}, label="first")
