@@ -58,6 +58,7 @@ setup(
         "scipy>=1.11",
         "scikit-learn>=1.6",
         "pillow>=13",  # earlier ones resize in another order than an export does
+        "duckdb>=1.2",
         "tifffile>=2024.8.30",
         "imagecodecs>=2024.9.22",
         "huggingface_hub>=0.26",

@@ -1,4 +1,4 @@
-"""`nads compare` on small images and rows, beside the nearest item's cosine. It resumes.
+"""`nads compare` on small images and rows, beside three baselines. It resumes.
 
     python benchmarks/small_items.py WORK [--half report] [--cases mnist]
 
@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 from halves import DEVELOPMENT, HALVES
 from sklearn import datasets
+from sklearn.ensemble import IsolationForest
 from sklearn.neighbors import NearestNeighbors
 
 from nni_nads.comparison.entries import compare
@@ -40,6 +41,16 @@ def rows(load: Callable[..., tuple[np.ndarray, np.ndarray]], normal: list[int]) 
     return good[len(good) // 3 :], good[: len(good) // 3], x[~np.isin(y, normal)]
 
 
+def amounts() -> Case:
+    """Made rows of three causes, ten of whose 19 columns are log-normal. One is off in a fault."""
+    rng = np.random.default_rng(0)
+    x = 0.6 * rng.normal(size=(1700, 3)) @ rng.normal(size=(3, 19))
+    x += 0.15 * rng.normal(size=x.shape)
+    x[range(1300, 1700), rng.integers(19, size=400)] += rng.choice([-2, 2], 400)
+    x[:, :10] = np.exp(2 * x[:, :10])
+    return x[:500], x[500:1300], x[1300:]
+
+
 CASES = {
     "mnist": partial(images, "mnist:train@0-4", "mnist:test@0-4", "mnist:test@5-9"),
     "fashion": partial(
@@ -48,12 +59,20 @@ CASES = {
     "fashion-mnist": partial(images, "fashion-mnist:train", "fashion-mnist:test", "mnist:test"),
     "digit-rows": partial(rows, datasets.load_digits, [0, 1, 2, 3, 4]),
     "cancer-rows": partial(rows, datasets.load_breast_cancer, [1]),
+    "wine-rows": partial(rows, datasets.load_wine, [0, 1]),
+    "amounts": amounts,
 }
 
 
-def nearest_cosine(fitted: np.ndarray, tested: np.ndarray) -> np.ndarray:
-    flat = [x.reshape(len(x), -1).astype(np.float32) for x in (fitted[:20_000], tested)]
-    return NearestNeighbors(n_neighbors=1, metric="cosine").fit(flat[0]).kneighbors(flat[1])[0]
+def baselines(fitted: np.ndarray, good: np.ndarray, bad: np.ndarray) -> dict[str, float]:
+    """Return the AUROCs of the nearest item, by two distances, and of an isolation forest."""
+    fitted, *tested = (x.reshape(len(x), -1).astype("f") for x in (fitted[:20_000], good, bad))
+    forest = IsolationForest(random_state=0).fit(fitted)
+    scores = {"isolation forest": [-forest.score_samples(x) for x in tested]}
+    for metric in ("cosine", "euclidean"):
+        nearest = NearestNeighbors(n_neighbors=1, metric=metric).fit(fitted)
+        scores[f"nearest, {metric}"] = [nearest.kneighbors(x)[0][:, 0] for x in tested]
+    return {name: round(separation(*pair)["auroc"], 4) for name, pair in scores.items()}
 
 
 def saved(path: Path, items: np.ndarray) -> str:
@@ -77,8 +96,7 @@ def main() -> None:
     for case in options.cases:
         fitted, good, bad = CASES[case]()
         good, bad, name = good[first::2], bad[first::2], f"{case}-{options.half}"
-        cosines = (nearest_cosine(fitted, tested)[:, 0] for tested in (good, bad))
-        print(f"{case}: the nearest item's cosine has {separation(*cosines)['auroc']:.4f}")
+        print(f"{case}: {baselines(fitted, good, bad)}")
         values = {"features": "auto", "methods": options.methods, "seeds": options.seeds}
         for key, items in {"data": fitted, "inliers": good, "outliers": bad}.items():
             values[key] = saved(options.work / "sets" / name / f"{key}.npy", items)

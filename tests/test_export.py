@@ -143,9 +143,9 @@ class TwoSided(scores.Score):
         return (evidence.log_likelihoods.mean(1) - state["median"]).abs()
 
 
-def test_rows_that_lie_far_from_zero(serve):
+def test_rows_that_lie_far_from_zero_or_are_skewed(serve):
     offsets = (1e9, 48.8584, 0.0, -1e12)
-    detector, _ = pinned("format-3-rows", offsets=offsets)
+    detector, _ = pinned("format-3-rows", offsets=offsets, knees=(0, 0, 0.25, 0))
     rows = np.random.default_rng(0).normal(size=(600, 4))
     rows[3] *= 300  # far enough for a sigmoid to round to zero
     rows[5, 1], rows[6, 2] = np.nan, 1e300

@@ -68,7 +68,10 @@ def _read_idx(path: Path) -> np.ndarray:
     with gzip.open(path) if zipped else path.open("rb") as file:
         magic = file.read(4)
         if len(magic) < 4 or magic[:2] != b"\0\0" or magic[2] not in IDX_TYPES:
-            raise NadsError("It is not an image, a .npy or .npz array, or an IDX file.")
+            raise NadsError(
+                "It is not an image, a .npy or .npz array, a .csv, .tsv or .parquet table, or an "
+                "IDX file."
+            )
         dtype, sizes = np.dtype(IDX_TYPES[magic[2]]), file.read(4 * magic[3])
         if len(sizes) < 4 * magic[3]:
             raise NadsError("The IDX file is truncated within its header.")

@@ -1,5 +1,6 @@
 """Data held in one array, in memory or memory-mapped: rows of numbers, or images of one size."""
 
+import logging
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
@@ -11,13 +12,16 @@ from ..errors import NadsError
 from .masks import confined
 from .mismatch import depth_error, fills_16_bits, may_misread
 from .pixels import channels_last, check_size, conform, greyed, needs_white, to_uint8, white_level
-from .reading import Reading, learned_offsets, learned_reading
+from .reading import Reading, learned_knees, learned_offsets, learned_reading
 from .source import Loaded, Mapped, Shape, Source, check_image_shape, describe, spread
 
 __all__ = ["as_array", "open_array"]
 
+log = logging.getLogger(__name__)
+
 CHUNK_BYTES = 1 << 24
 _SAMPLED_ROWS = 4096
+_FEWEST_RISING = 20  # rows; fewer may be in order by chance
 
 
 def as_array(data: Any) -> np.ndarray:
@@ -31,7 +35,11 @@ def as_array(data: Any) -> np.ndarray:
         array = np.asarray(data)
         array = array.astype(np.float64) if array.dtype == object else array
     except (TypeError, ValueError) as error:
-        raise NadsError(f"Cannot read this {type(data).__name__} as numbers: {error}") from error
+        cause = str(error)
+        if hasattr(data, "select_dtypes"):
+            texts = data.select_dtypes(exclude=["number", "bool"]).columns
+            cause = f"leave out or convert the columns {', '.join(map(repr, texts))} ({cause})."
+        raise NadsError(f"Cannot read this {type(data).__name__} as numbers: {cause}") from error
     if array.dtype.kind not in "biuf":
         cause = "Complex data not supported. " * (array.dtype.kind == "c")
         raise NadsError(f"{cause}The data must be real numbers, not {array.dtype}.")
@@ -86,29 +94,52 @@ class Rows(ArraySource):
         self.columns = columns
 
     def _learn_reading(self, indices: np.ndarray) -> Reading:
-        sample = self.array[spread(indices, _SAMPLED_ROWS)]
-        return Reading(offsets=learned_offsets(sample), columns=self.columns)
+        sample = self.array[spread(indices, _SAMPLED_ROWS)].astype(np.float64)
+        sample = sample[np.isfinite(sample).all(1)]
+        if len(sample) >= _FEWEST_RISING:
+            for k in np.flatnonzero((np.diff(sample, axis=0) > 0).all(0)).tolist():
+                log.warning(
+                    f"Column {self._name(k)!r} only rises. If it is a counter or a clock, later "
+                    "rows will be flagged for it: leave it out, in a file by --exclude NAME."
+                )
+        offsets, knees = learned_offsets(sample), learned_knees(sample)
+        return Reading(offsets=offsets, knees=knees, columns=self.columns)
 
     def _shape(self, indices: np.ndarray) -> Shape:
         return self.array.shape[1:]
 
     def _read(self, indices: np.ndarray, shape: Shape) -> Loaded:
-        if shape != self.shape:
+        if (own := (len(positions := self._positions()),)) != shape:
             advice = " For one grey image, add a first axis: array[None]." * (len(shape) == 3)
             raise NadsError(
-                f"Expected {describe(shape)}, but the data holds {describe(self.shape)}.{advice}"
+                f"Expected {describe(shape)}, but the data holds {describe(own)}.{advice}"
             )
         with np.errstate(over="ignore"):
-            rows = self.array[indices] - np.array(self.reading.offsets or 0.0)
-            values = rows.astype(np.float32, order="C")
-        names, is_finite = self.columns or range(shape[0]), np.isfinite(values)
+            rows = self.array[np.ix_(indices, positions)].astype(np.float64, order="C")
+        values = self.reading.converted(torch.from_numpy(rows))
+        is_finite = values.isfinite().numpy()
         errors = {
-            row: f"Column {names[is_finite[row].argmin()]!r} holds NaN, infinity or a number "
-            "beyond float32."
+            row: f"Column {self._name(positions[is_finite[row].argmin()])!r} is empty, or holds "
+            "NaN, infinity or a number beyond float32."
             for row in np.flatnonzero(~is_finite.all(1)).tolist()
         }
         values[list(errors)] = 0
-        return Loaded(torch.from_numpy(values), errors)
+        return Loaded(values, errors)
+
+    def _positions(self) -> list[int]:
+        """Return where the detector's columns lie: found by name, if both sides have names."""
+        wanted, own = self.reading.columns, self.columns
+        if not (wanted and own) or wanted == own:
+            return list(range(self.array.shape[1]))
+        if missing := [name for name in wanted if name not in own]:
+            raise NadsError(
+                f"The detector was fitted with the column {missing[0]!r}, which the data lacks. It "
+                f"has: {', '.join(own)}."
+            )
+        return list(map(own.index, wanted))
+
+    def _name(self, position: int) -> str | int:
+        return self.columns[position] if self.columns else position
 
 
 class ImageArray(ArraySource):

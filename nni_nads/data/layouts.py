@@ -15,6 +15,7 @@ from .folder import ImageFiles, open_folder
 from .masks import masks_among
 from .reader import open_data
 from .source import Source
+from .tables import Table
 
 log = logging.getLogger(__name__)
 
@@ -72,13 +73,17 @@ def open_normal(data: Any, exclude: Sequence[str] = ()) -> Source:
 
 
 def open_photos(data: Any, exclude: Sequence[str] = ()) -> Marked:
-    """Open `data` without the files that are masks, or that match a glob in `exclude`."""
+    """Open `data` without its masks, and the files or columns that match a glob in `exclude`."""
     source = open_data(data)
+    columns = source.columns if isinstance(source, Table) else None
     left_out: set[str] = set()
     for pattern in exclude:
-        if not (matching := {name for name in source.names if _matches(name, pattern)}):
+        found_names = {x for x in columns or source.names if x == pattern or _matches(x, pattern)}
+        if not found_names:
             log.warning(f"Nothing matches --exclude {pattern}.")
-        left_out |= matching
+        left_out |= found_names
+    if isinstance(source, Table) and columns:
+        return Marked(source.without(left_out), {})
     masks: dict[str, list[Path]] = {}
     if isinstance(source, ImageFiles):
         found = masks_among(source.root, [name for name in source.names if name not in left_out])

@@ -18,6 +18,7 @@ from .items import open_items
 from .names import Address, parse
 from .sets import open_set
 from .source import Source
+from .tables import TABLE_SUFFIXES, open_table
 
 __all__ = ["open_data"]
 
@@ -100,6 +101,7 @@ def _open_path(path: Path) -> Source:
     if not path.is_file():
         raise NadsError(f"{path} is a broken link, or neither a file nor a folder.")
     readers = {".npy": open_npy, ".npz": open_npz, ".txt": open_list}
+    readers |= dict.fromkeys(TABLE_SUFFIXES, open_table)
     source: Source = readers.get(suffix, open_idx)(path)
     source.origin = path
     return source

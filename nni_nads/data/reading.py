@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 from pydantic import BaseModel, FiniteFloat
+from torch import Tensor
 
 _TAIL = 0.001  # the share of pixels at each end that may be dead or hot
 _STUCK = 0.05  # and the share that may sit at the very end: a blank line, or a mark for no data
@@ -13,6 +14,8 @@ _COLOURFUL = 1 / 32  # the mean gap between a pixel's channels, as a share of th
 FOURTEEN_BITS = 2**14  # the most that sensors leave unscaled in a 16-bit file
 _PIXELS_AN_IMAGE = 65_536
 _FAR_FROM_ZERO = 1000  # deviations, past which float32 keeps too few digits of a column's changes
+_FEWEST_LEVELS = 20  # different values; a column with fewer holds codes or small counts
+_LEAST_GAIN = 0.2  # nats a value, by which a column's logarithm must be nearer to a normal law
 
 
 class Levels(BaseModel, frozen=True):
@@ -35,11 +38,24 @@ class Reading(BaseModel, frozen=True):
 
     levels: Levels | None = None  # None takes the range from the pixels' dtype
     offsets: tuple[FiniteFloat, ...] | None = None  # taken off each row before it becomes float32
-    columns: tuple[str, ...] | None = None  # a data frame's names
+    knees: tuple[FiniteFloat, ...] | None = None  # of each column; see `converted`
+    columns: tuple[str, ...] | None = None  # the names in a table or a data frame
     region: str | None = None  # the part of each picture that counts; see `packed_region`
     grey: bool = False  # all normal images were grey, so new ones are converted to grey
     colour: bool = False  # all normal images were clearly in colour
     dark_below: int = 2**12  # a 16-bit picture that stays below is taken for one of fewer bits
+
+    def converted(self, rows: Tensor) -> Tensor:
+        """Return rows `(n, D)` as float32, less their offsets, and with skewed columns drawn in.
+
+        A column with a knee k > 0 becomes asinh(x / k). That is a logarithm for values far above
+        k, but it also takes zero and negative ones.
+        """
+        rows = (rows - rows.new_tensor(self.offsets) if self.offsets else rows).float()
+        if self.knees is None:
+            return rows
+        knees = rows.new_tensor(self.knees)
+        return (rows / knees.where(knees > 0, 1)).asinh().where(knees > 0, rows)
 
 
 def learned_reading(images: Iterable[np.ndarray]) -> Reading:
@@ -107,12 +123,37 @@ def learned_offsets(rows: np.ndarray) -> tuple[float, ...] | None:
 
     The result is None if no column is.
     """
-    rows = rows[np.isfinite(rows).all(1)].astype(np.float64)
     if not len(rows):
         return None
     centre, spread = np.median(rows, axis=0), rows.std(0)
     is_far = (spread > 1e-13 * np.abs(centre)) & (np.abs(centre) > _FAR_FROM_ZERO * spread)
     return tuple(np.where(is_far, centre, 0).tolist()) if is_far.any() else None
+
+
+def learned_knees(rows: np.ndarray) -> tuple[float, ...] | None:
+    """Return the knee of each column that is skewed, and 0 for others; or None if none is."""
+    knees = [] if not len(rows) or have_one_unit(rows) else list(map(_knee, rows.T))
+    return tuple(knees) if any(knees) else None
+
+
+def have_one_unit(rows: np.ndarray) -> bool:
+    """Tell whether most columns fill one and the same range to its ends, as pixels do."""
+    at_ends = [(rows == end).sum(0) > 1 for end in (rows.min(), rows.max())]
+    return bool(np.all(at_ends, axis=0).mean() > 0.5)
+
+
+def _knee(column: np.ndarray) -> float:
+    """Find by maximum likelihood the power of two k that makes asinh(x / k) most nearly normal."""
+    x = column[column != 0]  # a pile of zeros would be likeliest with no knee at all
+    if len(np.unique(x)) < _FEWEST_LEVELS:
+        return 0.0
+    # A column without zeros may get a plain logarithm, so that a value far too low stands out too.
+    lowest = np.quantile(np.abs(x), 0.01) / (10 if len(x) == len(column) else 1)
+    knees = 2 ** np.linspace(np.log2(lowest), np.log2(np.abs(x).max()), 16).round()[:, None]
+    with np.errstate(all="ignore"):  # of values beyond float32, which are refused when read
+        gains = np.log(x.std() / np.arcsinh(x / knees).std(1)) - np.log(np.hypot(x, knees)).mean(1)
+    gains[~np.isfinite(gains)] = 0
+    return knees[gains.argmax()].item() if gains.max() > _LEAST_GAIN else 0.0
 
 
 def _full_of(dtype: np.dtype) -> int:

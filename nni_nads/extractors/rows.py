@@ -5,6 +5,7 @@ from typing import Self
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..data.reading import have_one_unit
 from ..flow.features import spread_of
 from .base import Extractor
 
@@ -22,14 +23,18 @@ class Direction(Extractor):
 
 
 class Standardised(Extractor):
-    """Subtracts each column's median and divides by its standard deviation."""
+    """Subtracts each column's median and divides by its standard deviation.
+
+    Columns of one unit share the largest deviation, lest those that seldom change drown the rest.
+    """
 
     centre: tuple[float, ...] = (0.0,)
     spread: tuple[float, ...] = (1.0,)
 
     def fit(self, normal: Tensor) -> Self:
         rows = normal.flatten(1).float()
-        fields = {"centre": rows.median(0).values, "spread": spread_of(rows)}
+        spread = spread_of(rows).amax(0, True) if have_one_unit(rows.numpy()) else spread_of(rows)
+        fields = {"centre": rows.median(0).values, "spread": spread}
         return self.model_copy(update={name: tuple(x.tolist()) for name, x in fields.items()})
 
     def extract(self, items: Tensor) -> Tensor:

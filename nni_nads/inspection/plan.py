@@ -74,8 +74,8 @@ def photo_members(
 
 
 def whole_item_members(settings: Settings, shape: Shape) -> list[MemberSpec]:
-    """Return a memory bank for each description of a row or small image, and any that are named."""
-    names = [name for name in descriptors(shape) if name != "direction"][: settings.members]
+    """Return a memory bank for rows or for each description of small images, and any named ones."""
+    names = list(descriptors(shape))[: settings.members if shape[1:] else 1]
     members = [MemberSpec(extractor=name, context="flat", pooling=LOG) for name in names]
     return _with_named(members, settings)
 

@@ -80,6 +80,8 @@ def upgraded(
         tensors = _tensors_1(tensors, record)
     if record["format"] < 5:
         record = _record_4(record)
+    if record["format"] < 6:
+        record = _record_5(record)
     if weights_format < 4:
         tensors = _tensors_3(tensors, record)
     return record, _tensors_4(tensors, record) if weights_format < 5 else tensors, shown
@@ -204,6 +206,12 @@ def _record_4(record: Record) -> Record:
     if record.get("float32_calibration") and not has_bfloat16():
         changes["calibration"] = record["float32_calibration"]
     return record | _UNSTORED_4 | changes
+
+
+def _record_5(record: Record) -> Record:
+    """Convert a detector's JSON from format 5 to 6, which may read columns on a log scale."""
+    reading = record["input"].get("reading", {}) | {"knees": None}
+    return record | {"format": 6, "input": record["input"] | {"reading": reading}}
 
 
 def _tensors_4(stored: Tensors, record: Record) -> Tensors:

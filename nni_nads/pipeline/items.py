@@ -31,6 +31,7 @@ from ..errors import NadsError, require_nni
 from ..extractors import named_extractors, planned_extractor
 from ..extractors.extraction import InputSpec
 from ..extractors.frame import FRAME
+from ..extractors.rows import Standardised
 from ..flow.features import spread_of
 from ..inspection.corrections import neighbour_distances
 from ..inspection.ensemble import PatchEnsemble, PatchEnsembleSpec
@@ -210,6 +211,10 @@ def _kinds(cache: RowCache, name: str) -> Kinds:
 
 def _default_terms(plan: ItemPlan) -> list[Term]:
     """Return the scores whose largest is the score `default`."""
+    columns = plan.input.extractors.get("standardised")
+    if isinstance(columns, Standardised) and len(columns.spread) < plan.input.shape[0]:
+        # Columns of one unit pile up at the ends of their range, which flows model poorly.
+        return [Term(ensemble=WHOLE, score="peak")]
     offset = _PIXELS_OFFSET if plan.members and "pixels" in plan.flows else 0.0
     terms = [Term(ensemble=WHOLE, score="peak")] * bool(plan.members) + [
         Term(ensemble=name, score=score, offset=offset)

@@ -1,6 +1,7 @@
 """Making a run's plan, or reading it and checking that it still holds."""
 
 import logging
+from itertools import compress
 from pathlib import Path
 
 from ..common import hardware
@@ -13,6 +14,7 @@ from ..errors import NadsError
 from ..extractors import fitted_extractors
 from ..flow.operations import extended
 from ..inspection.plan import PhotoPlan
+from ..inspection.suspects import listed
 from ..migrations import runs
 from ..run.folder import FORMAT, Run
 from ..run.plan import fingerprint
@@ -54,6 +56,11 @@ def _new_plan(run: Run, source: Source, watch: Watcher) -> ItemPlan | PhotoPlan:
     source = source.as_read(_learned_reading(run, source))
     recipe, backbone = choose_recipe(run, source)
     log.info(f"Recipe: {recipe}.")
+    if recipe.name == "likelihood":  # which is that of the rows as they are
+        source = source.as_read(source.reading.model_copy(update={"knees": None}))
+    if knees := source.reading.knees:
+        skewed = compress(source.reading.columns or map(str, range(len(knees))), knees)
+        log.info(f"These columns are skewed, and read on a log scale: {listed(list(skewed))}.")
     if recipe.name != "patches":
         return plan_items(run, source, recipe, backbone, watch)
     assert backbone is not None
@@ -70,7 +77,7 @@ def _learned_reading(run: Run, source: Source) -> Reading:
         reading = reading.model_copy(update={"region": packed_region(Path(run.settings.region))})
     # A user's own extractor gets the rows as they are.
     is_named = run.settings.views or run.settings.extractors
-    return reading.model_copy(update={"offsets": None}) if is_named else reading
+    return reading.model_copy(update={"offsets": None, "knees": None}) if is_named else reading
 
 
 def _check_can_start(run: Run) -> None:

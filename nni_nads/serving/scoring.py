@@ -69,7 +69,7 @@ def score(request: Request, watch: Watcher = unwatched, keep_journal: bool = Fal
     check_file(out, request.run, [source])
     detector = FittedDetector.load(request.run)
     # Refuses rows where the detector takes images, or the reverse, before any output.
-    source.read([], detector.spec.input.typical_shape)
+    source.as_read(detector.spec.input.reading).read([], detector.spec.input.typical_shape)
     threshold = detector.threshold(request.score, request.false_alarm_rate)
     check_heat(detector, request.masks, request.overlays)
 

@@ -38,8 +38,7 @@ class Served(nn.Module):
         self.region = torch.tensor(region_at(region)) if region else None
 
     def score_rows(self, rows: Tensor) -> list[Tensor]:
-        if offsets := self.spec.reading.offsets:
-            rows = (rows - rows.new_tensor(offsets)).float()
+        rows = self.spec.reading.converted(rows)
         return self._verdict(self._predict(rows), rows)
 
     def read(self, images: Tensor) -> list[Tensor]:

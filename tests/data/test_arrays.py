@@ -155,14 +155,14 @@ def test_unfit_files_are_refused(images, tmp_path, monkeypatch):
     np.savez(tmp_path / "short.npz", x=images, y=[1, 2])
     monkeypatch.setattr(array_files, "MAX_UNPACKED_BYTES", 5000)
     write_idx(tmp_path / "huge.gz", images.repeat(3, 0))
-    (tmp_path / "table.csv").write_text("1,2\n")
+    (tmp_path / "table.xlsx").write_text("1,2\n")
     for name, message in {
         "objects.npy": "pickled",
         "objects.npz": "pickled",
         "two.npz": "x_train",
         "short.npz": "6 items, but labels",
         "huge.gz": "over the limit",
-        "table.csv": "not an image, a .npy",
+        "table.xlsx": "not an image, a .npy",
     }.items():
         with pytest.raises(NadsError, match=message):
             open_data(tmp_path / name)

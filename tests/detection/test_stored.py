@@ -130,7 +130,7 @@ def unset_fields(value, path=""):
         yield from unset_fields(child, f"{path}.{key}")
 
 
-LAST_RELEASE = [folder for folder in STORED if folder.name.startswith("format-4")]
+LAST_RELEASE = [folder for folder in STORED if folder.name.startswith(("format-4", "format-5"))]
 
 
 @pytest.mark.parametrize("folder", LAST_RELEASE, ids=lambda p: p.name)
