@@ -23,7 +23,7 @@ def progress_of(trainer: Trainer) -> float | None:
 
 
 def planned_batches(trainer: Trainer) -> float:
-    """Return how many batches the limits on epochs and steps allow, which may be infinitely many."""
+    """Return how many batches the limits on epochs and steps allow; it may be infinite."""
     epochs = max(0, trainer.max_epochs or 0)
     limits = [trainer.max_steps / 2, epochs and epochs * trainer.num_training_batches]
     return min((batches for batches in limits if batches > 0), default=math.inf)

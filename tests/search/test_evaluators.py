@@ -153,7 +153,8 @@ def test_a_label_for_each_pixel(search):
 
     x = torch.randn(256, 1, 6, 6)
     masks = (F.avg_pool2d(x, 3, 1, 1)[:, 0] > 0).long()
-    assert search(Segmenter(), classification(x, masks), strategy := NADS()) == {"reach": "3x3"}
+    strategy = NADS()
+    assert search(Segmenter(), classification(x, masks), strategy) == {"reach": "3x3"}
     seen = strategy.ensemble(2).predict(x)
     assert seen.probabilities.shape == (256, 2, 6, 6) and seen.uncertainty.shape == masks.shape
 
