@@ -59,7 +59,7 @@ class Settings(BaseModel):
     )
     latency: Positive | None = about(None, "The milliseconds that one photo may take here.")
     region: Text | None = about(None, "A picture that is white where the detector is to look.")
-    exclude: tuple[Text, ...] = about((), "Files or folders to leave out, such as '*_raw.png'.")
+    exclude: tuple[Text, ...] = about((), "Files, folders or columns to leave out, by a glob.")
     false_alarm_rate: Rate = about(0.05, "The share of normal items to flag.")
     recall: Rate | None = about(None, "Or the share of defects to flag, by the known `defects`.")
     trust: tuple[Text, ...] = about((), "Files or folders that are good, however odd they look.")
