@@ -167,10 +167,9 @@ def report(
 ) -> None:
     """Write one HTML file with every item's verdict, and pictures of the most unusual ones."""
     from ..data.layouts import open_photos
-    from ..data.reader import open_data
     from ..report.page import render
 
-    new = (data, open_data(data)) if data else None
+    new = (data, open_photos(data).source) if data else None
     normal = (inliers, open_photos(inliers).source) if inliers else None
     known = {name: open_photos(name).source for name in outliers or ()}
     out = out or run / "report.html"

@@ -23,7 +23,7 @@ from .templates import filled
 
 MAX_ITEMS = 20_000  # each is compared with every other of its set
 _PICTURED, _NAMED = 24, 500  # the most escapes, and the most rejects, that are shown so
-_SIDE = 480  # pixels
+_SIDE = 900  # pixels
 
 
 class Part(NamedTuple):

@@ -22,7 +22,7 @@ from .rates import by_chance, digits_apart, offered_rates
 from .templates import filled
 
 MAX_ITEMS = 100_000
-_CARDS_AT_ONCE = 24
+_CARDS_AT_ONCE, _MOST_CARDS_UNASKED = 24, 240
 _SCRIPTS = ("state", "marks", "pictures", "cards", "viewer", "table", "page")
 
 
@@ -66,7 +66,9 @@ def render(
     histogram = plots.histograms(scores | {s.name: s.scores() for s in judged if s.readable})
     checked = next((found for found in (normal, new) if found and found.readable), None)
     p_values = np.array([item.verdict.p_value for item in checked.readable]) if checked else None
-    cards = [item for item in ranked if not item.verdict.error][:_CARDS_AT_ONCE]
+    readable = [item for item in ranked if not item.verdict.error]
+    flagged = sum(item.verdict.score > thresholds[rates.index(rate)] for item in readable)
+    cards = readable[: max(_CARDS_AT_ONCE, min(flagged, _MOST_CARDS_UNASKED))]
     script, are_images = _script(), len(detector.spec.input.shape) == 3
     context: dict[str, Any] = {
         "gallery": detector.gallery,
@@ -78,7 +80,8 @@ def render(
             [item.verdict.scores["default"] for item in ranked], thresholds, 4
         ),
         "p_digits": digits_apart([item.verdict.p_value for item in ranked], rates, 3),
-        "verdicts": [_banner(detector, found, rates) for found in judged],
+        "verdicts": [_banner(detector, s, rates, s is new or s is normal) for s in judged],
+        "flagged": flagged,
         "rows": rows,
         "can_mark": any(item.digest for item in ranked),
         "cards": [(item, item.picture() if are_images else None) for item in cards],
@@ -92,11 +95,12 @@ def render(
         "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         "data": pictures_of(detector, ranked, watch)
         | {
-            "id": _marks_key(detector, ranked),
+            "id": _page_key(detector, ranked),
             "suspects": [suspect | {"image": None} for suspect in suspects],
         }
         | {"thresholds": thresholds, "heats": _heat_thresholds(detector, rates)}
         | {"kinds": detector.scorer.kind_count, "cardsAtOnce": _CARDS_AT_ONCE}
+        | {"mostCardsUnasked": _MOST_CARDS_UNASKED}
         | {"reach": HEAT_REACH, "scale": SCALE, "tints": TINTS, "outline": OUTLINE},
     }
     if known:
@@ -117,8 +121,8 @@ def _script() -> str:
     return "\n".join(['"use strict";', *(part.read_text(encoding="utf-8") for part in parts)])
 
 
-def _marks_key(detector: FittedDetector, items: Sequence[Item]) -> str:
-    """Return the key under which a browser stores the marks of this detector and these photos."""
+def _page_key(detector: FittedDetector, items: Sequence[Item]) -> str:
+    """Return a key of the detector and the photos, by which a browser knows the page again."""
     photos = sorted({(str(item.path), item.digest) for item in items if item.digest})
     spec = detector.spec
     return hashlib.sha256(ascii((spec.fitted, spec.updates, photos)).encode()).hexdigest()[:16]
@@ -131,7 +135,9 @@ def _heat_thresholds(detector: FittedDetector, rates: Sequence[float]) -> list[f
     return [detector.heat_threshold(rate) / detector.heat_threshold() for rate in rates]
 
 
-def _banner(detector: FittedDetector, judged: ScoredSet, rates: Sequence[float]) -> dict[str, Any]:
+def _banner(
+    detector: FittedDetector, judged: ScoredSet, rates: Sequence[float], may_drift: bool
+) -> dict[str, Any]:
     """Return the counts for a set's banner: flagged and expected at each rate, and unreadable."""
     scores, count = judged.scores(), detector.drift_count()
     for item in judged.readable:
@@ -142,7 +148,7 @@ def _banner(detector: FittedDetector, judged: ScoredSet, rates: Sequence[float])
         "flagged": [int((scores > detector.threshold(rate=rate)).sum()) for rate in rates],
         "by_chance": [by_chance(detector, rate, len(scores)) for rate in rates],
         "above_all": int((scores > detector.calibration().max()).sum()),
-        "drift": count.drift.advice,
+        "drift": may_drift and count.drift.advice,  # known outliers are meant to differ
         "unreadable": [item for item in judged.items if item.verdict.error],
     }
 

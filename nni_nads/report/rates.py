@@ -21,10 +21,17 @@ class Chance(NamedTuple):
 
 
 def offered_rates(detector: FittedDetector, *asked: float) -> list[float]:
-    least = detector.thresholds.lowest_rate
-    lowest = math.ceil(1000 * least - 1e-9) / 1000
-    offered = {*asked, detector.spec.false_alarm_rate, lowest, *_RATES}
-    return sorted(rate for rate in offered if least * (1 - 1e-9) <= rate < 1)
+    """Return the asked rates and the detector's own, and round ones with other thresholds."""
+    least, own = detector.thresholds.lowest_rate, {*asked, detector.spec.false_alarm_rate}
+    by_threshold = {
+        detector.threshold(rate=rate): rate
+        for rate in sorted({math.ceil(1000 * least - 1e-9) / 1000, *_RATES}, reverse=True)
+        # Tied calibration scores may leave a threshold looser than its rate.
+        if least * (1 - 1e-9) <= rate < 1 and by_chance(detector, rate, 1).expected < 1.001 * rate
+    }
+    for rate in own:
+        by_threshold.pop(detector.threshold(rate=rate), None)
+    return sorted({*own, *by_threshold.values()})
 
 
 def by_chance(detector: FittedDetector, rate: float, items: int) -> Chance:

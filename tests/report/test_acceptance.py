@@ -63,6 +63,10 @@ def test_the_page_counts_and_shows_what_the_detector_gets_wrong(
     assert not tab.inner_text("#cautions").strip() and not tab.locator("i, b, script").count()
     assert tab.evaluate("[...document.images].every(image => image.naturalWidth)")
     assert tab.evaluate("document.documentElement.scrollWidth") <= 360
+    (picture := tab.locator("#escaped img").first).click()
+    assert picture.bounding_box()["height"] > 500
+    tab.click(".close:visible")
+    assert picture.bounding_box()["height"] < 200
     tab.set_viewport_size({"width": 680, "height": 1000})  # A4 within its margins
     tab.emulate_media(media="print")
     assert tab.locator(".signature").bounding_box()["y"] < 980

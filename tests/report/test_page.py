@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from playwright.sync_api import expect
 
 from nni_nads import Detector
@@ -17,7 +18,7 @@ from nni_nads.detection.fitted import FittedDetector
 from nni_nads.detection.gallery import Gallery
 from nni_nads.figures.architecture import cells_of
 from nni_nads.report.page import render
-from nni_nads.report.rates import digits_apart
+from nni_nads.report.rates import digits_apart, offered_rates
 
 HOSTILE = '"><img src=x onerror=document.title=1>$^$.png'
 LATIN = os.fsdecode(b"caf\xe9.png")
@@ -95,7 +96,7 @@ def test_marks_stay_on_their_photos_and_the_page_in_one_state(way, tab, tmp_path
     assert (good.names, defective.names) == (["four.png"], ["zero 3.png"])
 
 
-def test_two_tabs_share_the_marks_and_another_report_has_none(
+def test_two_tabs_share_the_marks_and_a_new_report_keeps_those_of_its_photos(
     tab, page, nads, digits_run, folder, tmp_path
 ):
     (other := tab.context.new_page()).goto(page.as_uri())
@@ -106,7 +107,59 @@ def test_two_tabs_share_the_marks_and_another_report_has_none(
     assert marks_shown(tab) == {"four.png": "good", "zero 1.png": "defective"}
     assert nads("report", digits_run, folder / "four.png", "--out", tmp_path / "r.html")[0] == 0
     tab.goto((tmp_path / "r.html").as_uri())
-    assert column(tab) == ["four.png"] and not marks_shown(tab)
+    assert column(tab) == ["four.png"] and marks_shown(tab) == {"four.png": "good"}
+    assert [source.names for source in open_review(saved(tab, tmp_path)) if source] == [
+        ["four.png"]
+    ]
+
+
+def test_the_keys_mark_the_photo_that_is_pointed_at_and_space_marks_none(tab):
+    row(tab, "four.png").get_by_text("good").click()
+    row(tab, "zero 1.png").hover()
+    tab.keyboard.press("d")
+    tab.keyboard.press("Space")
+    assert marks_shown(tab) == {"four.png": "good", "zero 1.png": "defective"}
+
+
+def test_back_closes_the_large_view_and_stays_on_the_page(tab, page):
+    row(tab, "four.png").press("Enter")
+    tab.evaluate("history.back()")
+    expect(tab.locator("#viewer")).to_be_hidden()
+    assert tab.url == page.as_uri()
+    row(tab, "four.png").press("Enter")
+    tab.click("#close")
+    tab.wait_for_function("() => !history.state?.isViewing")  # so Back leaves, at one press
+
+
+def test_all_that_is_flagged_has_a_card_and_the_cards_are_counted(tab):
+    says = column(tab, ".says")
+    flagged, readable = says.count("flagged"), len(says) - 1
+    assert tab.locator("#cards .flagged").count() == flagged > 24
+    told = f"Showing {flagged} of {readable}, with {flagged} of the {flagged} flagged."
+    assert tab.inner_text("#card-count") == told
+    assert tab.is_visible("#items td.score") and not tab.is_visible("#items td.p")  # on a phone
+
+
+def test_each_offered_rate_has_a_threshold_of_its_own_that_keeps_it(digits_run):
+    detector = FittedDetector.load(digits_run)
+    scores = {"default": [*range(27), 30, 30]}  # tied, so 1 in 30 cannot be told from 2
+    fields = {"calibration_groups": [], "calibration_kinds": [], "false_alarm_rate": 0.2}
+    detector.spec = detector.spec.model_copy(update=fields | {"calibration": scores, "left_out": 0})
+    assert offered_rates(detector) == [0.1, 0.2]
+
+
+def test_masks_are_no_photos_and_known_outliers_are_no_drift(
+    nads, digits_run, save_digits, tmp_path
+):
+    save_digits("digits:test@4", [tmp_path / f"set/test/four/{k}.png" for k in range(12)])
+    (masks := tmp_path / "set/ground_truth/four").mkdir(parents=True)
+    Image.fromarray(255 * np.eye(8, dtype=np.uint8)).save(masks / "0_mask.png")
+    words = [tmp_path / "set", "--outliers", "digits:test@7", "--out", tmp_path / "r.html"]
+    assert nads("report", digits_run, *words)[0] == 0
+    text = (tmp_path / "r.html").read_text(encoding="utf-8")
+    assert "0_mask" not in text and " of the 12 images" in text
+    banners = re.findall(r'data-set="1">(.*?)</div>', text, re.DOTALL)
+    assert banners and not any("drift" in banner for banner in banners)
 
 
 def test_a_browser_that_stores_nothing_says_so_and_still_saves(opened, page, tmp_path):
@@ -169,6 +222,7 @@ def test_the_search_finds_names_and_paths_and_says_when_it_finds_none(tab, folde
     tab.select_option("#only", "unreadable")
     assert column(tab) == ["torn.png"]
     tab.select_option("#only", "all")
+    tab.set_viewport_size({"width": 1000, "height": 800})  # a phone has no column for p
     tab.click("#items th >> text=p")
     assert (p_values := list(map(float, column(tab, ".p")))) == sorted(p_values)
 
@@ -217,7 +271,8 @@ def test_without_scripts_the_verdicts_and_the_pictures_show(opened, page, digits
     flagged = (Detector.load(digits_run).predict(photos) == -1).sum()
     banner = tab.inner_text("[data-set='0']:visible")
     assert f"{flagged} of the 10 images" in banner and "torn.png" in banner
-    assert all(tab.locator(f"{grid} img:visible").count() == 24 for grid in ("#cards", "#suspects"))
+    assert tab.locator("#cards img:visible").count() == column(tab, ".says").count("flagged")
+    assert tab.locator("#suspects img:visible").count() == 24
     assert "flagged" in column(tab, ".says") and not tab.is_visible("#search")
 
 

@@ -14,12 +14,23 @@ function showCard(item) {
   if (item.image) draw(canvas, item, () => 320);
 }
 
-function moreCards() {
-  const left = readable.filter((item) => !item.card);
-  for (const item of left.slice(0, data.cardsAtOnce)) {
+let cardCount = data.cardsAtOnce;
+
+// What is flagged gets its card without asking, so that a print leaves none of it out.
+function showCards() {
+  const flagged = readable.filter(isFlagged).length;
+  cardCount = Math.min(readable.length, Math.max(cardCount, Math.min(flagged, data.mostCardsUnasked)));
+  for (const item of readable.slice(0, cardCount).filter((item) => !item.card)) {
     byId("cards").append((item.card = element("figure")));
     opens(item.card, item, () => readable);
     showCard(item);
   }
-  byId("more").hidden = left.length <= data.cardsAtOnce;
+  byId("card-count").textContent =
+    `Showing ${cardCount} of ${readable.length}, with ${Math.min(cardCount, flagged)} of the ${flagged} flagged.`;
+  byId("more").hidden = cardCount === readable.length;
+}
+
+function moreCards() {
+  cardCount += data.cardsAtOnce;
+  showCards();
 }

@@ -16,13 +16,13 @@ function showAll() {
   showRate();
   showMarks();
   if (!items.length) return;
+  showCards();
   sortTable();
   filterTable();
 }
 
 function setUpItems() {
   byId("cards").replaceChildren(); // those for a reader without scripts
-  moreCards();
   byId("more").onclick = moreCards;
   byId("more-rows").onclick = moreRows;
   for (const item of items) opens(item.row, item, () => matching);

@@ -21,6 +21,7 @@ const state = {
 const rateIndex = (rate) => [...byId("rate").options].findIndex((option) => option.value === rate);
 // The file may have been written again since.
 if (history.state?.id === data.id && rateIndex(history.state.rate) >= 0) Object.assign(state, history.state);
+delete state.isViewing; // a reload closes the large view
 
 function remember(changes) {
   history.replaceState(Object.assign(state, changes), "");

@@ -9,15 +9,15 @@ const ORDERS = {
   score: byScore,
   p: (a, b) => byScore(b, a),
   verdict: byText((item) => item.row.querySelector(".says").textContent),
-  mark: byText((item) => marks[item.path] ?? "unmarked"),
+  mark: byText((item) => markOf(item) ?? "unmarked"),
 };
 const FILTERS = {
   all: () => true,
   flagged: isFlagged,
   normal: (item) => item.score !== null && !isFlagged(item),
   unreadable: (item) => item.score === null,
-  marked: (item) => marks[item.path],
-  unmarked: (item) => !marks[item.path],
+  marked: markOf,
+  unmarked: (item) => !markOf(item),
 };
 
 const ROWS_AT_ONCE = 1000; // a browser takes seconds to lay out ten times as many

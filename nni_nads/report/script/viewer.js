@@ -4,16 +4,20 @@ let viewed, viewedAmong;
 
 // Makes a row or a card answer to the mouse and the keys.
 function opens(target, item, among) {
-  target.tabIndex = 0;
+  Object.assign(target, { tabIndex: 0, item, among });
+  target.classList.add("opens");
   target.onclick = (event) => {
     if (!event.target.closest(".marker")) view(item, among());
   };
-  target.onkeydown = (event) => {
-    if (event.key !== "Enter") return markByKey(item, event);
-    event.preventDefault();
-    view(item, among());
-  };
 }
+
+// The keys act on the row or card that is outlined: the one under the pointer, or if the focus has
+// moved since, the one that has it.
+const aim = (way) => (document.body.dataset.aim = way);
+const aimedAt = () => document.querySelector(`.opens:${document.body.dataset.aim}`);
+aim("focus");
+addEventListener("focusin", () => aim("focus"));
+for (const type of ["pointermove", "pointerup", "wheel"]) addEventListener(type, () => aim("hover"));
 
 function view(item, among = viewedAmong) {
   [viewed, viewedAmong] = [item, among];
@@ -35,7 +39,9 @@ function view(item, among = viewedAmong) {
     image.onload = () => image.classList.toggle("sharp", image.naturalWidth < 100);
     byId("nearest").prepend(image);
   }
-  if (!byId("viewer").open) byId("viewer").showModal();
+  if (byId("viewer").open) return;
+  byId("viewer").showModal();
+  history.pushState({ ...state, isViewing: true }, ""); // so that Back closes the view, and not the page
 }
 
 function step(by) {
@@ -46,16 +52,25 @@ byId("previous").onclick = () => step(-1);
 byId("next").onclick = () => step(1);
 byId("close").onclick = () => byId("viewer").close();
 byId("heat").onchange = byId("outline").onchange = () => view(viewed);
-// Or the next key would mark the photo that the view was opened on, and not the one last seen.
+addEventListener("popstate", () => byId("viewer").close());
 byId("viewer").onclose = () => {
+  if (history.state?.isViewing) history.back();
+  // Or the next key would mark the photo that the view was opened on, and not the one last seen.
   const last = document.activeElement.closest("tr") ? viewed.row : viewed.card;
   document.activeElement.blur(); // the last may lie beyond those that are shown
   last?.focus();
 };
 // On the document, since the focus is lost when a button that was clicked is replaced.
 document.onkeydown = (event) => {
-  if (!byId("viewer").open || event.ctrlKey || event.metaKey || event.altKey) return;
-  const buttons = { arrowleft: "previous", arrowright: "next", h: "heat", o: "outline" };
-  byId(buttons[event.key.toLowerCase()])?.click();
-  markByKey(viewed, event);
+  if (event.ctrlKey || event.metaKey || event.altKey) return;
+  if (byId("viewer").open) {
+    const buttons = { arrowleft: "previous", arrowright: "next", h: "heat", o: "outline" };
+    byId(buttons[event.key.toLowerCase()])?.click();
+    return markByKey(viewed, event);
+  }
+  const [target, isEnter] = [aimedAt(), event.key === "Enter"];
+  if (!target || event.target.matches(isEnter ? "input, select, button" : "input")) return;
+  if (!isEnter) return markByKey(target.item, event);
+  event.preventDefault();
+  view(target.item, target.among());
 };
