@@ -223,6 +223,31 @@ class Detector(OutlierMixin, BaseEstimator):
         self._fitted.calibration(score)  # refuses an unknown name before the work
         return -self._fitted.score(self._opened(X)).scores[score]
 
+    def log_likelihoods(self, X: Any) -> dict[str, np.ndarray]:
+        """Compute each flow's log-density of each item, in nats.
+
+        Pixels count as values from 0 to 1, so the result may be positive. For D values of 8 bits,
+        the bits per dimension are 8 - nats / (D ln 2).
+
+        Args:
+            X: The n items to score.
+
+        Returns:
+            An array of shape (n, members) for each ensemble of flows, by the name of what it
+            models, such as "pixels" or "vector". An unreadable item has minus infinity.
+
+        Example:
+            >>> detector.log_likelihoods(new)["vector"].shape
+            (2, 2)
+        """
+        if not (names := self._fitted.spec.flows):
+            raise NadsError("This detector has no flows. Fit it with objective='likelihood'.")
+        scored = self._fitted.score(self._opened(X))
+        found = {name: scored.log_likelihoods[name].numpy() for name in names}
+        for values in found.values():
+            values[list(scored.errors)] = -np.inf
+        return found
+
     @property
     def offset_(self) -> float:
         """The threshold on `score_samples`, below which an item is an outlier.

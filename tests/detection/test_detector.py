@@ -48,6 +48,15 @@ def test_simple_images_are_caught_where_likelihood_fails(tiny):
     assert auroc["default"] > 0.97
 
 
+def test_each_members_log_likelihoods_are_densities_of_pixels_from_0_to_1(detector, images):
+    ensemble = detector.ensemble_.scorer.ensembles["pixels"]
+    x = (images.to(ensemble.noise.device) // 16 + ensemble.noise) / 16
+    with hardware.full_float32():
+        expected = np.stack([flow(x).cpu() for flow in ensemble.members], 1)
+    assert detector.log_likelihoods(images).keys() == {"pixels"}
+    assert detector.log_likelihoods(images)["pixels"] == pytest.approx(expected, rel=1e-4, abs=1e-2)
+
+
 def test_scores_follow_their_formulas(detector, images):
     ensemble = detector.ensemble_.scorer.ensembles["pixels"]
     noise = ensemble.noise
