@@ -23,13 +23,16 @@ def compare(
     ] = None,
     **given: Any,
 ) -> None:
-    """Run several methods with several seeds on the same data and budget, and write one table."""
+    """Run several methods with several seeds on the same data and budget, and say which wins."""
+    from ..comparison.closing import closing_words
+
     if len(data) > 1 or (Path(data[0]) / "run.json").is_file():
         from ..comparison.table import write_table
 
         if any([inliers, outliers, methods, seeds, auxiliary, *given.values()]):
             raise NadsError("Finished runs are compared as they are, so only --out applies.")
-        print(write_table([Path(word) for word in data], out))
+        write_table([Path(word) for word in data], out)
+        print(closing_words(out))
         return
     from ..comparison.grid import Comparison
 
@@ -39,8 +42,8 @@ def compare(
     from ..comparison import entries
 
     with progress_bars() as watch:
-        table = entries.compare(comparison, watch)
-    print(table)
+        entries.compare(comparison, watch)
+    print(closing_words(comparison.folder))
 
 
 def figures(

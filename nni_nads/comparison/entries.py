@@ -27,7 +27,8 @@ def compare(comparison: Comparison, watch: Watcher = unwatched) -> str:
             if not comparison.is_done(entry):
                 log.info(f"{entry} ({number} of {len(comparison.entries)})")
                 run_entry(comparison, entry, watch)
-                tabulate(comparison)
+                if number % len(comparison.methods) == 0 and entry != comparison.entries[-1]:
+                    tabulate(comparison)  # of the seeds so far
         return tabulate(comparison)
 
 

@@ -87,6 +87,15 @@ class Comparison(BaseModel):
     def open(cls, folder: Path) -> "Comparison":
         return cls.model_validate(read_versioned(folder / _RECORD, FORMAT))
 
+    @staticmethod
+    def is_in(folder: Path) -> bool:
+        return (folder / _RECORD).is_file()
+
+    @property
+    def first(self) -> Entry:
+        """The first seed of the method that all others are compared with."""
+        return Entry(self.methods[0], self.settings.get("seed", 0))
+
     @property
     def folder(self) -> Path:
         return Path(self.settings["out"])
@@ -94,7 +103,7 @@ class Comparison(BaseModel):
     @property
     def entries(self) -> list[Entry]:
         """All entries, seed by seed so that an unfinished comparison is fair, and parents first."""
-        first = self.settings.get("seed", 0)
+        first = self.first.seed
         methods = sorted(self.methods, key=lambda name: self.method(name).parent is not None)
         return [Entry(m, seed) for seed in range(first, first + self.seeds) for m in methods]
 

@@ -3,8 +3,6 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import reduce
-from operator import sub
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,13 +11,12 @@ import scipy.stats
 from ..common.files import read_json, read_versioned
 from ..errors import NadsError
 from ..evaluation.bootstrap import read_scores, resampled_aurocs
+from ..pipeline.measure import mean_aurocs
 from ..run.folder import FORMAT, Run
 
 # The metrics that are added up over a run's ensembles.
-_SUMMED = (
-    *("bits_per_dim", "held_out_waic", "held_out_waic_nats", "parameters", "search_seconds"),
-    *("test_bits_per_dim", "test_waic", "test_waic_nats", "backbone_work"),
-)
+_LIKELIHOODS = ("bits_per_dim", "held_out_waic", "test_bits_per_dim", "test_waic")
+_SUMMED = (*_LIKELIHOODS, "parameters", "search_seconds", "backbone_work")
 _NOT_THE_METHOD = {"data", "inliers", "outliers", "out", "seed"}
 
 
@@ -29,6 +26,9 @@ class Measure(NamedTuple):
     name: str
     outliers: str = ""
     score: str = ""
+
+
+LIKELIHOOD, DETECTION = Measure("test_bits_per_dim"), Measure("mean_auroc", score="default")
 
 
 class Estimate(NamedTuple):
@@ -59,12 +59,9 @@ class Datum(NamedTuple):
     measure: Measure
     value: float
 
-    def resampled(self) -> np.ndarray | None:
-        """Return bootstrapped values of an AUROC, or None if the run did not keep its scores."""
-        name, outliers, score = self.measure
-        if name != "auroc" or not self.run.scores_file.exists():
-            return None
-        return resampled_aurocs(*read_scores(self.run.scores_file, score, outliers))
+    def is_like(self, other: "Datum") -> bool:
+        """Tell whether two values compare. Likelihoods of other pixels or features do not."""
+        return self.measure.name not in _LIKELIHOODS or _modelled(self.run) == _modelled(other.run)
 
 
 def summarise(runs: Sequence[Run]) -> list[Result]:
@@ -82,26 +79,33 @@ def summarise(runs: Sequence[Run]) -> list[Result]:
     for method, measures in figures.items():
         for measure, by_seed in measures.items():
             reference = {} if measures is first else first.get(measure, {})
-            pairs = [[by_seed[seed], reference[seed]] for seed in by_seed if seed in reference]
-            values = {seed: figure.value for seed, figure in by_seed.items()}
-            estimate = _estimate([[figure] for figure in by_seed.values()])
-            difference = _estimate(pairs) if pairs else None
+            gaps = [
+                datum.value - reference[seed].value
+                for seed, datum in by_seed.items()
+                if seed in reference and datum.is_like(reference[seed])
+            ]
+            values = {seed: datum.value for seed, datum in by_seed.items()}
+            estimate = _estimate(list(by_seed.values()))
+            difference = Estimate.of(gaps) if gaps else None
             results.append(Result(method, measure, values, estimate, difference))
     return results
 
 
-def _estimate(seeds: Sequence[Sequence[Datum]]) -> Estimate:
-    """Estimate a mean from one value for each seed, or a difference from a pair for each.
+def _estimate(seeds: Sequence[Datum]) -> Estimate:
+    """Estimate a mean over seeds. A lone AUROC's interval is a bootstrap's over the test items."""
+    (run, (name, outliers, score), value), *others = seeds
+    if others or name != "auroc" or not run.scores_file.exists():
+        return Estimate.of([datum.value for datum in seeds])
+    aurocs = resampled_aurocs(*read_scores(run.scores_file, score, outliers))
+    return Estimate(value, 1.96 * float(aurocs.std(ddof=1)))
 
-    With a single seed, the interval comes from a bootstrap over the test items.
-    """
-    estimate = Estimate.of([reduce(sub, (figure.value for figure in figures)) for figures in seeds])
-    if len(seeds) > 1:
-        return estimate
-    resampled = [aurocs for figure in seeds[0] if (aurocs := figure.resampled()) is not None]
-    if len(resampled) < len(seeds[0]):
-        return estimate
-    return estimate._replace(margin=1.96 * float(reduce(sub, resampled).std(ddof=1)))
+
+def _modelled(run: Run) -> tuple[Any, ...]:
+    """Return what a run's likelihood is the likelihood of."""
+    views, shape = read_json(run.metrics_file)["views"], read_json(run.plan_file)["input"]["shape"]
+    return shape, {
+        view: run.settings.bits if view == "pixels" else run.settings.features for view in views
+    }
 
 
 def _measured(metrics: dict[str, Any]) -> dict[Measure, float]:
@@ -109,12 +113,13 @@ def _measured(metrics: dict[str, Any]) -> dict[Measure, float]:
     if views := metrics.get("views"):
         names = [name for name in _SUMMED if all(name in view for view in views.values())]
         figures = {name: sum(view[name] for view in views.values()) for name in names}
-    return {Measure(name): value for name, value in figures.items()} | {
-        Measure(name, outliers, score): value
-        for outliers, scores in metrics["outliers"].items()
-        for score, row in scores.items()
-        for name, value in row.items()
-    }
+    measured = {Measure(name): value for name, value in figures.items()}
+    for score, value in mean_aurocs(metrics).items():
+        measured[DETECTION._replace(score=score)] = value
+    for outliers, scores in metrics["outliers"].items():
+        for score, row in scores.items():
+            measured |= {Measure(name, outliers, score): value for name, value in row.items()}
+    return measured
 
 
 def _method_names(runs: Sequence[Run]) -> list[str]:

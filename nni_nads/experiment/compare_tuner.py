@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from ..comparison.closing import closing_words
 from ..comparison.grid import Comparison
 from .tuner import StagingTuner
 
@@ -16,7 +17,7 @@ def failure_file(folder: Path, task: str) -> Path:
 class CompareTuner(StagingTuner):
     """An NNI tuner that compares methods, with one trial for each method and seed.
 
-    A last trial writes the table, as `nads compare` does. NNI constructs the tuner from the
+    A last trial writes the verdicts and the table, as `nads compare` does. NNI constructs the tuner from the
     config's `classArgs`, and relative paths in those start at `trialCodeDirectory`.
 
     Args:
@@ -62,4 +63,4 @@ class CompareTuner(StagingTuner):
         return failure_file(self.comparison.folder, task)
 
     def final_message(self) -> str:
-        return f"The table is in {self.comparison.folder / 'results.md'}."
+        return closing_words(self.comparison.folder)

@@ -23,7 +23,7 @@ def probability_map(probabilities: Probabilities) -> Figure:
     operations = list(dict.fromkeys(op for choice in probabilities.values() for op in choice))
     table = [[choice.get(op, np.nan) for choice in probabilities.values()] for op in operations]
     figure = Figure(figsize=(8, 2.4 + 0.22 * len(operations)))
-    axes = figure.add_axes((0.16, 0.42, 0.74, 0.54))
+    axes = figure.add_axes((0.16, 0.42, 0.71, 0.54))
     uniform = 1 / max(2, len(operations))  # drawn white, since most probabilities stay near it
     norm = TwoSlopeNorm(uniform, 0, max(2 * uniform, float(np.nanmax(table))))
     image = axes.imshow(table, "RdBu_r", norm, aspect="auto", interpolation="nearest")
@@ -31,7 +31,7 @@ def probability_map(probabilities: Probabilities) -> Figure:
     named = range(0, len(probabilities), -(-len(probabilities) // _MAX_NAMED))
     labels = list(probabilities)[:: named.step]
     axes.set_xticks(named, [label.replace("_", " ") for label in labels], rotation=90, size=7)
-    figure.colorbar(image, figure.add_axes((0.92, 0.42, 0.015, 0.54)))
+    figure.colorbar(image, figure.add_axes((0.89, 0.42, 0.015, 0.54)), label="probability")
     return figure
 
 

@@ -12,7 +12,8 @@ import scipy.stats
 from matplotlib.figure import Figure
 from PIL import Image
 from tensorboard.compat.proto.event_pb2 import Event
-from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.compat.proto.summary_pb2 import DATA_CLASS_SCALAR, Summary
+from tensorboard.plugins.scalar.metadata import create_summary_metadata
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch import Tensor
 from torch.utils.tensorboard import summary
@@ -29,14 +30,14 @@ _HISTOGRAMS, _CURVES = "4_scores", "5_precision_and_recall"
 _DESCRIPTIONS = {  # by how a chart's name starts
     "waic": "What NADS raises: the draws' mean log-likelihood less its variance. Higher is better.",
     "mean": "The mean log-likelihood of the drawn architectures. Higher is better.",
-    "variance": "How much the drawn architectures disagree about an item's log-likelihood.",
+    "variance": "How much the draws disagree about an item's log-likelihood. DARTS draws none.",
     "entropy": "The mean entropy of a choice. It falls as the search settles on operations.",
-    "temperature": "The Gumbel-softmax temperature. Lower makes a draw more like one architecture.",
+    "temperature": "The softmax's temperature. Lower makes a mixture more like one architecture.",
     "bits_per_dim": "Minus the log-likelihood of the items in training. Lower is better.",
     "held_out_bits": "Minus the log-likelihood of the held-out items. Lower is better.",
     "held_out_waic": "The finished ensemble's WAIC on held-out items. Higher is better.",
     "auroc": "How well this score ranks outliers above inliers: 1 is perfect, and 0.5 a guess.",
-    "default": "The run's figure in NNI: the AUROC, or without outliers the held-out WAIC.",
+    "default": "The run's main figure: the AUROC, or without outliers the held-out WAIC.",
     "": "A figure of the finished ensemble; see `views` in metrics.json.",
 }
 
@@ -52,7 +53,9 @@ class Board:
         for tag, value in figures.items():
             name, chart = tag.rpartition("/")[2], summary.scalar(tag, value)
             description = next(text for k, text in _DESCRIPTIONS.items() if name.startswith(k))
-            chart.value[0].metadata.summary_description = description
+            metadata = create_summary_metadata("", description)
+            metadata.data_class = DATA_CLASS_SCALAR  # or TensorBoard's default loader drops it all
+            chart.value[0].metadata.CopyFrom(metadata)
             self._write(summary=chart, step=step)
 
     def probabilities(self, probabilities: Probabilities, step: int) -> None:

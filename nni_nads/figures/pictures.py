@@ -1,4 +1,4 @@
-"""Heat-map overlays, and encoding images and plots as PNG or as data URLs."""
+"""Heat-map overlays, and encoding images and plots as PNG, PDF or data URLs."""
 
 import base64
 import io
@@ -41,6 +41,15 @@ def png(picture: "Image.Image | Figure") -> bytes:
         picture.save(content, format="png")
     else:
         picture.savefig(content, format="png", dpi=130, metadata={"Software": None})
+    return content.getvalue()
+
+
+def pdf(figure: "Figure") -> bytes:
+    from matplotlib import rc_context
+
+    content = io.BytesIO()
+    with rc_context({"pdf.fonttype": 42}):  # many publishers refuse the default, Type 3
+        figure.savefig(content, format="pdf", metadata={"CreationDate": None})
     return content.getvalue()
 
 

@@ -5,13 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 import scipy.stats
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure, FigureBase
 from matplotlib.ticker import PercentFormatter
 from sklearn.metrics import precision_recall_curve, roc_curve
 
 from ..evaluation.metrics import Share, labelled, separation
 
 MAX_LABEL = 28  # characters; a longer legend leaves the axes no room
+
+Curves = Mapping[str, tuple[np.ndarray, np.ndarray]]  # by label: inliers' and outliers' scores
 
 
 def literal(text: str) -> str:
@@ -77,18 +79,32 @@ def places_of(figure: Figure, values: Sequence[float]) -> list[Place]:
 
 def roc_and_pr(inliers: np.ndarray, outliers: Mapping[str, np.ndarray]) -> Figure:
     figure = Figure(figsize=(7, 3.4), layout="constrained")
+    _draw_curves(figure, {name: (inliers, values) for name, values in outliers.items()})
+    return figure
+
+
+def roc_and_pr_of_methods(sets: Mapping[str, Curves]) -> Figure:
+    """Draw a row for each set of outliers, with a curve for each method."""
+    figure = Figure(figsize=(8, 3.6 * len(sets)), layout="constrained")
+    rows = figure.subfigures(len(sets), squeeze=False)[:, 0]
+    for row, (name, curves) in zip(rows, sets.items(), strict=True):
+        row.suptitle(f"Outliers:{literal(name)}")
+        _draw_curves(row, curves)
+    return figure
+
+
+def _draw_curves(figure: FigureBase, curves: Curves) -> None:
     roc, pr = figure.subplots(1, 2)
-    for name, values in outliers.items():
-        metrics = separation(inliers, values)
-        false, true, _ = roc_curve(*labelled(inliers, values))
+    for name, (inliers, outliers) in curves.items():
+        metrics = separation(inliers, outliers)
+        false, true, _ = roc_curve(*labelled(inliers, outliers))
         roc.plot(false, true, label=f"{literal(name)} ({metrics['auroc']:.3f})")
-        precision, recall, _ = precision_recall_curve(*labelled(inliers, values))
+        precision, recall, _ = precision_recall_curve(*labelled(inliers, outliers))
         pr.plot(recall, precision, label=f"{literal(name)} ({metrics['aupr']:.3f})")
     roc.set(title="ROC", xlabel="normal items flagged", ylabel="outliers flagged")
     pr.set(title="Precision and recall", xlabel="recall", ylabel="precision", ylim=(0, 1.02))
     for axes in (roc, pr):
         axes.legend(frameon=False, fontsize=8)
-    return figure
 
 
 def trade_off(good: np.ndarray, bad: np.ndarray, rejects: Share, escapes: Share) -> Figure:

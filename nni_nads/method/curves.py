@@ -2,6 +2,9 @@
 
 import math
 from pathlib import Path
+from statistics import fmean
+
+from scipy.special import entr
 
 from ..common.progress import Progress, Watcher
 from ..figures.board import MAIN, SEARCHED, Board
@@ -36,7 +39,10 @@ class Curves:
             for name in ("waic", "mean"):  # on the scale of the run's `held_out_waic`
                 figures[name] = -self.bits_per_dim(figures[name], self.search_unit)
         else:
-            figures["bits_per_dim"] = self.bits_per_dim(-loss)
+            figures["bits_per_dim"] = bits = self.bits_per_dim(-loss)
+            if finished.probabilities:  # DARTS runs one mixture, so its WAIC has no variance
+                entropy = fmean(entr([*p.values()]).sum() for p in finished.probabilities.values())
+                figures |= {"waic": -bits, "mean": -bits, "variance": 0.0, "entropy": entropy}
         if "held_out" in figures:
             figures["held_out_bits_per_dim"] = self.bits_per_dim(-figures.pop("held_out"))
         self.board.scalars(self._tagged(figures), finished.step)

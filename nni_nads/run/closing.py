@@ -26,8 +26,9 @@ def closing_words(run: Run) -> str:
         if "bits_per_dim" not in view:  # photos, whose members were told in plain words
             continue
         lines.append(
-            f"Flows over {name}, on held-out items: {view['bits_per_dim']:.3f} bits per dimension, "
-            f"and a WAIC of {view['held_out_waic']:.3f}."
+            f"Flows over {name}, on held-out items: {view['bits_per_dim']:.3f} bits per dimension "
+            f"(lower is better), and a WAIC of {view['held_out_waic']:.3f} bits per dimension "
+            "(higher is better)."
         )
         if (path := run.architecture(name)).exists():
             lines += [f"Their likeliest architecture, as in {path}:", *_by_cell(read_json(path))]

@@ -7,6 +7,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -66,7 +67,10 @@ class Rounds(Callback):
             if "held_out" in trainer.callback_metrics:
                 figures["held_out"] = trainer.callback_metrics["held_out"].item()
             step = (trainer.current_epoch + 1) * self.loaders[0].steps
-            probabilities = pl_module.export_probs() if hasattr(pl_module, "export_probs") else None
+            probabilities = None
+            if hasattr(pl_module, "export_probs"):
+                probabilities, temperature = _softmax_of(pl_module)
+                figures.setdefault("temperature", temperature)
             self.report(Round(step, self.seconds, figures, probabilities))
 
     def state_dict(self) -> dict[str, Any]:
@@ -74,6 +78,15 @@ class Rounds(Callback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.seconds = state_dict["seconds"]
+
+
+def _softmax_of(search: Any) -> tuple[dict[str, dict[Any, float]], float]:
+    """Return a search's probabilities, and the temperature at which NNI's layers mix by them."""
+    layers = [module for module in search.modules() if isinstance(module, torch.nn.Softmax)]
+    with ExitStack() as hooks:
+        for layer in layers:  # or GumbelDARTS would export one noisy draw
+            hooks.enter_context(layer.register_forward_hook(lambda _, x, __: x[0].softmax(-1)))
+        return search.export_probs(), max((getattr(m, "tau", 1.0) for m in layers), default=1.0)
 
 
 class KeepBest(Callback):

@@ -3,6 +3,8 @@ import pytest
 import torch
 from PIL import Image
 
+from nni_nads import NadsError
+from nni_nads.common.signatures import check_replaceable
 from nni_nads.comparison.figures import growing_waic
 from nni_nads.detection.fitted import FittedDetector
 from nni_nads.figures.depth import shares_by_depth
@@ -18,8 +20,16 @@ OF_A_RUN = OF_A_DETECTOR | {
 @pytest.mark.parametrize(("part", "names"), [(".", OF_A_RUN), ("detector", OF_A_DETECTOR)])
 def test_the_command_draws_what_the_folder_allows(digits_run, nads, tmp_path, part, names):
     code, printed, _ = nads("figures", digits_run / part, "--out", tmp_path)
-    assert code == 0 and set(printed.splitlines()) == {str(tmp_path / f"{n}.png") for n in names}
-    assert all(np.asarray(Image.open(path)).std() > 10 for path in printed.splitlines())
+    pictures = {tmp_path / f"{name}.png" for name in names}
+    plots = {tmp_path / f"{name}.pdf" for name in names if not name.startswith("samples")}
+    assert code == 0 and set(printed.splitlines()) == set(map(str, pictures | plots))
+    assert all(np.asarray(Image.open(path)).std() > 10 for path in pictures)
+    for plot in plots:
+        assert plot.read_bytes().startswith(b"%PDF-") and b"/Type3" not in plot.read_bytes()
+        check_replaceable(plot)
+        plot.write_bytes(plot.read_bytes().replace(b"/Pages", b"/Pagez"))
+        with pytest.raises(NadsError, match="not as nads wrote it"):
+            check_replaceable(plot)
 
 
 def test_outliers_need_inliers(digits_run, nads):

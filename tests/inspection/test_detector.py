@@ -201,14 +201,15 @@ def test_compare_sets_searched_flows_beside_the_banks_on_an_inspection_set(
             Image.fromarray(image).save(tmp_path / "set" / part / f"{k}.png")
     words = [f"--{key.replace('_', '-')}={value}" for key, value in quick.items()]
     words += ["--size=112", "--seeds=1", "--member-steps=5", "--out", tmp_path / "out"]
-    code, table, messages = nads("compare", tmp_path / "set", *words)
+    code, _, messages = nads("compare", tmp_path / "set", *words)
     assert code == 0, messages
-    heading, _, *rows = (line.strip("| ").split(" | ") for line in table.splitlines()[2:6])
-    cells = {row[0]: dict(zip(heading, row, strict=True)) for row in rows}
-    assert list(cells) == ["fixed", "nads"]
-    assert cells["fixed"]["backbone's work"] == "0.23"  # every block, on 3x5 of 8x8 patches
-    auroc, margin = map(float, cells["fixed"]["AUROC, all"].split(" ± "))  # over the test photos
-    assert min(auroc - margin, float(cells["fixed"]["pixel AUROC, all"])) > 0.9
+    text = (tmp_path / "out/results.md").read_text()
+    rows = [line.split("|")[2:-1] for line in text.splitlines() if line.startswith("| fixed")]
+    _, (auroc, _, _, pixel_auroc), (*_, work) = rows
+    assert "no verdict against nads" in text and "| pixel AUROC |" in text
+    assert float(work) == 0.23  # every block, on 3x5 of 8x8 patches
+    auroc, margin = map(float, auroc.split(" ± "))  # over the test photos
+    assert min(auroc - margin, float(pixel_auroc)) > 0.9
     assert list(Detector.load(tmp_path / "out/nads/seed-0").ensemble_.spec.flows) == [
         "vector",
         "map",
