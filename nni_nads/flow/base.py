@@ -28,6 +28,8 @@ class Latent(NamedTuple):
         log_det: Each position's share of log |det df/dx|, of shape (batch, height, width).
         covers_image: Whether the positions form a grid over the whole input, and so can be shown as
             a heat map.
+        inputs: What the level took in, of shape (batch, channels, height, width), if the flow
+            gives it. The score `typicality` reads its contrast, or else that of `z`.
 
     Example:
         >>> import torch
@@ -37,6 +39,7 @@ class Latent(NamedTuple):
     z: Tensor
     log_det: Tensor
     covers_image: bool = True
+    inputs: Tensor | None = None
 
     def log_density(self) -> Tensor:
         """Compute log N(z; 0, I) + log_det at each position.

@@ -71,15 +71,15 @@ class Level(nn.Module):
             x, log_det, margin = self.margin(x, log_det)
             latents.append(margin)
         x, log_det = F.pixel_unshuffle(x, 2), F.pixel_unshuffle(log_det[:, None], 2).sum(1)
-        for layer in [self.steps] if self.axes is None else [self.axes, self.steps]:
-            x, layer_log_det = layer(x)
-            log_det = log_det + layer_log_det
+        inputs, axes_log_det = (x, 0) if self.axes is None else self.axes(x)
+        x, steps_log_det = self.steps(inputs)
+        log_det = log_det + axes_log_det + steps_log_det
         if self.last:
             z, prior_log_det = self.prior(x)
         else:
             x, leaving = x.chunk(2, dim=1)
             z, prior_log_det = self.prior(leaving, x)
-        return x, [*latents, Latent(z, log_det + prior_log_det)]
+        return x, [*latents, Latent(z, log_det + prior_log_det, inputs=inputs)]
 
     def inverse(self, kept: Tensor, zs: list[Tensor]) -> Tensor:
         """Invert the level, popping its latents from the end of `zs`."""

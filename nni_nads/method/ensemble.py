@@ -17,7 +17,7 @@ from ..flow.quantisation import dequantise
 from ..flow.spaces import FlowSpec
 from ..scores import Evidence, StoredScore
 from ..scores.ensemble import ScoredEnsemble
-from ..scores.typicality import latent_statistics
+from ..scores.statistics import latent_statistics, textures
 
 
 class FlowEnsembleSpec(BaseModel):
@@ -66,17 +66,18 @@ class FlowEnsemble(ScoredEnsemble):
         x = grid.flatten(1) if len(self.shape) == 1 else grid
         x = dequantise(x, self.noise, self.bits) if self.bits else x.float()
         columns = zip(*(self._through(flow, x) for flow in self.members), strict=True)
-        log_likelihoods, statistics, maps, *latents = (
+        log_likelihoods, statistics, maps, *of_pixels = (
             torch.stack(column, dim=1) for column in columns
         )
         anomaly_map = maps.mean(1)
         peak = anomaly_map.amax((1, 2))
-        return Evidence(
-            log_likelihoods, statistics, anomaly_map, peak, self.weights, self.dimensions, *latents
+        found = Evidence(
+            log_likelihoods, statistics, anomaly_map, peak, self.weights, self.dimensions
         )
+        return found._replace(latents=of_pixels[0], textures=of_pixels[1:]) if of_pixels else found
 
     def _through(self, flow: Flow, x: Tensor) -> list[Tensor]:
-        """Return one flow's log-likelihoods, statistics and map, and on pixels its latents'."""
+        """Return one flow's log-likelihoods, statistics and map, and on pixels more statistics."""
         with torch.autocast(x.device.type, torch.bfloat16, enabled=self.is_bfloat16):
             latents = flow.encode(x)
         densities = [latent.log_density() for latent in latents]
@@ -85,8 +86,9 @@ class FlowEnsemble(ScoredEnsemble):
         norms = torch.stack([latent.z.square().sum((1, 2, 3)) for latent in latents], dim=1)
         statistics = torch.stack([log_dets, norms.log()], dim=1).double()
         maps = [d for d, latent in zip(densities, latents, strict=True) if latent.covers_image]
-        of_pixels = [bounded(latent_statistics(latents)).double()] if self.bits else []
+        of_pixels = [latent_statistics(latents), *textures(latents)] if self.bits else []
         anomaly_map = bounded(-self._summed(maps or densities))
+        of_pixels = [bounded(each).double() for each in of_pixels]
         return [-bounded(-total), bounded(statistics), anomaly_map, *of_pixels]
 
     def _summed(self, maps: Sequence[Tensor]) -> Tensor:

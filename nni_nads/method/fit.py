@@ -6,6 +6,7 @@ Each extractor that is modelled has a search and an ensemble of its own.
 """
 
 from functools import partial
+from typing import cast
 
 import torch
 
@@ -17,6 +18,7 @@ from ..flow import Flow
 from ..flow.spaces import FlowSpec
 from ..run.folder import SEARCH, Result, Run
 from ..scores import planned_scores
+from ..scores.typicality import Typicality
 from ..search.distribution import ArchitectureDistribution
 from ..search.drawing import Members
 from ..search.mixed import candidate_values
@@ -158,7 +160,7 @@ def _ensemble(cache: RowCache, name: str) -> FlowEnsemble:
         log_weights = torch.stack([distribution.log_prob(m.architecture) for m in members])
     scores = planned_scores(run.settings, extractor.form)
     if extractor.bit_depth and cache.plan.reads_latents:
-        scores["typicality"] = scores["typicality"].model_copy(update={"reads_latents": True})
+        scores["typicality"] = cast(Typicality, scores["typicality"]).on_pixels()
     spec = FlowEnsembleSpec(
         members=members,
         weights=log_weights.softmax(0).tolist(),

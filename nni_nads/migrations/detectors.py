@@ -211,7 +211,22 @@ def _record_4(record: Record) -> Record:
 def _record_5(record: Record) -> Record:
     """Convert a detector's JSON from format 5 to 6, which may read columns on a log scale."""
     reading = record["input"].get("reading", {}) | {"knees": None}
-    return record | {"format": 6, "input": record["input"] | {"reading": reading}}
+    ensembles = {
+        name: old | {"scores": {key: _score_5(key, score) for key, score in old["scores"].items()}}
+        for name, old in record["ensembles"].items()
+    }
+    changes = {"format": 6, "ensembles": ensembles, "input": record["input"] | {"reading": reading}}
+    return record | changes
+
+
+def _score_5(name: str, old: Record) -> Record:
+    """Name the statistics that `typicality` read in format 5."""
+    if name != "typicality":
+        return old
+    if (new := dict(old)).pop("reads_latents"):
+        return new | {"groups": {"density": ["densities"], "joint": ["members"]}, "folds": 5}
+    groups = {"volume": ["volumes"], "joint": ["levels", "disagreement"]}
+    return new | {"groups": groups, "folds": 1}
 
 
 def _tensors_4(stored: Tensors, record: Record) -> Tensors:

@@ -30,6 +30,8 @@ class Evidence(NamedTuple):
         dimensions: The number of values in one example.
         latents: Shape (batch, members, k), for flows on pixels and else None. The variance of each
             latent channel, and the first level's correlations.
+        textures: For flows on pixels, a tensor of shape (batch, members, k) for each of the first
+            two levels: the contrast and the roughness of each channel that the level takes in.
 
     Example:
         >>> import torch
@@ -52,6 +54,7 @@ class Evidence(NamedTuple):
     weights: Tensor
     dimensions: int
     latents: Tensor | None = None
+    textures: Sequence[Tensor] = ()
 
     def in_unit(self, unit: Unit) -> Tensor:
         """Return the log-likelihoods converted to `unit`, of shape (members, batch)."""
@@ -60,6 +63,8 @@ class Evidence(NamedTuple):
     @classmethod
     def join(cls, batches: Sequence["Evidence"]) -> "Evidence":
         def joined(name: str, values: Any) -> Any:
+            if name == "textures":
+                return list(map(torch.cat, zip(*values, strict=True)))
             is_shared = name in ("weights", "dimensions") or values[0] is None
             return values[0] if is_shared else torch.cat(values)
 

@@ -1,29 +1,36 @@
 """The score `typicality`: how far an item's flow statistics lie from those of normal items."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
-from ..flow import Latent
-from ..waic import moments
 from .base import Evidence, Score, State, centre_and_spread
-
-_FOLDS = 5
-_MAX_CORRELATED, _MAX_MEMBERS = 12, 8  # channels, and members that are each read by themselves
+from .statistics import STATISTICS, Statistic
 
 
 class Typicality(Score):
     """The log distance from an item's statistics to those of the nearest normal items.
 
     It uses neighbours because the statistics of a mixed normal set are far from Gaussian. The
-    distance is measured twice, standardised, and the larger counts: on one number a level, which
-    exposes images that are too simple, and on all statistics, among which those few would drown.
+    distance is measured in each group of statistics, standardised, and the largest counts. A small
+    group exposes images that are too simple, whose few signs would drown among all statistics.
     """
 
     neighbours: int = 5
     closest: float = 1e-3  # a floor on distances, so that rounding between duplicates is ignored
-    reads_latents: bool = False  # as flows on pixels do, from detector format 5 on
+    groups: dict[str, list[Statistic]] = {
+        "volume": ["volumes"],
+        "joint": ["levels", "disagreement"],
+    }
+    folds: int = 1  # of the normal items; with several, each is whitened by the others
+
+    def on_pixels(self) -> "Typicality":
+        """Return the score as flows on pixels have it, which give far more statistics."""
+        groups = {
+            "density": ["densities"],
+            "texture": ["texture"],
+            "joint": ["textures", "latents"],
+        }
+        return self.model_copy(update={"groups": groups, "folds": 5})
 
     def fit(self, normal: Evidence) -> State:
         state: dict[str, Tensor] = {}
@@ -48,25 +55,18 @@ class Typicality(Score):
         return normal.weights.new_tensor([0.0, 1.0])  # `forward` has standardised it
 
     def _summaries(self, evidence: Evidence) -> dict[str, Tensor]:
-        """Return two vectors for each item: one number a level, and all statistics together."""
-        if self.reads_latents:
-            assert evidence.latents is not None
-            log_dets, log_norms = evidence.statistics.unbind(2)
-            every = torch.cat([evidence.statistics.flatten(2), evidence.latents], dim=2)
-            densities = (log_dets - 0.5 * log_norms.clamp_max(100).exp()).mean(1)
-            return {"density": densities, "joint": every[:, :_MAX_MEMBERS].flatten(1)}
-        means = evidence.statistics.mean(1)
-        disagreement = moments(evidence.log_likelihoods.T)[1].add(1e-6).log()
-        joint = torch.cat([means.flatten(1), disagreement[:, None]], dim=1)
-        return {"volume": means[:, 0], "joint": joint}
+        return {
+            name: torch.cat([STATISTICS[statistic](evidence) for statistic in group], dim=1)
+            for name, group in self.groups.items()
+        }
 
     def _normal_distances(self, statistics: Tensor, points: Tensor) -> Tensor:
         """Return each normal item's log distance from the others, given their whitened `points`."""
-        if not self.reads_latents:
+        if self.folds == 1:
             return self._log_distance(points, points, skip=1)  # the nearest is the item itself
         # A whitening of so many statistics draws the items that it was fitted to unduly close.
-        distances, folds = [], torch.arange(len(statistics)) % _FOLDS
-        for fold in range(_FOLDS):
+        distances, folds = [], torch.arange(len(statistics)) % self.folds
+        for fold in range(self.folds):
             mean, whitening = _whitening(statistics[folds != fold])
             points = (statistics - mean) @ whitening
             distances.append(self._log_distance(points[folds == fold], points[folds != fold]))
@@ -77,25 +77,6 @@ class Typicality(Score):
         squares = points.square().sum(1, True) + normal.square().sum(1) - 2 * points @ normal.T
         nearest = squares.clamp_min(0).sqrt().topk(skip + self.neighbours, largest=False).values
         return nearest[:, skip:].mean(1).clamp_min(self.closest).log()
-
-
-def latent_statistics(latents: Sequence[Latent]) -> Tensor:
-    """Return what should be zero if a flow's latents were white noise, of shape (batch, k).
-
-    That is the log of each channel's mean square, and at the first level the correlations between
-    the channels, and between each position and its neighbours below and to the right.
-    """
-    first = next((latent for latent in latents if latent.covers_image), latents[0])
-    z = first.z[:, :_MAX_CORRELATED]
-    z = z / (z.square().sum((2, 3), keepdim=True) + 1e-12).sqrt()
-    rows, columns = torch.triu_indices(z.shape[1], z.shape[1], 1)
-    parts = [
-        *((latent.z.square().mean((2, 3)) + 1e-12).log() for latent in latents),
-        (z.flatten(2) @ z.flatten(2).mT)[:, rows, columns],
-        (z[:, :, 1:] * z[:, :, :-1]).sum((2, 3)),
-        (z[..., 1:] * z[..., :-1]).sum((2, 3)),
-    ]
-    return torch.cat(parts, dim=1)
 
 
 def _whitening(statistics: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,10 +8,12 @@ import torch
 
 from nni_nads.detection.scorer import Scorer
 from nni_nads.detection.spec import Term
+from nni_nads.flow import Latent
 from nni_nads.scores import Evidence
 from nni_nads.scores.ensemble import FittedScore
 from nni_nads.scores.likelihood import Likelihood
 from nni_nads.scores.local import Local
+from nni_nads.scores.statistics import textures
 from nni_nads.scores.typicality import Typicality
 
 
@@ -73,3 +75,12 @@ def test_ensembles_are_joined_by_the_largest_deviation_and_a_lone_term_keeps_its
     joined = Scorer(spec, ensembles).joined(new, [], torch.zeros(3, 1)).scores
     assert joined["likelihood"].tolist() == pytest.approx([max(2, 1), max(0, 3), max(-1, -2)])
     assert joined["default"].tolist() == [1840, 2520, 820]
+
+
+def test_texture_is_each_channels_contrast_and_roughness_down_and_across():
+    stripes = torch.tensor([1.0, 5.0]).repeat(1, 1, 4, 2)  # which change from column to column
+    silent = torch.zeros(1, 4, 4)
+    [found] = textures([Latent(torch.zeros(1, 1, 4, 4), silent, inputs=stripes)])
+    assert found.exp()[0].tolist() == pytest.approx([2.001, 0.001, 4.001], rel=1e-5)
+    assert torch.equal(textures([Latent(stripes, silent)])[0], found)
+    assert textures([Latent(stripes[:, :, :1], silent[:, :1])])[0].isfinite().all()
