@@ -1,6 +1,6 @@
 """Ensembles of classifiers from a hub space at equal CPU time, on CIFAR-10 with SVHN as outliers.
 
-    OMP_NUM_THREADS=1 python benchmarks/hub_ensemble.py DATA WORK [--space NAME] [--seeds N]
+    OMP_NUM_THREADS=1 python benchmarks/hub_ensemble.py DATA WORK [--space NAME] [--steps N]
 
 DATA holds NAME-train.npy and NAME-test.npy, with their labels in NAME-train-labels.npy and
 NAME-test-labels.npy. It resumes.
@@ -32,8 +32,8 @@ from nni_nads.common import hardware
 from nni_nads.common.files import read_json, write_json
 from nni_nads.evaluation.metrics import separation
 
-CLASSES, SIDE, TRAINING_ITEMS, TEST_ITEMS = 10, 16, 12_000, 2000
-MEMBERS, SEARCH_SHARE = 3, 1 / 4
+CLASSES, SIDE, TRAINING_ITEMS, TEST_ITEMS = 10, 16, 30_000, 2000
+MEMBERS, SEARCH_SHARE = 3, 1 / 6
 SPACES: dict[str, Callable[[], Any]] = {
     "nas-bench-201": partial(hub.NasBench201, 8, 1, CLASSES),
     "darts": partial(hub.DARTS, width=4, num_cells=3, dataset="cifar"),
@@ -46,17 +46,20 @@ class Race(NamedTuple):
     space: Callable[[], Any]
     training: TensorDataset
     seconds: float
+    steps: int
     seed: int
     work: Path
 
     def nads(self) -> Ensemble:
         self._search(strategy := NADS())
         by = self._evaluator(1 - SEARCH_SHARE)
-        return strategy.ensemble(MEMBERS, evaluator=by, seed=self.seed)
+        return strategy.ensemble(MEMBERS, warm_start=not self.steps, evaluator=by, seed=self.seed)
 
     def darts(self) -> Ensemble:
         """Its members start from the shared weights, as those of NADS do."""
         best = self._search(strategy := DARTS(arc_learning_rate=0.03))
+        if self.steps:
+            return self._unsearched([best] * MEMBERS)
         models = (copy.deepcopy(strategy.supernet.freeze(best)) for _ in range(MEMBERS))
         return trained(models, self._evaluator(1 - SEARCH_SHARE))
 
@@ -75,6 +78,8 @@ class Race(NamedTuple):
         return search(self.space(), strategy, self.training, seconds, CLASSES, self.work)
 
     def _evaluator(self, share: float) -> Any:
+        if self.steps:
+            return classification(None, CLASSES, self.training, steps=self.steps)
         return classification(self.seconds * share / MEMBERS, CLASSES, self.training)
 
     def _unsearched(self, architectures: list[dict[str, Any]]) -> Ensemble:
@@ -124,7 +129,8 @@ def main() -> None:
     parser.add_argument("--space", choices=SPACES, default="nas-bench-201")
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=90, help="for each method and seed")
+    parser.add_argument("--seconds", type=float, default=150, help="for each method and seed")
+    parser.add_argument("--steps", type=int, default=0, help="of each member, afresh and untimed")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
@@ -134,14 +140,14 @@ def main() -> None:
     tests, outliers = (
         labelled(options.data, f"{name}-test", SIDE, TEST_ITEMS) for name in ("cifar10", "svhn")
     )
+    space, budget = SPACES[options.space], (options.seconds, options.steps)
+    folder = options.work / f"{options.space}-{options.seconds:g}s-{options.steps}"
     rows: dict[str, list[dict[str, float]]] = {name: [] for name in options.methods}
     for seed, name in product(range(options.seeds), options.methods):
-        path = options.work / f"{options.space}-{options.seconds:g}s" / f"{name}, seed {seed}.json"
-        if not path.exists():
+        if not (path := folder / f"{name}, seed {seed}.json").exists():
             torch.manual_seed(seed)
-            race = Race(SPACES[options.space], training, options.seconds, seed, options.work)
             started = time.process_time()
-            ensemble = METHODS[name](race)
+            ensemble = METHODS[name](Race(space, training, *budget, seed, options.work))
             spent = {"CPU seconds": time.process_time() - started}
             write_json(path, measured(ensemble, tests, outliers.tensors[0]) | spent)
         rows[name].append(read_json(path))

@@ -12,13 +12,14 @@ from ..waic import nats_per
 from .base import CouplingFlow, Latent
 from .bounds import BOUNDS, SigmoidBound
 from .cell import Candidates, Choose
-from .layers import ActNorm, AffineCoupling, Logit, PrincipalAxes, zeroed
+from .layers import ActNorm, AffineCoupling, Logit, MaskedCoupling, PrincipalAxes, zeroed
 from .levels import Level
 from .operations import IMAGE_OPERATIONS, DenseConv
 from .pixel_transforms import PIXEL_TRANSFORMS, Increasing, PixelTransform
 from .quantisation import require_unit_range
 
 Couplings = Mapping[str, Callable[[int, nn.Module], nn.Module]]  # of the channels and a network
+Masks = Mapping[str, Callable[[int, torch.Size], Tensor]]  # of the step and the shape
 _PRIOR_LIMIT = 4.0
 
 
@@ -38,6 +39,8 @@ class Glow(CouplingFlow):
         couplings: The candidates of a coupling, in place of the affine one. Each name maps to a
             function from the channels and a coupling network to a module, whose `forward` returns
             its output and a log-determinant of shape (batch, H, W), and which has an `inverse`.
+        masks: Further candidates of a coupling, each affine. Each name maps to a function from the
+            step's number and its (channels, H, W) to booleans, which are true where a value stays.
         choose: A function `choose(label, candidates)` that returns the module of each choice.
             `candidates` maps each name to a function that builds it.
 
@@ -55,9 +58,14 @@ class Glow(CouplingFlow):
     bounds: Candidates = {"sigmoid": SigmoidBound}
 
     def __init__(
-        self, shape: Sequence[int], *, couplings: Couplings | None = None, **options: Any
+        self,
+        shape: Sequence[int],
+        *,
+        couplings: Couplings | None = None,
+        masks: Masks | None = None,
+        **options: Any,
     ) -> None:
-        self.couplings = couplings
+        self.couplings, self.masks = couplings or {}, masks or {}
         super().__init__(shape, **options)
 
     def _build(self, levels: int, depth: int, width: int, choose: Choose) -> None:
@@ -70,14 +78,20 @@ class Glow(CouplingFlow):
 
         def coupling(level: int, step: int, channels: int) -> nn.Module:
             label = self._label(level, step)
-            network = partial(self.coupling_network, channels, width, label, choose)
-            if self.couplings is None:
+
+            def network(channels: int) -> nn.Module:
+                return self.coupling_network(channels, width, label, choose)
+
+            if not self.couplings and not self.masks:
                 return AffineCoupling(
-                    channels, network(), _one_of(self.bounds, f"{label}_scale", choose)
+                    channels, network(channels), _one_of(self.bounds, f"{label}_scale", choose)
                 )
             builders = {
-                name: lambda build=build: build(channels, network())
+                name: lambda build=build: build(channels, network(channels))
                 for name, build in self.couplings.items()
+            } | {
+                name: lambda mask=mask: MaskedCoupling(partial(mask, step), network(2 * channels))
+                for name, mask in self.masks.items()
             }
             return _one_of(builders, f"{label}_coupling", choose)
 

@@ -1,6 +1,7 @@
 """Invertible layers. Each `forward` returns the output and each position's log-determinant."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -161,6 +162,31 @@ class AffineCoupling(nn.Module):
         kept, changed = y.split(self.sizes, dim=1)
         shift, log_scale = self._shift_and_log_scale(kept)
         return torch.cat([kept, changed * (-log_scale).exp() - shift], dim=1)
+
+
+class MaskedCoupling(AffineCoupling):
+    """Shifts and scales the values outside a `mask` by a `network` of those inside it.
+
+    `mask` maps a shape (channels, height, width) to booleans that broadcast to it. The network sees
+    all channels, with zeros outside the mask, and gives a shift and a scale for each.
+    """
+
+    def __init__(self, mask: Callable[[torch.Size], Tensor], network: nn.Module) -> None:
+        super().__init__(0, network)
+        self.mask = mask
+
+    def _masked(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        is_kept = self.mask(x.shape[1:]).to(x.device, torch.bool)
+        shift, log_scale = self._shift_and_log_scale(x * is_kept)
+        return shift * ~is_kept, log_scale * ~is_kept
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        shift, log_scale = self._masked(x)
+        return (x + shift) * log_scale.exp(), log_scale.sum(1)
+
+    def inverse(self, y: Tensor) -> Tensor:
+        shift, log_scale = self._masked(y)
+        return y * (-log_scale).exp() - shift
 
 
 class Gaussian(nn.Module):

@@ -80,5 +80,5 @@ STATISTICS: Mapping[Statistic, Callable[[Evidence], Tensor]] = {
     "members": lambda e: _of_each_member(e)[:, :_MAX_MEMBERS].flatten(1),
     "latents": lambda e: _of_each_member(e).mean(1),
     "texture": lambda e: e.textures[0].mean(1),
-    "textures": lambda e: torch.cat(e.textures, dim=2).mean(1),
+    "textures": lambda e: torch.cat([*e.textures], dim=2).mean(1),
 }

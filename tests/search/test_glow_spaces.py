@@ -67,6 +67,12 @@ USERS = {
     "width": lambda: {"width": nni.choice("width", [16, 32])},
     "depth": lambda: {"depth": nni.choice("depth", [1, 2, 3])},
     "couplings": lambda: {"couplings": {"additive": Additive, "affine": AffineCoupling}},
+    "masks": lambda: {
+        "masks": {
+            "rows": lambda step, shape: torch.arange(shape[1])[:, None] % 2 == step % 2,
+            "columns": lambda step, shape: torch.arange(shape[2]) % 2 == step % 2,
+        }
+    },
     "operations": lambda: {
         "operations": {"gelu": lambda _: nn.GELU(), "tanh": lambda _: nn.Tanh()}
     },
