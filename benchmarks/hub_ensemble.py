@@ -32,7 +32,7 @@ from nni_nads.common import hardware
 from nni_nads.common.files import read_json, write_json
 from nni_nads.evaluation.metrics import separation
 
-CLASSES, SIDE, TRAINING_ITEMS, TEST_ITEMS = 10, 16, 30_000, 2000
+CLASSES, SIDE, TRAINING_ITEMS, TEST_ITEMS = 10, 16, 12_000, 2000
 MEMBERS, SEARCH_SHARE = 3, 1 / 6
 SPACES: dict[str, Callable[[], Any]] = {
     "nas-bench-201": partial(hub.NasBench201, 8, 1, CLASSES),

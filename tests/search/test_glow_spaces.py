@@ -96,7 +96,7 @@ def test_a_users_choices_are_searched_and_give_exact_members(kind, what, perturb
 def test_every_draw_of_a_search_is_an_exact_density(options, perturb):
     search = searched(AdaptiveGlowSpace(SHAPE, **SIZES | options), NADS(1)).oneshot_module
     perturb(search.double(), 0.05).sampler.logits.data.zero_()
-    with using_draws(search._draw(1, temperature=2.0)[0], search._layers):
+    with using_draws(search._draw(temperature=2.0, is_warm=True)[0], search._layers):
         assert_exact(search.model)
 
 
