@@ -13,6 +13,7 @@ from .catalog import MODULES, is_installed, load
 
 if TYPE_CHECKING:
     from .errors import SearchError
+    from .fitted import FittedPosterior
     from .models.basin import Basin
     from .models.denoising import Denoising
     from .models.ensemble import Ensemble

@@ -14,13 +14,22 @@ CONFIDENCE_QUANTILE = 0.05
 
 
 def expected_improvement(y: np.ndarray, incumbent: float) -> np.ndarray:
-    """Return minus the expected improvement, -E[max(incumbent - y, 0)]."""
-    return np.minimum(y - incumbent, 0.0).mean(axis=0)
+    """Return minus the expected improvement, -E[max(incumbent - y, 0)], or else the shortfall."""
+    return np.minimum(y - incumbent, 0.0).mean(axis=0) + _shortfall(y, incumbent)
 
 
 def probability_of_improvement(y: np.ndarray, incumbent: float) -> np.ndarray:
-    """Return minus the probability of improvement, -P(y < incumbent)."""
-    return -(y < incumbent).mean(axis=0)
+    """Return minus the probability of improvement, -P(y < incumbent), or else the shortfall."""
+    return -(y < incumbent).mean(axis=0) + _shortfall(y, incumbent)
+
+
+def _shortfall(y: np.ndarray, incumbent: float) -> np.ndarray:
+    """Return how far the best draw is from improving, which is zero if any draw improves.
+
+    Late in a search no draw may improve at any candidate. They would all tie at zero without this,
+    and an arbitrary one would be evaluated.
+    """
+    return np.maximum(y.min(axis=0) - incumbent, 0.0)
 
 
 def deviation_bound(y: np.ndarray, incumbent: float) -> np.ndarray:

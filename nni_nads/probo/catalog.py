@@ -22,6 +22,7 @@ MODULES = {
     "Data": ".protocol",
     "Denoising": ".models.denoising",
     "Ensemble": ".models.ensemble",
+    "FittedPosterior": ".fitted",
     "GaussianProcess": ".models.gp",
     "Model": ".protocol",
     "NumPyroModel": ".models.numpyro_model",

@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field, replace
 from functools import partial
 from itertools import chain, islice, pairwise
 from numbers import Integral
@@ -21,6 +21,7 @@ from .catalog import build_model
 from .errors import NoFeasiblePointError, SearchError
 from .evolution import rank_candidates
 from .exploration import grid, sobol, walk
+from .fitted import FittedPosterior
 from .monte_carlo import MCAcquisition, draw
 from .observations import Observation, observe
 from .protocol import Data, Model, Posterior, has_normal_noise, moments, split_seed
@@ -49,6 +50,7 @@ class Result:
         best_value: The value that was observed there.
         estimate: The model's posterior mean there.
         observations: All evaluations in order, each with `parameters`, `value` and `state`.
+        posterior: The model's `FittedPosterior`. A pickle or a copy of the result lacks it.
 
     Example:
         >>> space = {"layers": {"_type": "choice", "_value": [1, 2, 3]}}
@@ -61,6 +63,15 @@ class Result:
     best_value: float
     estimate: float
     observations: list[Observation] = field(repr=False)
+    # No field, and left out of pickles, since a model may hold functions that cannot be stored.
+    fitted: InitVar[FittedPosterior]
+
+    def __post_init__(self, fitted: FittedPosterior) -> None:
+        self.posterior: FittedPosterior
+        object.__setattr__(self, "posterior", fitted)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "posterior"}
 
 
 class Optimizer:
@@ -188,7 +199,7 @@ class Optimizer:
             context: If given, only points with these parameter values are considered.
 
         Returns:
-            A `Result` with the best parameters, their value and all observations.
+            A `Result` with the best parameters, their value, all observations and the posterior.
 
         Example:
             >>> abs(optimizer.result().best_parameters["x"]) < 0.1
@@ -205,7 +216,9 @@ class Optimizer:
         best = best_row(data.y, mean, variance, eligible, has_normal_noise(self._model))
         chosen = self.observations[best]
         estimate = float(self._sign * mean[best])
-        return Result(deepcopy(chosen.parameters), chosen.value, estimate, list(self.observations))
+        infer = partial(self._model.inf, replace(data, is_for_search=False), self._step_seed())
+        fitted, seen = FittedPosterior(infer, self._space, self._sign), list(self.observations)
+        return Result(deepcopy(chosen.parameters), chosen.value, estimate, seen, fitted)
 
     def _set_history(self, observations: list[Observation], pending: list[Parameters]) -> list[str]:
         """Replace the history with NNI's. Return a reason for each trial outside the space."""
@@ -360,7 +373,7 @@ def minimize(
         **options: The arguments of `Optimizer`, such as `model` and `seed`.
 
     Returns:
-        A `Result` with the best parameters, their value and all observations.
+        A `Result` with the best parameters, their value, all observations and the posterior.
 
     Raises:
         SearchError: If the model fails, or no new feasible point is found. Its `observations` are

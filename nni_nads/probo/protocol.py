@@ -21,6 +21,8 @@ class Data:
         y: Their values, of shape (points,), with NaN where a run gave none. A metric that is
             maximised arrives negated.
         state: Strings of shape (points,): "ok", "failed", or whatever state the run reported.
+        is_for_search: Whether the fit only guides the search, and so may understate bad results.
+            It is False for the fit behind `Result.posterior`.
 
     Example:
         >>> import numpy as np
@@ -33,9 +35,10 @@ class Data:
     x: Points
     y: np.ndarray
     state: np.ndarray
+    is_for_search: bool = True
 
     def take(self, rows: np.ndarray) -> "Data":
-        return Data(self.x.take(rows), self.y[rows], self.state[rows])
+        return Data(self.x.take(rows), self.y[rows], self.state[rows], self.is_for_search)
 
     @property
     def y_or_worst(self) -> np.ndarray:

@@ -47,12 +47,12 @@ def exact(posterior):
 
 @pytest.fixture
 def query(posterior, on_line):
-    def make(name, fidelities, pending=(), seed=0):
+    def make(name, fidelities, pending=(), seed=0, incumbent=INCUMBENT):
         return MCAcquisition(
             posterior,
             ACQUISITIONS[name],
             fidelities,
-            incumbent=INCUMBENT,
+            incumbent=incumbent,
             failure=Y.max(),
             pending=on_line(pending),
             seed=seed,
@@ -71,7 +71,19 @@ def test_monte_carlo_agrees_with_the_closed_form(name, query, exact, on_line):
         "lcb": (mean - 2 * deviation, 0.04 * deviation),
         "quantile": (mean + norm.ppf(0.05) * deviation, 0.05 * deviation),
     }[name]
-    assert (np.abs(query(name, [40_000])(on_line(GRID)) - truth) < tolerance).all()
+    scores = query(name, [40_000])(on_line(GRID))
+    if name in ("ei", "pi"):  # above zero, they only order the points at which no draw improves
+        scores = np.minimum(scores, 0)
+    assert (np.abs(scores - truth) < tolerance).all()
+
+
+@pytest.mark.parametrize("name", ["ei", "pi"])
+def test_the_likeliest_point_is_taken_where_no_draw_improves(name, query, exact, on_line):
+    mean, deviation = exact[0], np.sqrt(exact[1].diagonal())
+    far = (mean - 5 * deviation).min()
+    scores = query(name, [32, 1024], incumbent=far)(on_line(GRID))
+    deviations_away = (mean - far) / deviation
+    assert deviations_away[scores.argmin()] < np.quantile(deviations_away, 0.1)
 
 
 def test_thompson_sampling_draws_whole_functions_from_the_posterior(query, exact, on_line):

@@ -1,4 +1,5 @@
 import math
+import pickle
 import re
 import runpy
 import subprocess
@@ -182,3 +183,25 @@ def test_the_guide_runs_as_written(tmp_path, monkeypatch):
     tuner = ProBOTuner(**yaml.safe_load(config)["tuner"]["classArgs"])
     tuner.update_search_space(names["space"])
     assert tuner.generate_parameters(0) == names["result"].observations[0].parameters
+
+
+def test_the_posterior_predicts_unseen_points_with_the_metrics_own_sign():
+    space = {"rate": {"_type": "loguniform", "_value": [1e-4, 1]}}
+    optimizer = Optimizer(space, optimize_mode="maximize", seed=0)
+    for rate in np.logspace(-4, -2, 9):
+        optimizer.tell({"rate": rate}, 5 + np.sin(2 * np.log10(rate)))
+    result = optimizer.result()
+    between, beyond = result.posterior.sample([{"rate": 10**-2.9}, {"rate": 1.0}]).T
+    assert between.mean() == pytest.approx(5 + np.sin(-5.8), abs=0.02)
+    assert beyond.std() > 10 * between.std()
+    assert pickle.loads(pickle.dumps(result)) == result
+
+
+@pytest.mark.parametrize("model", ["gp", "switching"])
+def test_the_posterior_is_right_both_near_the_best_and_far_from_it(model):
+    optimizer = Optimizer({"x": {"_type": "uniform", "_value": [-1, 1]}}, model=model, seed=0)
+    for x in [-1, -0.6, -0.3, -0.02, -0.01, -0.003, 0.001, 0.004, 0.012, 0.03, 0.2, 0.5, 0.9]:
+        optimizer.tell({"x": x}, abs(x) ** 1.5)
+    x = np.array([-0.006, 0.7])
+    medians = np.median(optimizer.result().posterior.sample({"x": at} for at in x), axis=0)
+    assert medians == pytest.approx(np.abs(x) ** 1.5, rel=0.15)

@@ -5,7 +5,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from ..protocol import Data, Posterior
+from ..protocol import Data, Latents, Posterior
+from ..space import Points
 from .prior import FastPrior
 from .regression import Regression, regress
 from .tails import censored_log_score, compress, knees, resolves
@@ -17,7 +18,7 @@ class GaussianProcess:
 
     The noise level is learned, and a failed run counts as the worst value seen. A heavy tail of bad
     results, as from diverged runs, is compressed if that improves the leave-one-out prediction of
-    the good ones. Predictions then understate how bad the bad regions are.
+    the good ones. The search then understates the bad regions, but `Result.posterior` does not.
 
     Example:
         >>> from nni_nads.probo import minimize
@@ -42,5 +43,25 @@ class GaussianProcess:
             mean, deviation = one.leave_one_out()
             return censored_log_score(y, mean, deviation, candidates[0])
 
-        fits = [plain, *(fit(compress(y, knee)) for knee in candidates)]
-        return max(fits, key=score)
+        fits = {np.inf: plain} | {knee: fit(compress(y, knee)) for knee in candidates}
+        knee = max(fits, key=lambda knee: score(fits[knee]))
+        if data.is_for_search or fits[knee] is plain:
+            return fits[knee]
+        mean, deviation = plain.leave_one_out()
+        return _Spliced(fits[knee], plain, max(knee, (mean + 3 * deviation)[y <= knee].max()))
+
+
+@dataclass(frozen=True)
+class _Spliced:
+    """The plain fit above `level`, and below it the compressed fit, which resolves good values."""
+
+    compressed: Regression
+    plain: Regression
+    level: float  # the highest that the plain fit may take a good result to be
+
+    def post(self, draws: int, seed: int) -> Latents:
+        return self.plain.post(draws, seed)  # standard normal, so they serve both fits
+
+    def gen(self, x: Points, z: Latents, seed: int) -> np.ndarray:
+        fine, coarse = self.compressed.gen(x, z, seed), self.plain.gen(x, z, seed)
+        return np.where(coarse > self.level, coarse, fine)
