@@ -55,13 +55,13 @@ def _may_use_us(tuner: "Any") -> bool:
 def _hook_experiment(module: "Any") -> None:
     start_manager = module.Experiment._start_nni_manager
 
-    def start(experiment: "Any", *args: "Any", **kwargs: "Any") -> None:
+    def start(experiment: "Any", port: int, *args: "Any", **kwargs: "Any") -> None:
         if not _is_ours(experiment.config):
-            return start_manager(experiment, *args, **kwargs)
+            return start_manager(experiment, port, *args, **kwargs)
         from nni_nads.experiment.launch import on_loopback
 
-        with on_loopback(experiment):
-            start_manager(experiment, *args, **kwargs)
+        with on_loopback(experiment, port):
+            start_manager(experiment, port, *args, **kwargs)
 
     module.Experiment._start_nni_manager = start
 
@@ -69,12 +69,17 @@ def _hook_experiment(module: "Any") -> None:
 def _hook_nnictl(module: "Any") -> None:
     class Experiment(module.Experiment):
         def start(self, port: int, debug: bool, run_mode: "Any") -> None:
-            super().start(port, debug, run_mode)
-            # Starting an experiment of ours has imported the package.
-            if run_mode is module.RunMode.Foreground and "nni_nads" in sys.modules:
-                from nni_nads.experiment.outcome import wait_for_failure
+            if run_mode is not module.RunMode.Foreground or not _is_ours(self.config):
+                return super().start(port, debug, run_mode)
+            import atexit
 
-                sys.exit(wait_for_failure(self))
+            from nni_nads.experiment.outcome import wait_for_failure
+
+            atexit.register(self.stop)
+            super().start(
+                port, debug, module.RunMode.Detach
+            )  # which keeps the log off the terminal
+            sys.exit(wait_for_failure(self))
 
     module.Experiment = Experiment
 

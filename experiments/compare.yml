@@ -8,12 +8,20 @@ tuner:
   className: nni_nads.CompareTuner
   codeDirectory: . # NNI insists on one
   classArgs:
-    methods: [nads, darts, darts-single, uniform, glow]
-    seeds: 3
+    methods: [nads, darts, uniform] # the verdicts are about the first
+    seeds: 3 # one gives no verdict
     data: digits:train@0-4
     inliers: digits:test@0-4
     outliers: [digits:test@5-9]
-    bits: 4 # the digits have only 17 grey levels
     out: ../runs/compare
+    # These suit 550 tiny images. For your own data, leave them out.
+    bits: 4 # the digits have only 17 grey levels
+    members: 4
+    search_steps: 170
+    member_steps: 300
+    batch_size: 48
+    learning_rate: 0.02
+    variants:
+      nads: {arc_learning_rate: 0.1}
 trainingService:
   platform: local

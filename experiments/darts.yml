@@ -14,9 +14,15 @@ tuner:
     objective: likelihood
     space: glow # the paper's; leave it out for the adaptive one
     warm_start: false
-    bits: 4 # the digits have only 17 grey levels
     strategy: darts
     arc_learning_rate: 0.003 # its best on Fashion-MNIST, of rates from 0.0003 to 0.3
     out: ../runs/darts
+    # These suit 550 tiny images. For your own data, leave them out.
+    bits: 4 # the digits have only 17 grey levels
+    members: 4
+    search_steps: 170
+    member_steps: 300
+    batch_size: 48
+    learning_rate: 0.02
 trainingService:
   platform: local

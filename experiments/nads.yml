@@ -15,7 +15,14 @@ tuner:
     estimator: relaxed # Gumbel-softmax draws
     space: glow # the paper's; leave it out for the adaptive one
     warm_start: false # members that share a start agree, which weakens WAIC
-    bits: 4 # the digits have only 17 grey levels
     out: ../runs/nads
+    # These suit 550 tiny images. For your own data, leave them out.
+    bits: 4 # the digits have only 17 grey levels
+    members: 4
+    search_steps: 170
+    member_steps: 300
+    batch_size: 48
+    learning_rate: 0.02
+    arc_learning_rate: 0.1
 trainingService:
   platform: local

@@ -29,8 +29,10 @@ def main() -> None:
 
         reporting.share_cores(parameters["peers"])
         entry = next(entry for entry in comparison.entries if str(entry) == task)
-        metrics = run_entry(comparison, entry, reporting.report_progress)
-        nni.report_final_result(mean_aurocs(metrics)["default"])
+        # The stages' likelihoods go to TensorBoard alone: the web UI would rank them with AUROCs.
+        aurocs = mean_aurocs(run_entry(comparison, entry))
+        named = {f"auroc_{score}": value for score, value in aurocs.items()}
+        nni.report_final_result({"default": aurocs["default"], **named})
 
 
 if __name__ == "__main__":

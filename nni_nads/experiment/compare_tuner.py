@@ -17,7 +17,7 @@ def failure_file(folder: Path, task: str) -> Path:
 class CompareTuner(StagingTuner):
     """An NNI tuner that compares methods, with one trial for each method and seed.
 
-    A last trial writes the verdicts and the table, as `nads compare` does. NNI constructs the tuner from the
+    A last trial writes the verdicts, as `nads compare` does. NNI constructs the tuner from the
     config's `classArgs`, and relative paths in those start at `trialCodeDirectory`.
 
     Args:

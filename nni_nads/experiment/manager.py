@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
@@ -14,14 +15,28 @@ NO_LIMIT = 1_000_001  # maxTrialNumber while a tuner has work left: no number th
 
 def escaped(parameters: dict[str, Any]) -> dict[str, Any]:
     """Percent-encode a trial's parameters, since NNI's parser hangs on // and # in them."""
-    return {
-        key: quote(value, safe="/ ").replace("//", "/%2F") if isinstance(value, str) else value
-        for key, value in parameters.items()
-    }
+    return _recoded(parameters, lambda text: quote(text, safe="/ ").replace("//", "/%2F"))
 
 
 def unescaped(parameters: dict[str, Any]) -> dict[str, Any]:
-    return {key: unquote(v) if isinstance(v, str) else v for key, v in parameters.items()}
+    return _recoded(parameters, unquote)
+
+
+def _recoded(value: Any, recode: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {recode(key): _recoded(item, recode) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_recoded(item, recode) for item in value]
+    return recode(value) if isinstance(value, str) else value
+
+
+def parameters_in(trial: dict[str, Any]) -> dict[str, Any]:
+    """Return the parameters under which the manager has filed a trial."""
+    return unescaped(json.loads(trial["hyperParameters"][0])["parameters"])
+
+
+def url_of(port: int, prefix: str | None) -> str:
+    return f"http://localhost:{port}/{(prefix or '').strip('/')}".rstrip("/")
 
 
 class Manager:
@@ -56,15 +71,19 @@ class Manager:
         return self.config["trialConcurrency"] if self.is_local else 1
 
     def parameters_of(self, trial_id: str) -> dict[str, Any]:
-        trial = self._request("GET", f"trial-jobs/{trial_id}").json()
-        return unescaped(json.loads(trial["hyperParameters"][0])["parameters"])
+        return parameters_in(self._request("GET", f"trial-jobs/{trial_id}").json())
 
     def concurrency(self) -> int:
         """Return the current `trialConcurrency`, which the web UI can change at any time."""
         return self._request("GET", "experiment").json()["params"]["trialConcurrency"]
 
-    def trial_count(self) -> int:
-        return len(self._request("GET", "trial-jobs").json())
+    def trials(self) -> list[dict[str, Any]]:
+        return self._request("GET", "trial-jobs").json()
+
+    def latest_metrics(self) -> dict[str, str]:
+        """Return each trial's final metric or else its latest, by its id and still encoded."""
+        metrics = self._request("GET", "metric-data-latest").json()  # the final ones come first
+        return {metric["trialJobId"]: metric["data"] for metric in reversed(metrics)}
 
     def limit_trials(self, count: int) -> None:
         """Set `maxTrialNumber`. An experiment is DONE only at this limit or its time limit."""

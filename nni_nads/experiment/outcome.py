@@ -8,23 +8,27 @@ from subprocess import TimeoutExpired
 from typing import Any
 
 import requests
-from nni.experiment import rest
+from nni.runtime.log import silence_stdout
 
-from .manager import NO_LIMIT
+from .manager import NO_LIMIT, Manager, url_of
+from .terminal import showing_progress
 
 _GRACE = 5  # seconds in which a staging tuner lowers its limit, once its last trial has ended
 
 
 def wait_for_failure(experiment: Any) -> str | None:
-    """Wait for the experiment to end and stop it. Return why it failed, or None, for `sys.exit`."""
+    """Show the experiment until it ends, and stop it. Return why it failed, or None, for `exit`."""
     try:
         cause = _wait(experiment)
+    except KeyboardInterrupt:
+        cause = f"it was interrupted. `nnictl resume {experiment.id}` goes on from here."
     except requests.ConnectionError:
         with suppress(TimeoutExpired):
             experiment._proc.wait(60)  # the manager allows itself a minute to shut down
             experiment._proc = None  # or NNI would try to stop it, with a traceback
         cause = "NNI's manager was stopped before the end."
-    experiment.stop()  # first, so that the cause comes last on the terminal
+    silence_stdout()  # so that the result or the cause is the last on the terminal
+    experiment.stop()
     return cause and f"The experiment failed: {cause}"
 
 
@@ -33,25 +37,35 @@ def _wait(experiment: Any) -> str | None:
 
     DONE is not yet success: it means only that the trials or the time are used up.
     """
+    manager = Manager(url_of(experiment.port, experiment.url_prefix))
+    logs = Path(experiment.get_experiment_profile()["logDir"], "log")
     deadline = time.monotonic() + _GRACE
-    while (status := experiment.get_status()) != "ERROR":
-        if status != "DONE":
-            deadline = time.monotonic() + _GRACE
-        else:
-            trials = rest.get(experiment.port, "/trial-jobs", experiment.url_prefix)
+    with showing_progress(manager, logs / "nnictl_stdout.log") as refresh:
+        while True:
+            status, asked = experiment.get_status(), time.monotonic()
+            # Before the refresh, since a staging tuner prints its result and then sets the limit.
             limit = experiment.get_experiment_profile()["params"].get("maxTrialNumber")
-            if trials and limit != NO_LIMIT:
+            refresh()
+            if status == "ERROR":
+                return _error(logs)
+            if status != "DONE":
+                deadline = time.monotonic() + _GRACE
+            elif (trials := manager.trials()) and limit != NO_LIMIT:
                 return _all_failed(trials)
-            if time.monotonic() > deadline:
+            elif time.monotonic() > deadline:
                 return "maxExperimentDuration ran out before the work was done."
-        time.sleep(0.5)
-    return _error(experiment)
+            # Listing thousands of trials is slow, and must leave the manager time for its work.
+            time.sleep(min(max(0.25, 10 * (time.monotonic() - asked)), _GRACE))
 
 
-def _error(experiment: Any) -> str:
+def _error(logs: Path) -> str:
     """Return the tuner's error from the manager's log, since the status does not include it."""
-    log = Path(experiment.get_experiment_profile()["logDir"], "log", "nnimanager.log")
+    log = logs / "nnimanager.log"
     since_start = log.read_text(encoding="utf-8").rpartition("Start NNI manager")[2]
+    if "Tuner did not connect" in since_start:
+        printed = (logs / "nnictl_stderr.log").read_text(encoding="utf-8", errors="replace")
+        own = printed.rpartition("-" * 80)[2].partition("Error: tuner_command_channel")[0]
+        return f"the tuner did not start.\n{own[-2000:].strip()}".strip()
     pattern = r"ERROR \(NNIManager\) (?:Dispatcher error: )?(.*?)\n(?:\[\d{4}-|\Z)"
     first = re.search(pattern, since_start, re.DOTALL)
     return first[1] if first else f"see {log}."

@@ -3,7 +3,7 @@
 import logging
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,9 @@ def start_trial(tuner: str, command: str) -> dict[str, Any]:
         sys.exit(f"This is the trial command of {tuner}. Without nnictl, use `{command}`.")
     logging.basicConfig(format="%(message)s")
     logging.getLogger("nni_nads").setLevel(logging.INFO)
+    # A resumed trial is handed its own, and these may name a port that the manager has left.
+    if nni.trial._params["parameter_source"] == "resumed":
+        return handed
     return Manager(handed["manager"]).parameters_of(nni.get_trial_id())
 
 
@@ -38,9 +41,21 @@ def share_cores(peers: int) -> None:
     torch.set_num_threads(max(1, torch.get_num_threads() // peers))
 
 
+def ranked(figures: Mapping[str, float]) -> dict[str, float]:
+    """Return a stage's figures, with a "default" by which the web UI can rank all stages.
+
+    That is minus the first flows' bits per dimension, since the web UI takes higher as better.
+    """
+    bits = [value for name, value in figures.items() if name.endswith("bits_per_dim")]
+    if not bits:  # photos have no flows, and only their last stage has figures
+        return dict(figures)
+    return {**figures, "default": -figures.get("held_out_bits_per_dim", bits[0])}
+
+
 def report_progress(progress: Progress) -> None:
     if progress.figures:
-        nni.report_intermediate_result(dict(progress.figures))
+        share = progress.done / progress.total
+        nni.report_intermediate_result(ranked(progress.figures) | {"progress": share})
 
 
 def link_tensorboard(events: Path) -> None:

@@ -13,17 +13,23 @@ import nni
 from nni.runtime.msg_dispatcher_base import MsgDispatcherBase
 from nni.runtime.tuner_command_channel import CommandType
 
+from ..common.files import read_json
 from ..errors import NadsError
 from ..run.closing import closing_words
 from ..run.folder import ASSEMBLE, SEARCH, Run
 from ..settings import Settings
 from .gpus import check_local_gpus
 from .hosts import Hosts
-from .manager import NO_LIMIT, Manager, escaped, unescaped
+from .manager import NO_LIMIT, Manager, escaped, parameters_in, unescaped
 
 log = logging.getLogger("nni.nads")  # NNI sends its own loggers to dispatcher.log
 
 ATTEMPTS = 2
+
+
+def architectures_file(run: Run) -> Path:
+    """Return the file in which the search's trial leaves the architecture of each member."""
+    return run.folder / SEARCH / "members.json"
 
 
 class StagingTuner(MsgDispatcherBase):
@@ -41,6 +47,7 @@ class StagingTuner(MsgDispatcherBase):
         self._lock = threading.Lock()  # the ends of trials arrive on a second thread
         self._ids = itertools.count()
         self._running: dict[int, str] = {}
+        self._over: set[int] = set()  # the trials that have ended
         self._succeeded: set[str] = set()
         self._failures: Counter[str] = Counter()
         self._ended = False
@@ -97,16 +104,20 @@ class StagingTuner(MsgDispatcherBase):
     def handle_add_customized_trial(self, data: list[dict[str, Any]]) -> None:
         """Track the interrupted trials that the manager itself restarts after `nnictl resume`."""
         for trial in data:
-            if isinstance(trial["parameter_id"], int):
+            # On a busy machine, one may have ended before the manager tells of its start.
+            if isinstance(trial["parameter_id"], int) and trial["parameter_id"] not in self._over:
                 self._running[trial["parameter_id"]] = unescaped(trial["parameters"])["task"]
-        self._ids = itertools.count(1 + max([*self._running, self.manager.trial_count()]))
+        self._ids = itertools.count(
+            1 + max([*self._running, *self._over, len(self.manager.trials())])
+        )
 
     def handle_request_trial_jobs(self, data: int) -> None:
         self._advance()
 
     def handle_trial_end(self, data: dict[str, Any]) -> None:
-        task = self._running.pop(nni.load(data["hyper_params"])["parameter_id"], None)
-        if task is None:
+        if isinstance(number := nni.load(data["hyper_params"])["parameter_id"], int):
+            self._over.add(number)
+        if (task := self._running.pop(number, None)) is None:
             return
         if data["event"] == "SUCCEEDED":
             self._succeeded.add(task)
@@ -159,7 +170,7 @@ class StagingTuner(MsgDispatcherBase):
             with suppress(OSError):  # the terminal that started nnictl may be gone
                 print(self.final_message(), flush=True)
             self.locks.close()
-            self.manager.limit_trials(self.manager.trial_count())
+            self.manager.limit_trials(len(self.manager.trials()))
 
     def _cause(self, task: str, event: str) -> str:
         if self.failure(task).exists():
@@ -201,6 +212,9 @@ class NadsTuner(StagingTuner):
         self.nads = Run(settings)
         self.locks.enter_context(self.nads.claimed())
         log.info(f"The run folder is {self.nads.folder}.")
+        before = (parameters_in(t) for t in self.manager.trials() if t["status"] == "SUCCEEDED")
+        if self.nads.is_done(SEARCH) and any(trial["task"] == SEARCH for trial in before):
+            self._succeeded.add(SEARCH)  # this experiment is resumed, and has checked its data
 
     def ready(self, succeeded: set[str]) -> list[str]:
         members = [stage for stage in self.nads.members if not self.nads.is_done(stage)]
@@ -211,7 +225,9 @@ class NadsTuner(StagingTuner):
 
     def parameters(self, task: str) -> dict[str, Any]:
         peers = min(self.manager.trials_sharing_cores, len(self.nads.members))
-        return {"run": str(self.nads.folder), "peers": peers if task in self.nads.members else 1}
+        given = {"run": str(self.nads.folder), "peers": peers if task in self.nads.members else 1}
+        drawn = read_json(path) if (path := architectures_file(self.nads)).exists() else {}
+        return given | ({"architecture": drawn[task]} if task in drawn else {})
 
     def failure(self, task: str) -> Path:
         return self.nads.failure(task)

@@ -119,12 +119,12 @@ class Nnictl:
         return path
 
     def start(self, *words, program="nnictl"):
-        """The exit status, and what was printed last."""
+        """The exit status, and the cause of any failure."""
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.port = free.getsockname()[1]
         status, self.printed = self._run(program, *words, "--port", self.port)
         self.id = self.id or re.search(r"Experiment ID: (\w+)", self.printed)[1]
-        return status, self.printed.rpartition("Experiment stopped.")[2].strip()
+        return status, "".join(self.printed.partition("The experiment failed")[1:]).strip()
 
     def stop(self):
         self._run("nnictl", "stop", self.id)

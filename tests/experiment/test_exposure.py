@@ -112,7 +112,7 @@ def test_other_machines_need_the_managers_address(nnictl, monkeypatch):
     machine = {"host": "192.0.2.11", "user": "nads", "sshKeyFile": __file__}
     service = {"platform": "remote", "machineList": [machine]}
     config = ExperimentConfig.load(nnictl.config("nads.yml", {"trainingService": service}))
-    with pytest.raises(NadsError, match="Set nniManagerIp"), on_loopback(Experiment(config)):
+    with pytest.raises(NadsError, match="Set nniManagerIp"), on_loopback(Experiment(config), 8080):
         pass
 
 

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -18,6 +19,10 @@ from nni_nads.settings import Settings
 EXPERIMENTS = Path(__file__).parents[2] / "experiments"
 
 
+def final(trial):
+    return json.loads(json.loads(trial["finalMetricData"][0]["data"]))
+
+
 def test_the_main_job(nnictl, tiny, tmp_path):
     nnictl.run_module = "python -m"  # as shipped
     np.save(
@@ -26,6 +31,7 @@ def test_the_main_job(nnictl, tiny, tmp_path):
     nnictl.create(
         "nads.yml",
         **tiny | {"levels": 2, "member_steps": 150},
+        **{"batch_size": 16, "learning_rate": 0.01, "arc_learning_rate": 0.03},  # the defaults
         data="../normal.npy",
         out="../runs/#1 ü",
     )
@@ -38,15 +44,20 @@ def test_the_main_job(nnictl, tiny, tmp_path):
     assert [trial["peers"] for trial in trials] == [1, 2, 2, 1]
     for member in members:  # each ran the task that it is filed under
         done = json.loads((tmp_path / "runs/#1 ü" / member["task"] / "done.json").read_text())
-        assert json.loads(json.loads(member["finalMetricData"][0]["data"])) == pytest.approx(done)
+        assert final(member) == pytest.approx(done | {"default": -done["held_out_bits_per_dim"]})
+        trained = json.loads((tmp_path / "runs/#1 ü" / member["task"] / "pixels.json").read_text())
+        assert member["architecture"] == {"pixels": trained["member"]["architecture"]}
     reports = nnictl.api(f"metric-data/{search['trialJobId']}")
     assert [report["type"] for report in reports] == ["PERIODICAL", "PERIODICAL", "FINAL"]
 
     run = tmp_path / "runs/#1 ü"
-    final = json.loads(json.loads(assembly["finalMetricData"][0]["data"]))
     stored = json.loads((run / "metrics.json").read_text())
-    assert final["default"] == stored["outliers"]["digits:test@5-9"]["default"]["auroc"]
-    assert final["default"] > 0.75
+    auroc = stored["outliers"]["digits:test@5-9"]["default"]["auroc"]
+    assert final(assembly)["auroc_default"] == auroc > 0.75
+    # All trials share one scale, on which the members lie around their mean and above the search.
+    searched, *trained, assembled = (final(trial)["default"] for trial in trials)
+    assert assembled == -stored["views"]["pixels"]["bits_per_dim"]
+    assert searched < assembled == pytest.approx(np.mean(trained), abs=0.05)
     assert "AUROC of default   AUROC of waic" in nnictl.log("dispatcher")
     flags = Detector.load(run).predict("digits:test") == -1
     is_normal = open_data("digits:test").labels < 5
@@ -89,11 +100,15 @@ def test_darts_is_stopped_and_resumed(nnictl, tiny, tmp_path):
     assert not (run / "detector").exists()
     searched = (run / "search/pixels.json").stat().st_mtime_ns
     assert nnictl.start("resume", nnictl.id, "--foreground") == (0, "")
-    assert "The detector is in" in nnictl.printed
+    assert re.search(r"member-0 +done after \d+ s +\d\.\d+ bits per dimension", nnictl.printed)
+    assert nnictl.printed.splitlines()[-1].startswith("The detector is in")
+    assert "NNIManager" not in nnictl.printed
     assert (run / "search/pixels.json").stat().st_mtime_ns == searched
     assert Detector.load(run).get_params()["strategy"] == "darts"
     nnictl.start("view", nnictl.id)
     assert nnictl.api("check-status")["status"] == "VIEWED"
+    rows = [(trial["task"], trial["status"]) for trial in nnictl.trials()]
+    assert rows == [(task, "SUCCEEDED") for task in ("search", "member-0", "assemble")]
     assert not nnictl.exposed()
 
 
@@ -130,6 +145,14 @@ def test_bad_settings_end_the_experiment_at_once(nnictl, class_args, message):
     status, cause = nnictl.foreground("nads.yml", **class_args)
     assert status == 1
     assert message in cause
+
+
+def test_a_tuner_that_is_slow_to_start_is_waited_for_and_its_error_is_told(nnictl, tmp_path):
+    (tmp_path / "slow.py").write_text("import time; time.sleep(10.5); raise OSError('my fault')")
+    tuner = {"className": "slow.Tuner", "codeDirectory": str(tmp_path), "classArgs": {}}
+    status, cause = nnictl.foreground("nads.yml", {"tuner": tuner})
+    assert status == 1
+    assert "the tuner did not start" in cause and cause.endswith("OSError: my fault")
 
 
 def test_the_tuners_import_no_torch():
