@@ -39,8 +39,8 @@ class FittedPosterior:
             Values with the metric's own sign, of shape (draws, points). NaN is a run that fails.
 
         Example:
-            >>> posterior.sample([{"x": 0.3}, {"x": 0.7}]).mean(axis=0).round(1)
-            array([0.1, 0.5])
+            >>> posterior.sample([{"x": 0.3}, {"x": -0.55}]).mean(axis=0).round(1)
+            array([0.1, 0.3])
         """
         x, z = self._space.encode(points), self.latents(draws, seed)
         return self._sign * draw(self._posterior(), x, z, draws, split_seed(seed, 2)[1])
