@@ -17,7 +17,8 @@ class Smoothing(BaseModel, frozen=True):
     """The assumptions of `smoothed`. A detector stores them, since its verdicts depend on them."""
 
     points: int = 999  # the fewest quantiles
-    suspects_room: float = 0.5  # the most of a rate that is kept for suspects
+    suspects_room: float = 2 / 3  # the most of a rate that is kept for suspects
+    suspects_fence: float = 3.0  # interquartile ranges above the upper quartile: Tukey's "far out"
     skewness: float = 1.14  # Gumbel's law has this, and a score is that of an item's oddest place
     prior_spread: float = 0.2  # of few scores, as a share of their mean,
     prior_items: int = 2  # with the weight of so many
@@ -95,13 +96,17 @@ def smoothed(
     Cornish-Fisher term for the scores' skewness.
 
     `suspects` is the share of the items that were left out for scoring too high. If those were
-    good, similar items are false alarms too, so they take a part of any rate.
+    good, similar items are false alarms too, so they take a part of any rate. Where the rest of
+    the rate is less than one item's share, the quantiles run on from the highest score to a fence.
     """
     _, group, sizes = np.unique(groups, return_inverse=True, return_counts=True)
     order, count, p = np.argsort(-scores), len(sizes), levels(max(assumed.points, points))
     scores, weights = scores[order], 1 / sizes[group[order]]
     rest = np.maximum((p - suspects) / (1 - suspects), p * (1 - assumed.suspects_room))
-    quantiles = np.interp(rest, (1 + weights.cumsum() - weights) / (count + 1), scores)
+    low, high = np.quantile(scores, [0.25, 0.75])
+    fence = max(scores[0], high + bool(suspects) * assumed.suspects_fence * (high - low))
+    ranks = np.r_[0, 1 + weights.cumsum() - weights]
+    quantiles = np.interp(rest, ranks / (count + 1), np.r_[fence, scores])
     if lowest * (count + 1) >= 1 - _ROUNDING:
         return quantiles
     from scipy.special import ndtri, stdtrit
@@ -113,7 +118,7 @@ def smoothed(
     )
     spread = math.sqrt(max(1e-6, squares) / freedom * (1 + 1 / count))
     deviations = assumed.skewness / 6 * (ndtri(p) ** 2 - 1) - stdtrit(freedom, p)
-    beyond = np.maximum(scores[0], mean + spread * deviations)
+    beyond = np.maximum(quantiles, mean + spread * deviations)
     return np.where(p * (count + 1) < 1, beyond, quantiles)
 
 

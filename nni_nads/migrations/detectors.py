@@ -216,7 +216,7 @@ def _record_5(record: Record) -> Record:
         for name, old in record["ensembles"].items()
     }
     changes = {"format": 6, "ensembles": ensembles, "input": record["input"] | {"reading": reading}}
-    return record | changes
+    return record | changes | {"smoothing": record["smoothing"] | {"suspects_fence": 0.0}}
 
 
 def _score_5(name: str, old: Record) -> Record:

@@ -28,7 +28,7 @@ def test_false_alarms_are_beta_binomial(rate, rank):
 
 
 @pytest.mark.parametrize(
-    ("left_out", "expected"), [(0, 0.05), (4, 0.05), (16, 0.08 + 0.92 * 0.025)]
+    ("left_out", "expected"), [(0, 0.05), (4, 0.05), (16, 0.08 + 0.92 * 0.05 / 3)]
 )
 def test_good_items_that_were_taken_for_suspects_count_towards_the_rate(left_out, expected):
     rates = []
@@ -37,6 +37,16 @@ def test_good_items_that_were_taken_for_suspects_count_towards_the_rate(left_out
         normal = conformal.smoothed(kept, np.arange(len(kept)), 0, 0.05, left_out / 200)
         rates.append(1 - conformal.threshold(normal, 0.05))
     assert np.mean(rates) == pytest.approx(expected, abs=0.003)
+
+
+def test_the_rate_holds_among_few_items_of_which_a_good_one_may_be_a_suspect():
+    """One good item in 25 is far out, as a photo with the tray's edge in view is."""
+    rng, rates = np.random.default_rng(0), []
+    for scores in rng.gumbel(size=(1000, 30)):
+        kept = scores[rng.random(30) > 0.04]
+        normal = conformal.smoothed(kept, np.arange(len(kept)), 0, 0.05, 1 - len(kept) / 30)
+        rates.append(0.04 + 0.96 * scipy.stats.gumbel_r.sf(conformal.threshold(normal, 0.05)))
+    assert np.mean(rates) < 0.07  # with the highest kept score as the threshold, it is 0.077
 
 
 def test_one_percent_needs_99_items():

@@ -123,12 +123,13 @@ def test_a_rare_variant_is_kept_and_bad_photos_beside_it_are_not(fit, run, caplo
     assert flagged(detector, marked(plain(20, 1), 2)) == 1
 
 
-def test_a_half_copied_photo_does_not_move_a_new_threshold(run, caplog):
-    images = plain(30, 5)
-    clean = Detector.load(run).calibrate(images[1:]).offset_
-    images[0, 32:] = 128
-    assert Detector.load(run).calibrate(images).offset_ == pytest.approx(clean)
-    assert "look defective: 0." in caplog.text
+def test_a_half_copied_photo_takes_its_share_of_the_rate_and_hides_no_defect(run, caplog):
+    images, offsets = plain(30, 5), []
+    for grey in (128, 255):
+        images[0, 32:] = grey
+        offsets.append((detector := Detector.load(run).calibrate(images)).offset_)
+    assert offsets[0] == pytest.approx(offsets[1]) and "look defective: 0." in caplog.text
+    assert flagged(detector, marked(plain(20, 1), 2)) == 1
 
 
 def test_calibrate_counts_near_duplicates_once(run):
