@@ -105,8 +105,9 @@ class Scorer(nn.Module):
         """Score a batch, given the flows' evidence and the maps of the other `members`."""
         embedding, figures, kind = description, {}, torch.zeros_like(description[:, 0]).long()
         if FRAME in self.extractors:
-            embedding, frame = description[:, : -len(FIGURES)], description[:, -len(FIGURES) :]
-            figures = dict(zip(FIGURES, frame.unbind(1), strict=True))
+            (count,) = self.extractors[FRAME].shape
+            embedding, frame = description[:, :-count], description[:, -count:]
+            figures = dict(zip(FIGURES, frame.unbind(1), strict=False))
         if self.kinds is not None:
             kind, figures["distance"] = self.kinds(embedding)
             maps = self.kinds.levelled(maps, kind)

@@ -4,6 +4,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..backbones.backbone import Backbone
@@ -132,6 +133,10 @@ class Extractor(Part):
             (('local',), ('likelihood',))
         """
         return ("likelihood",) if self.form == "vector" else ("local",)
+
+    def pooled(self, grid: Tensor, side: int) -> Tensor:
+        """Average each square of `side` positions, where a grid is finer than a photo's patches."""
+        return F.avg_pool2d(grid, side)
 
     def embed(self, grid: Tensor) -> Tensor:
         """Pool a feature grid to one vector an item, for finding the nearest normal items."""

@@ -7,11 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..extractors.frame import EDGES
 from . import frames
 
 _FEWEST = 8  # items; with fewer, most may be odd by chance
 _COMMON, _MOST = 0.9, 0.5
-_SPILL = 0.1  # the share of its heat that a very hot defect may add to all of its photo
+# The least share by which each figure must change, however steady it was on the good photos.
+_LEAST = {"background": 0.0, "grain": 0.2} | dict.fromkeys(EDGES, 0.05)
+_SPILL = 0.1  # the share of its heat that a very hot defect may add to all of its image
 _RECALIBRATE = (
     "If the change is meant, run `nads calibrate` on good items taken since; `nads update` or a "
     "new fit wins back more."
@@ -37,10 +40,23 @@ class Drift(NamedTuple):
 def drift_test(
     good: Mapping[str, Sequence[float]], normal_scores: np.ndarray, is_photo: bool
 ) -> Callable[[float, Mapping[str, float]], bool]:
-    """Return a test of whether an item's score and figures differ all over from the `good` ones."""
+    """Return a test of whether an item's score and figures differ all over from the `good` ones.
+
+    A large defect warms all of a photo too, so its light or its grain must have changed as well.
+    Each counts as changed at twice as far from the middle as good photos get.
+    """
     if not (backgrounds := good.get("background")):
         limit = np.quantile(normal_scores, _COMMON)
         return lambda score, figures: bool(score > limit)
+    if is_photo and good.keys() >= _LEAST.keys():
+        low, high = np.quantile([good[k] for k in _LEAST], [0.02, 0.98], axis=1)
+        middle, reach = (high + low) / 2, np.maximum(high - low, high * [*_LEAST.values()])
+
+        def of_photo(score: float, figures: Mapping[str, float]) -> bool:
+            is_warm, *others = abs([figures[k] for k in _LEAST] - middle) > reach
+            return bool(is_warm and any(others))
+
+        return of_photo
     low, median, high = np.quantile(backgrounds, [0.02, 0.5, 0.98])
     if is_photo:  # only to a flow is a blurred or dim image likelier than any other
         low = -np.inf

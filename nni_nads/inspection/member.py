@@ -36,7 +36,8 @@ CONTEXTS = {
     "alone": Context(lambda x: x),
     "neighbours": Context(box_mean),
     "position": Context(lambda x: x, waves=6),
-    "template": Context(box_mean, has_template=True),
+    "template": Context(box_mean, has_template=True),  # up to format 5
+    "layout": Context(lambda x: x, has_template=True),
     "whole-image": Context(lambda x: x - x.mean((2, 3), keepdim=True)),
     "flat": Context(lambda x: as_grid(x.flatten(1).float())),  # the whole item as one patch
 }
@@ -47,7 +48,7 @@ class MemberSpec(BaseModel, frozen=True):
 
     scale: int = 0  # see `Tiling`; 0 for rows and small images
     extractor: str
-    context: Literal["alone", "neighbours", "position", "template", "whole-image", "flat"] = "alone"
+    context: Literal[*CONTEXTS] = "alone"  # type: ignore[valid-type]
     density: str = "memory-bank"
     pooling: Pooling = PEAK
     weight: float = Field(default=1.0, gt=0)  # in the score

@@ -63,13 +63,13 @@ def photo_members(
     members = [
         MemberSpec(scale=finest, extractor=deep),
         MemberSpec(
-            scale=fine, extractor=COLOUR, context="template", density="gaussian", pooling=AREA
+            scale=fine, extractor=COLOUR, context="layout", density="gaussian", pooling=AREA
         ),
         MemberSpec(scale=finest, extractor=shallow, pooling=CONTRAST),
         MemberSpec(scale=fine, extractor=deep, context="whole-image", pooling=CONTRAST),
         MemberSpec(scale=coarse, extractor=deep, context="position"),
     ]
-    members = [member for member in members if has_template or member.context != "template"]
+    members = [member for member in members if has_template or member.extractor != COLOUR]
     return _with_named(members[: settings.members], settings)
 
 

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..common import hardware
@@ -83,9 +82,8 @@ class PhotoExtraction(Extraction):
             extractor = self.spec.extractors[name]
             if not extractor.uses_backbone and extractor.form != "vector":
                 finer = extractor.shape[1] * self.spec.tiling.stride // self.spec.shape[1]
-                grids[name] = F.avg_pool2d(
-                    grid.float(), max(1, finer // extractor.positions_a_patch)
-                )
+                side = max(1, finer // extractor.positions_a_patch)
+                grids[name] = extractor.pooled(grid.float(), side)
         return grids
 
     def batches(self, source: Source, wanted: Wanted) -> Iterator[Batch]:

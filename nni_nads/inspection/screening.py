@@ -137,9 +137,8 @@ def _embeddings(cache: PhotoCache, scale: int, name: str, entries: Sequence[Entr
 def _are_blank(cache: PhotoCache, scale: int, entries: Sequence[Entry]) -> np.ndarray:
     figures = {}
     if FRAME in cache.spec.extractors:
-        figures = dict(
-            zip(FIGURES, _embeddings(cache, scale, FRAME, entries).T.numpy(), strict=True)
-        )
+        columns = _embeddings(cache, scale, FRAME, entries).T.numpy()
+        figures = dict(zip(FIGURES, columns, strict=False))
     return are_blank(figures, len(entries), cache.spec)
 
 

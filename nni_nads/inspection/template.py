@@ -1,8 +1,8 @@
 """What a photo should look like at each place, given all of it and the good photos.
 
 A missing screw, a wire of the wrong colour or a wrong label is made of ordinary patches, so no
-density of patches sees it. But the good photos span few ways to vary as a whole: a shift, a
-variant, a level. This is probabilistic PCA over whole grids, and such a fault is what it leaves.
+density of patches sees it. But the good photos span few ways to vary as a whole: a variant, a
+level, a shadow. This is probabilistic PCA over registered grids, which leaves such a fault over.
 Each kind of product has its own, or a texture's noise would take the modes that a rigid part needs.
 """
 
@@ -15,10 +15,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from .registration import moved, registered, solver_of
+
 MAX_GRIDS = 512  # of each kind, that it is fitted to
 _MAX_NUMBERS = 16_384  # of one of those; a grid of many channels is shrunk
 _MAX_MODES = 96  # and at most half as many as there are grids, which it would otherwise store
 _NOISE = 0.05  # as a share of a grid's squared distance from the mean; a weaker mode counts less
+# The most that each step of registration may turn or zoom, and shift: in all 5 degrees, and 6%.
+_LIMITS = torch.tensor([0.04, 0.03, 0.02, 0.02, 0.01])[:, None] * torch.tensor([0.75, 0.75, 1])
+_WAVES, _WAVE = 4, 7  # the light may change by so many cosines an axis, one for so many positions
 _FOLDS = 10
 
 
@@ -27,21 +32,23 @@ class Template(nn.Module):
 
     mean: Tensor  # (kinds, C, h, w)
     modes: Tensor  # (kinds, fewer, C * h * w), in float16
+    solvers: Tensor | None  # (kinds, C * h * w, 6); up to format 5, photos are taken as they lie
+    limits: Tensor  # (steps, 3)
 
-    def __init__(self, mean: Tensor, modes: Tensor) -> None:
+    def __init__(self, mean: Tensor, modes: Tensor, **registration: Tensor) -> None:
         super().__init__()
         self.register_buffer("mean", mean)
         self.register_buffer("modes", modes.half())
+        for name in ("solvers", "limits"):
+            self.register_buffer(name, registration.get(name))
         self.folds: Folds | None = None  # which a stored one lacks
 
     @classmethod
     def fit(cls, kinds: Sequence[Tensor]) -> Self:
         """Fit a mean and modes to the grids `(photos, C, h, w)` of each kind."""
-        means = torch.stack([grids.mean(0) for grids in kinds])
-        modes = [
-            _modes((grids - mean).flatten(1)) for grids, mean in zip(kinds, means, strict=True)
-        ]
-        return cls(means, pad_sequence(modes, batch_first=True))
+        means, modes, solvers = zip(*map(_of_kind, kinds), strict=True)
+        registration = {"solvers": torch.stack(solvers), "limits": _LIMITS.clone()}
+        return cls(torch.stack(means), pad_sequence(list(modes), True), **registration)
 
     def forward(self, grid: Tensor, without: Sequence[int] = ()) -> Tensor:
         """Return the posterior mean of `grid` under the kind that explains it best.
@@ -49,12 +56,19 @@ class Template(nn.Module):
         It is found as if the groups `without` had never been seen.
         """
         fitted = self.folds.without(without).to(grid.device) if self.folds and without else self
-        small, modes = _resized(grid, fitted.mean.shape[2:]), fitted.modes.float()
-        rows = (small - fitted.mean[:, None]).flatten(2)
-        left = rows - rows @ modes.mT @ modes
-        best = left.square().sum(2).argmin(0)
-        left = left.gather(0, best[None, :, None].expand(1, -1, left.shape[2]))
-        return _resized(small - left.view_as(small), grid.shape[2:])
+        small = _resized(grid, fitted.mean.shape[2:])
+        left = torch.stack([fitted.left_by(kind, small) for kind in range(len(fitted.mean))])
+        best = left.square().sum((2, 3, 4), keepdim=True).argmin(0, keepdim=True)
+        left = left.gather(0, best.expand_as(left[:1]))[0]
+        return _resized(small - left, grid.shape[2:])
+
+    def left_by(self, kind: int, grids: Tensor) -> Tensor:
+        """Return what one kind's modes leave of the grids, at the places where that lies."""
+        excess, slip, modes = grids - self.mean[kind], None, self.modes[kind].float()
+        if self.solvers is not None:
+            excess, slip = registered(grids, self.mean[kind], self.solvers[kind], self.limits)
+        left = excess - (excess.flatten(1) @ modes.T @ modes).view_as(excess)
+        return left if slip is None else moved(left, -slip, "zeros")
 
 
 class Folds:
@@ -103,6 +117,29 @@ class Folds:
 
 def _share(part: Tensor, whole: Tensor) -> Tensor:
     return part.square().sum((1, 2, 3)) / whole.square().sum((1, 2, 3)).clamp_min(1e-9)
+
+
+def _of_kind(grids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the mean of the registered grids, their modes, and the solver of slips."""
+    excess = grids - (mean := grids.mean(0))
+    for _ in range(2):  # the first mean is blurred by the photos' slips
+        solver = solver_of(mean, _lights(mean), excess.square().mean())
+        excess, _ = registered(grids, mean, solver, _LIMITS)
+        mean, excess = mean + excess.mean(0), excess - excess.mean(0)
+    rows, lights = excess.flatten(1), _lights(mean)
+    return mean, torch.cat([lights, _modes(rows - rows @ lights.T @ lights)]), solver
+
+
+def _lights(mean: Tensor) -> Tensor:
+    """Return orthonormal rows that span the `mean` grid under any smooth change of light."""
+    down, across = (
+        (
+            torch.arange(min(_WAVES, n // _WAVE))[:, None] * math.pi * (torch.arange(n) + 0.5) / n
+        ).cos()
+        for n in mean.shape[1:]
+    )
+    lit = torch.einsum("ah,bw,chw->chwab", down, across, mean).flatten(3).flatten(0, 2)
+    return torch.linalg.qr(lit).Q.T
 
 
 def _modes(rows: Tensor) -> Tensor:

@@ -25,6 +25,7 @@ _CONTEXTS = {
     "neighbours": "surroundings included",
     "position": "allowing for its place",
     "template": "allowing for what belongs at that place in such a photo",
+    "layout": "allowing for a small slip, a shadow and what belongs at that place",
     "whole-image": "allowing for the photo's overall look",
 }
 _POOLINGS = {

@@ -108,6 +108,7 @@ def test_a_coreset_covers_nearly_as_well_as_one_chosen_point_by_point():
 
 def test_the_template_is_the_posterior_mean_of_probabilistic_pca():
     grids, new = torch.randn(12, 2, 3, 4), torch.randn(5, 2, 3, 4)
+    grids -= grids.mean(0)  # with no edge to register them by
     pca = PCA(6).fit(rows := grids.flatten(1).numpy())
     squares, noise = pca.singular_values_**2, 0.05 * np.square(rows - pca.mean_).sum(1).mean()
     expected = pca.inverse_transform(pca.transform(new.flatten(1)) * squares / (squares + noise))
