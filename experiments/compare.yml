@@ -21,7 +21,6 @@ tuner:
     member_steps: 300
     batch_size: 48
     learning_rate: 0.02
-    variants:
-      nads: {arc_learning_rate: 0.1}
+    arc_learning_rate: 0.1
 trainingService:
   platform: local

@@ -15,7 +15,6 @@ tuner:
     space: glow # the paper's; leave it out for the adaptive one
     warm_start: false
     strategy: darts
-    arc_learning_rate: 0.003 # its best on Fashion-MNIST, of rates from 0.0003 to 0.3
     out: ../runs/darts
     # These suit 550 tiny images. For your own data, leave them out.
     bits: 4 # the digits have only 17 grey levels
@@ -24,5 +23,6 @@ tuner:
     member_steps: 300
     batch_size: 48
     learning_rate: 0.02
+    arc_learning_rate: 0.01 # its best on Fashion-MNIST is 0.003, with more steps
 trainingService:
   platform: local

@@ -1,4 +1,4 @@
-"""Giving `nnictl --foreground` an exit status. By itself it exits with 0 whatever happened."""
+"""Waiting for `nnictl --foreground`, and giving it an exit status. By itself it always has 0."""
 
 import re
 import time

@@ -68,7 +68,8 @@ def showing_progress(manager: Manager, output: Path) -> Iterator[Callable[[], No
 
 def _name(trial: dict[str, Any]) -> str:
     parameters = parameters_in(trial) if trial["hyperParameters"] else {}
-    return parameters["task"] if "manager" in parameters else f"trial {trial.get('sequenceId')}"
+    is_staged = isinstance(parameters, dict) and {"task", "manager"} <= parameters.keys()
+    return parameters["task"] if is_staged else f"trial {trial.get('sequenceId')}"
 
 
 def _last_line(trial: dict[str, Any], metric: dict[str, Any]) -> str:

@@ -31,7 +31,9 @@ def probability_map(probabilities: Probabilities) -> Figure:
     named = range(0, len(probabilities), -(-len(probabilities) // _MAX_NAMED))
     labels = list(probabilities)[:: named.step]
     axes.set_xticks(named, [label.replace("_", " ") for label in labels], rotation=90, size=7)
-    figure.colorbar(image, figure.add_axes((0.89, 0.42, 0.015, 0.54)), label="probability")
+    figure.colorbar(
+        image, figure.add_axes((0.89, 0.42, 0.015, 0.54)), label="probability (white: uniform)"
+    )
     return figure
 
 
