@@ -25,6 +25,7 @@ from .reading import PhotoInput
 from .tiling import Size, Tiling, side_of
 
 COARSE_SCALE, FINE_SCALE = 224, 420  # one window of DINOv2's attention, and four
+_ACROSS = 224  # pixels that a long strip keeps across its short side, at the fine scale
 SEEN_SHARE = 0.5  # of a patch's side, which a defect must span to be seen
 _MAX_PATCHES = 300_000  # of one photo
 _MAX_CAMERAS, _MIN_OF_A_CAMERA = 4, 5
@@ -57,7 +58,7 @@ def photo_members(
     """
     shallow, deep = layers
     # A scale that shows every pixel is fine enough, and costs less than a finer one.
-    fine = next(s for s in scales if s >= min(FINE_SCALE, scales[-1], side_of(tiling.typical)))
+    fine = next((s for s in scales[:2] if s >= side_of(tiling.typical)), scales[:2][-1])
     finest = scales[-1] if settings.smallest_defect else fine
     coarse = max((scale for scale in scales if scale < fine), default=fine)
     members = [
@@ -107,7 +108,7 @@ def tiling_of(settings: Settings, stride: int, sizes: Sequence[Size]) -> tuple[T
     heights, widths = zip(*sizes, strict=True)
     typical = (round(np.median(heights)), round(np.median(widths)))
     sides, side = list(map(side_of, sizes)), side_of(typical)
-    scales = _scales(settings, side, stride)
+    scales = _scales(settings, side, min(typical), stride)
     held = (max(min(sides), side / _MAX_SIZE_RATIO), min(max(sides), side * _MAX_SIZE_RATIO))
     counts = Counter(sizes).values()
     are_cameras = len(counts) <= _MAX_CAMERAS and min(counts) >= _MIN_OF_A_CAMERA
@@ -127,10 +128,12 @@ def aligned_if_better(
     return tiling.model_copy(update={"alignment": alignment, "finest": scales[-1]}), scales
 
 
-def _scales(settings: Settings, side: float, stride: int) -> list[int]:
-    scales = (round(side_of(settings.size)),) if settings.size else (COARSE_SCALE, FINE_SCALE)
+def _scales(settings: Settings, side: float, short: int, stride: int) -> list[int]:
+    zoom = max(1, min(_ACROSS, short) * side / short / FINE_SCALE)
+    sides = (side_of(settings.size),) if settings.size else (zoom * COARSE_SCALE, zoom * FINE_SCALE)
+    scales = list(map(round, sides))
     if settings.smallest_defect is None:
-        return list(scales)
+        return scales
     needed = math.ceil(SEEN_SHARE * stride * side / settings.smallest_defect)
     if (patches := (needed / stride) ** 2) > _MAX_PATCHES:
         least = math.ceil(SEEN_SHARE * side / math.sqrt(_MAX_PATCHES))

@@ -18,7 +18,6 @@ from torch.nn.utils.rnn import pad_sequence
 from .registration import moved, registered, solver_of
 
 MAX_GRIDS = 512  # of each kind, that it is fitted to
-_MAX_NUMBERS = 16_384  # of one of those; a grid of many channels is shrunk
 _MAX_MODES = 96  # and at most half as many as there are grids, which it would otherwise store
 _NOISE = 0.05  # as a share of a grid's squared distance from the mean; a weaker mode counts less
 # The most that each step of registration may turn or zoom, and shift: in all 5 degrees, and 6%.
@@ -77,9 +76,8 @@ class Folds:
     def __init__(self, grids: Iterable[tuple[int, int, Tensor]], shape: Sequence[int]) -> None:
         """Take each photo's kind, group and grid `(1, C, h, w)`, which typically has `shape`."""
         small, labels, self._fold_of = [], [], dict[int, int]()
-        size = _affordable(shape)
         for kind, group, grid in grids:
-            small.append(_resized(grid, size))
+            small.append(_resized(grid, shape[1:]))
             labels.append((kind, self._fold_of.setdefault(group, len(self._fold_of) % _FOLDS)))
         self._grids, (self._kinds, self._folds) = torch.cat(small), torch.tensor(labels).T
         self._fitted: dict[frozenset[int], Template] = {}
@@ -146,11 +144,6 @@ def _modes(rows: Tensor) -> Tensor:
     squares, axes = torch.linalg.eigh((rows @ rows.T).double())
     shrunk = axes * (squares + _NOISE * squares.mean() + 1e-9).rsqrt()
     return shrunk[:, -max(1, min(_MAX_MODES, len(rows) // 2)) :].T.float() @ rows
-
-
-def _affordable(shape: Sequence[int]) -> list[int]:
-    zoom = min(1.0, math.sqrt(_MAX_NUMBERS / math.prod(shape)))
-    return [max(1, int(zoom * side)) for side in shape[1:]]
 
 
 def _resized(grid: Tensor, size: Sequence[int]) -> Tensor:

@@ -6,8 +6,10 @@ import torch
 from scipy import ndimage
 
 from nni_nads.data.duplicates import SIDE, near_duplicates
+from nni_nads.inspection.plan import photo_members, tiling_of
 from nni_nads.inspection.synthetic_defects import DEFECTS, with_defect
 from nni_nads.inspection.tiling import Tiling, kept_positions, stitched
+from nni_nads.settings import Settings
 
 TILING = Tiling(typical=(300, 300), sides=(200, 400), finest=420, stride=14)
 
@@ -20,6 +22,16 @@ def test_photos_keep_their_proportions_and_share_one_zoom():
     assert grid((300, 300), 420) == (30, 30)  # 10 pixels a position
     assert grid((120, 400), 420) == (12, 40)
     assert grid((300, 500), 210) == (15, 25)
+
+
+@pytest.mark.parametrize(
+    ("size", "across"), [((256, 4096), 16), ((3000, 112), 8), ((800, 320), 19), ((900, 900), 30)]
+)
+def test_a_long_strip_keeps_224_pixels_across_or_all_that_it_has(size, across):
+    tiling, scales = tiling_of(settings := Settings(data="unused"), 14, [size] * 5)
+    first, *_, coarse = photo_members(settings, ["block7", "block9"], tiling, scales, True)
+    assert tiling.grid(size, first.scale).min() == across
+    assert tiling.grid(size, coarse.scale).min() == pytest.approx(across * 224 / 420, abs=0.6)
 
 
 def test_a_photo_of_an_unseen_size_is_brought_to_the_nearest_seen():
