@@ -1,9 +1,9 @@
-"""anomalib's PatchCore or FastFlow on a set in the MVTec layout. Prints a JSON line.
+"""anomalib's PatchCore, AnomalyDINO or FastFlow on a set in the MVTec layout. Prints JSON.
 
     python benchmarks/anomalib_peers.py ROOT WORK --model patchcore [--half report] [--normal 120]
 
 Run it in an environment that has anomalib and OpenVINO. The models' settings are anomalib's
-defaults. They see `--normal` good photos, one of each part first. The model is
+defaults. They see `--normal` good photos, the same as in benchmarks/inspection.py. The model is
 left in WORK as ONNX, for benchmarks/serving.py, and is judged as OpenVINO runs that.
 """
 
@@ -15,14 +15,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from anomalib.models import Fastflow, Patchcore
+from anomalib.models import AnomalyDINO, Fastflow, Patchcore
 from anomalib.models.components.sampling import KCenterGreedy
 from halves import (
     DEVELOPMENT,
     HALVES,
-    groups_of,
+    good_photos,
     halves,
-    parts_of,
     pixel_auroc,
     ranking,
 )
@@ -42,7 +41,7 @@ def update_distances(self: KCenterGreedy, cluster_center: Tensor) -> None:
     self.min_distances = torch.minimum(self.min_distances, distances[:, None])
 
 
-def fit_patchcore(module: Patchcore, images: Tensor, epochs: int) -> None:
+def fit_bank(module: Patchcore | AnomalyDINO, images: Tensor, epochs: int) -> None:
     KCenterGreedy.update_distances = update_distances
     for batch in images.split(BATCH):
         module.model.train()(batch)  # in this mode it collects patches
@@ -58,7 +57,11 @@ def fit_fastflow(module: Fastflow, images: Tensor, epochs: int) -> None:
             optimizer.step()
 
 
-MODELS = {"patchcore": (Patchcore, fit_patchcore), "fastflow": (Fastflow, fit_fastflow)}
+MODELS = {
+    "patchcore": (Patchcore, fit_bank),
+    "anomaly-dino": (AnomalyDINO, fit_bank),
+    "fastflow": (Fastflow, fit_fastflow),
+}
 
 
 class ScoreAndHeat(nn.Module):
@@ -90,10 +93,7 @@ def main() -> None:
         pixels = torch.tensor(np.asarray(Image.open(path).convert("RGB"))).permute(2, 0, 1)
         return module.pre_processor.transform(pixels[None] / 255)
 
-    rng = np.random.default_rng(options.seed)
-    parts = parts_of(options.root / "train/good", groups_of(options.root))
-    ranked = [(k, rng.random(), p) for part in parts for k, p in enumerate(rng.permutation(part))]
-    images = torch.cat([read(path) for *_, path in sorted(ranked)[: options.normal]])
+    images = torch.cat([read(x) for x in good_photos(options.root, options.normal, options.seed)])
     fit(module, images, options.epochs)
 
     path = options.work / f"{options.root.name}-{options.model}.onnx"

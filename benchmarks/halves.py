@@ -29,6 +29,13 @@ def halves(root: Path, half: str) -> tuple[list[Path], list[Part]]:
     return tested, [part for part in others if part[0].parent.name != "good"]
 
 
+def good_photos(root: Path, count: int | None, seed: int) -> list[Path]:
+    """Draw `count` of the photos to fit on, or all, with one of each part first."""
+    rng, parts = np.random.default_rng(seed), parts_of(root / "train/good", groups_of(root))
+    ranked = [(k, rng.random(), p) for part in parts for k, p in enumerate(rng.permutation(part))]
+    return [path for *_, path in sorted(ranked)[:count]]
+
+
 def groups_of(root: Path) -> dict[str, int]:
     """Read the part that each good photo shows, if NAME-groups.csv lies beside the set.
 

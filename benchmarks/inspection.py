@@ -1,8 +1,8 @@
 """The default detector on one half of each inspection set's test photos. It resumes.
 
-    python benchmarks/inspection.py WORK ROOT ... [--half report] [--seeds 3] [--known 10]
+    python benchmarks/inspection.py WORK ROOT ... [--half report] [--seeds 3] [--normal 120]
 
-Each ROOT is in the MVTec layout. WORK gets a JSON file for each fit, and the table is printed.
+Each ROOT is in the MVTec layout. WORK gets each detector and its figures, which are printed too.
 """
 
 import argparse
@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from halves import DEVELOPMENT, HALVES, halves, pixel_auroc, ranking
+from halves import DEVELOPMENT, HALVES, good_photos, halves, pixel_auroc, ranking
 
 from nni_nads import Detector
 from nni_nads.common import hardware
@@ -25,8 +25,9 @@ def measured(root: Path, seed: int, options: argparse.Namespace) -> dict[str, fl
         parts = [other_parts[k] for k in rng.permutation(len(other_parts))[: options.known]]
         settings["defects"] = [part[rng.integers(len(part))] for part in parts]
     start = time.process_time()
-    detector = Detector(**settings).fit(root / "train/good")
+    detector = Detector(**settings).fit(good_photos(root, options.normal, seed))
     fitted, found = time.process_time(), detector.inspect(tested)
+    detector.save(options.work / f"{root.name}-{options.half}-{seed}")
     is_bad = np.array([path.parent.name != "good" for path in tested])
     figures = {
         "auroc": ranking(tested, found.score)["auroc"],
@@ -45,6 +46,7 @@ def main() -> None:
     parser.add_argument("roots", type=Path, nargs="+")
     parser.add_argument("--half", choices=HALVES, default=DEVELOPMENT)
     parser.add_argument("--seeds", type=int, default=3, help="how many")
+    parser.add_argument("--normal", type=int, help="how many good photos to fit on, if not all")
     parser.add_argument("--known", type=int, help="how many defects to fit with")
     parser.add_argument("--settings", type=json.loads, default={}, help="as a JSON object")
     options = parser.parse_args()

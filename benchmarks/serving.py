@@ -1,11 +1,11 @@
 """Photos a CPU second from file to verdict, and one frame's time, side by side. Prints JSON.
 
     python benchmarks/serving.py PHOTOS --detectors RUN [RUN ...]
-        [--release CHECKOUT RUN] [--patchcore PYTHON MODEL.onnx]
+        [--release CHECKOUT RUN] [--peers PYTHON MODEL.onnx ...]
 
-`--release` is a checkout of another commit with a detector that it fitted. `--patchcore` is a
-Python that has OpenVINO, with a model that anomalib_peers.py left; or one that has anomalib, with
-the word `cuda`. Each contender runs in a process of its own, and they take turns. Throughput is on
+`--release` is a checkout of another commit with a detector that it fitted. `--peers` is a
+Python that has OpenVINO, with models that anomalib_peers.py left; or one that has anomalib, with
+`cuda` for PatchCore. Each contender runs in a process of its own, and they take turns. Throughput is on
 one thread, and a frame has all cores.
 """
 
@@ -57,13 +57,14 @@ def on_cuda() -> Callable[[np.ndarray], object]:
     return lambda images: model(torch.from_numpy(images).cuda()).pred_score.item()
 
 
-def patchcore(model: str) -> Scorer:
+def peer(model: str) -> Scorer:
     served = on_cuda() if model == "cuda" else on_openvino(model)
+    size = (256, 256) if model == "cuda" else list(served.input().shape)[:1:-1]
     mean, std = np.float32([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]) * 255
 
     def score(item: Any) -> object:
         image = Image.open(item) if isinstance(item, Path) else Image.fromarray(item)
-        pixels = np.asarray(image.resize((256, 256), Image.Resampling.BILINEAR).convert("RGB"))
+        pixels = np.asarray(image.resize(size, Image.Resampling.BILINEAR).convert("RGB"))
         return served(((pixels - mean) / std).transpose(2, 0, 1)[None])
 
     return lambda items: list(map(score, items))
@@ -86,7 +87,7 @@ def frames(score: Scorer, paths: list[Path]) -> dict[str, float]:
 
 def work(measure: str, kind: str, model: str, photos: str) -> None:
     paths = np.random.default_rng(0).permutation(sorted(Path(photos).rglob("*.*"))).tolist()
-    score = {"ours": ours, "patchcore": patchcore}[kind](model)
+    score = {"ours": ours, "peer": peer}[kind](model)
     score(paths[-4:])
     print(json.dumps({"throughput": throughput, "frames": frames}[measure](score, paths)))
 
@@ -110,7 +111,7 @@ def main() -> None:
     parser.add_argument("photos")
     parser.add_argument("--detectors", nargs="+", required=True)
     parser.add_argument("--release", nargs=2)
-    parser.add_argument("--patchcore", nargs=2)
+    parser.add_argument("--peers", nargs="+", default=[])
     parser.add_argument("--no-frames", action="store_true")
     parser.add_argument("--turns", type=int, default=3)
     options = parser.parse_args()
@@ -118,8 +119,7 @@ def main() -> None:
     if options.release:
         checkout, run = options.release
         contenders["release"] = (sys.executable, "ours", run, {"PYTHONPATH": checkout})
-    if options.patchcore:
-        contenders["patchcore"] = (options.patchcore[0], "patchcore", options.patchcore[1], {})
+    contenders |= {model: (options.peers[0], "peer", model, {}) for model in options.peers[1:]}
 
     def measured(name: str, measure: str, threads: int) -> dict[str, float]:
         python, kind, model, settings = contenders[name]

@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 from feature_store import use_store
 from PIL import Image
+from scipy.stats import betabinom
 from sklearn.metrics import roc_auc_score
 
 from nni_nads import Detector
@@ -28,7 +29,6 @@ from nni_nads.data.groups import groups_of, summaries
 from nni_nads.data.masks import read_mask, stretched
 from nni_nads.data.reader import open_data
 from nni_nads.data.repeats import Repeats
-from nni_nads.detection import conformal
 
 Row = dict[str, Any]
 SPLITS, SPOILT = 20, 0.05
@@ -64,12 +64,15 @@ def tested(detector: Detector, root: Path, good: list[Path], bad: list[Path]) ->
 
 
 def splits(root: Path, most: int, settings: Row) -> Iterator[Row]:
-    """Beside the rate that 15% of the same scores would give, as a held-out calibration set."""
+    """Yield the false alarms, and how often their count agrees with the range that `fit` states.
+
+    The count is a sample, so it agrees if it lies in the middle 90% of the beta-binomial law.
+    """
     training, _, good, _ = photos(root, most)
     images = [np.array(Image.open(path)) for path in training + good[: most // 2]]
     found = dict(enumerate(summaries(open_data(images), None)))
     groups = groups_of(Repeats({k: summary.content for k, summary in found.items()}), found)
-    rates = []
+    rates, agreed = [], []
     for seed in range(SPLITS):
         rng = np.random.default_rng(seed)
         order = rng.permutation(list(set(groups.values())))
@@ -77,17 +80,17 @@ def splits(root: Path, most: int, settings: Row) -> Iterator[Row]:
         detector = Detector(seed=seed, **settings).fit(
             [images[i] for i in groups if groups[i] in fitted]
         )
-        scored = detector.ensemble_.score(
-            open_data([images[i] for i in groups if groups[i] not in fitted])
-        )
-        raw = detector.ensemble_.spec.calibration["default"]
-        held = rng.permutation(raw)[: max(19, round(0.15 * len(raw)))]
-        ours = scored.scores["default"] > detector.ensemble_.threshold()
-        rates.append(
-            [ours.mean(), (scored.raw["default"] > conformal.threshold(held, 0.05)).mean()]
-        )
-    mean, deviation = np.mean(rates, 0), np.std(rates, 0, ddof=1)
-    yield {"set": root.name, "tested": len(ours), "mean": list(mean), "deviation": list(deviation)}
+        flags = detector.predict([images[i] for i in groups if groups[i] not in fitted]) == -1
+        ranks, rate = 1 + sum(detector.ensemble_.thresholds.groups), detector.false_alarm_rate
+        low, high = betabinom(len(flags), rate * ranks, (1 - rate) * ranks).interval(0.9)
+        rates.append(flags.mean())
+        agreed.append(low <= flags.sum() <= high)
+    figures = {
+        "mean": np.mean(rates),
+        "deviation": np.std(rates, ddof=1),
+        "agreed": np.mean(agreed),
+    }
+    yield {"set": root.name, "tested": len(flags), **figures}
 
 
 def results(case: str, roots: list[Path], most: int, settings: Row) -> Iterator[Row]:
