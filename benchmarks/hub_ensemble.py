@@ -129,7 +129,7 @@ def main() -> None:
     parser.add_argument("--space", choices=SPACES, default="nas-bench-201")
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=150, help="for each method and seed")
+    parser.add_argument("--seconds", type=float, default=120, help="for each method and seed")
     parser.add_argument("--steps", type=int, default=0, help="of each member, afresh and untimed")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
