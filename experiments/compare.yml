@@ -21,6 +21,8 @@ tuner:
     member_steps: 300
     batch_size: 48
     learning_rate: 0.02
-    arc_learning_rate: 0.1
+    variants: # each search's own rate; DARTS does worse at that of NADS
+      nads: {arc_learning_rate: 0.1}
+      darts: {arc_learning_rate: 0.003}
 trainingService:
   platform: local

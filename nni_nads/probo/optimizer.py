@@ -45,6 +45,9 @@ class Result:
     The best observed value may be noise, so the recommended point is the one with the best
     posterior mean among the best quarter of the observed values.
 
+    Args:
+        fitted: What becomes the attribute `posterior`.
+
     Attributes:
         best_parameters: The recommended point.
         best_value: The value that was observed there.
