@@ -5,8 +5,8 @@
 
 `--release` is a checkout of another commit with a detector that it fitted. `--peers` is a
 Python that has OpenVINO, with models that anomalib_peers.py left; or one that has anomalib, with
-`cuda` for PatchCore. Each contender runs in a process of its own, and they take turns. Throughput is on
-one thread, and a frame has all cores.
+`cuda` for PatchCore. Each contender runs in a process of its own, and they take turns.
+Throughput is on one thread, and a frame has all cores.
 """
 
 import argparse
