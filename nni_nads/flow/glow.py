@@ -225,6 +225,7 @@ class PlainGlow(Glow):
     Args:
         shape: The (channels, height, width) of an image, whose values lie in [0, 1].
         couplings: The candidates of a coupling, as for `Glow`.
+        masks: Further candidates of a coupling, as for `Glow`.
         **options: `levels`, `depth` and `width`, as for `Glow`, and `choose`, which may be None.
 
     Example:

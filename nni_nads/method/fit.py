@@ -5,8 +5,9 @@
 Each extractor that is modelled has a search and an ensemble of its own.
 """
 
+from collections.abc import Sequence
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import torch
 
@@ -51,6 +52,15 @@ def run_flow_stage(cache: RowCache, stage: str, watch: Watcher) -> dict[str, flo
 def learned_distribution(run: Run, name: str) -> ArchitectureDistribution:
     """Read the distribution over architectures that a run's search has learned."""
     return ArchitectureDistribution.from_json(read_json(run.result(SEARCH, name))["distribution"])
+
+
+def drawn_members(run: Run, name: str, space: Any, stages: Sequence[str]) -> Members:
+    """Draw the architectures of these member stages, which begin with the first."""
+    return Members(
+        Supernet(space, Mutation().mutate_model),
+        learned_distribution(run, name),
+        seeds=[run.seed(stage, name, "architecture") for stage in stages],
+    )
 
 
 class Job:
@@ -114,11 +124,7 @@ def _train_member(job: Job) -> Result:
         space.load_state_dict(read_tensors(shared))
     # Members train side by side, so each repeats the draws of those before it.
     stages = run.members[: 1 + run.members.index(job.stage)]
-    members = Members(
-        Supernet(space, Mutation().mutate_model),
-        learned_distribution(run, job.name),
-        seeds=[run.seed(stage, job.name, "architecture") for stage in stages],
-    )
+    members = drawn_members(run, job.name, space, stages)
 
     def prepare(flow: Flow) -> None:
         if not warm_start:

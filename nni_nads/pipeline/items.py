@@ -221,8 +221,6 @@ def _default_terms(plan: ItemPlan) -> list[Term]:
         for name in plan.flows
         for score in plan.input.extractors[name].default_scores
     ]
-    if "pixels" in plan.flows and not plan.reads_latents:  # a run ends as it would have
-        terms.append(Term(ensemble="pixels", score="likelihood", offset=offset))
     return terms or [Term(ensemble=name, score="likelihood") for name in plan.flows]
 
 
