@@ -296,7 +296,7 @@ def test_openvino_gives_the_same_in_float32(toy_backbone, nails, tmp_path, monke
     outputs, found = served(photos), detector.inspect(photos)
     spread = detector.ensemble_.thresholds.reference("default").std()
     np.testing.assert_allclose(outputs["score"], found.score, 1e-4, 0.01 * spread)
-    np.testing.assert_allclose(outputs["p_value"], found.p_value, 0, 1e-6)
+    np.testing.assert_allclose(outputs["p_value"], found.p_value, 0, 1.1e-3)  # one step of 1,000
     np.testing.assert_allclose(outputs["heat"], found.heat, 1e-3, 0.05)
     assert outputs["outlier"].tolist() == [False, False, True, True]
     assert "openvino_telemetry" not in sys.modules

@@ -115,7 +115,9 @@ class Rows(ArraySource):
                 f"Expected {describe(shape)}, but the data holds {describe(own)}.{advice}"
             )
         with np.errstate(over="ignore"):
-            rows = self.array[np.ix_(indices, positions)].astype(np.float64, order="C")
+            rows = self.array[np.ix_(np.array(indices, int), np.array(positions, int))].astype(
+                np.float64, order="C"
+            )
         values = self.reading.converted(torch.from_numpy(rows))
         is_finite = values.isfinite().numpy()
         errors = {
