@@ -209,13 +209,18 @@ def _record_4(record: Record) -> Record:
 
 
 def _record_5(record: Record) -> Record:
-    """Convert a detector's JSON from format 5 to 6, which may read columns on a log scale."""
+    """Convert a detector's JSON from format 5 to 6, whose new fields it sets as 5 behaved."""
     reading = record["input"].get("reading", {}) | {"knees": None}
     ensembles = {
         name: old | {"scores": {key: _score_5(key, score) for key, score in old["scores"].items()}}
         for name, old in record["ensembles"].items()
     }
-    changes = {"format": 6, "ensembles": ensembles, "input": record["input"] | {"reading": reading}}
+    extractors = {
+        name: old | {"blur": 0.0} if old["kind"] == "colour" else old
+        for name, old in record["input"]["extractors"].items()
+    }
+    spec = record["input"] | {"reading": reading, "extractors": extractors}
+    changes = {"format": 6, "ensembles": ensembles, "input": spec}
     return record | changes | {"smoothing": record["smoothing"] | {"suspects_fence": 0.0}}
 
 

@@ -60,7 +60,7 @@ def test_columns_are_known_by_name_also_after_saving(tmp_path):
 def test_an_empty_column_is_named(kept):
     frame = pandas.DataFrame(np.random.default_rng(0).normal(size=(60, 3)), columns=[*"abc"])
     frame.loc[kept:, "b"] = np.nan
-    with pytest.raises(NadsError, match="Column 'b' holds NaN"):
+    with pytest.raises(NadsError, match="Column 'b' is empty"):
         Detector(**FAST).fit(frame)
 
 
