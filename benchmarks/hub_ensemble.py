@@ -50,8 +50,8 @@ class Race(NamedTuple):
     seed: int
     work: Path
 
-    def nads(self) -> Ensemble:
-        self._search(strategy := NADS())
+    def nads(self, **options: Any) -> Ensemble:
+        self._search(strategy := NADS(**options))
         by = self._evaluator(1 - SEARCH_SHARE)
         return strategy.ensemble(MEMBERS, warm_start=not self.steps, evaluator=by, seed=self.seed)
 
@@ -86,8 +86,9 @@ class Race(NamedTuple):
         return trained((built(self.space, each) for each in architectures), self._evaluator(1))
 
 
-METHODS = {
+METHODS: dict[str, Callable[[Race], Ensemble]] = {
     "NADS": Race.nads,
+    "NADS, weighing time": partial(Race.nads, time_weight=1.0),
     "uniform draws": Race.uniform,
     "seeds of DARTS's architecture": Race.darts,
     "seeds of 3x3 convolutions": Race.convolutions,  # in NAS-Bench-201 alone
