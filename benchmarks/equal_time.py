@@ -107,9 +107,10 @@ def measured(options: argparse.Namespace, name: str, seed: int, method: str) -> 
     values |= {"features": "none", "seed": seed} | options.settings | METHODS[method]
     if method != "NADS":
         budget = measured(options, name, seed, "NADS")["seconds"]
-        if options.single:
-            share = Settings.parse(values).members
-            values, budget = values | {"members": 1}, [x / share for x in budget]
+        if options.single:  # DARTS keeps its whole search, which all members would share
+            share, is_searched = Settings.parse(values).members, method == "DARTS"
+            values["members"] = 1
+            budget = budget[0] / (1 if is_searched else share), budget[1] / share
         values |= steps_for(values, budget, out.with_name(f"{out.name}-pilot"))
     shutil.rmtree(out, ignore_errors=True)
     metrics = fit(run := Run(Settings.parse(values | {"out": out})))
