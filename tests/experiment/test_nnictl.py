@@ -92,12 +92,13 @@ def test_the_inspection_of_photos(nnictl, tiny, toy_backbone, tmp_path):
 
 
 def test_darts_is_stopped_and_resumed(nnictl, tiny, tmp_path):
-    nnictl.create("darts.yml", **tiny | {"members": 1, "member_steps": 400})
+    # The member must outlast the two seconds that `nnictl stop` takes to start.
+    nnictl.create("darts.yml", **tiny | {"members": 1, "member_steps": 1500})
     run = tmp_path / "runs/darts"
     nnictl.until((run / "member-0/pixels.ckpt").exists)
     nnictl.stop()
     assert "cannot schedule new futures" not in nnictl.log("nnictl_stderr")
-    assert not (run / "detector").exists()
+    assert not (run / "member-0/done.json").exists()
     searched = (run / "search/pixels.json").stat().st_mtime_ns
     assert nnictl.start("resume", nnictl.id, "--foreground") == (0, "")
     assert re.search(r"member-0 +done after \d+ s +\d\.\d+ bits per dimension", nnictl.printed)
