@@ -17,7 +17,7 @@ from ..flow.quantisation import dequantise
 from ..flow.spaces import FlowSpec
 from ..scores import Evidence, StoredScore
 from ..scores.ensemble import ScoredEnsemble
-from ..scores.statistics import latent_statistics, textures
+from ..scores.statistics import latent_statistics, structure, textures
 
 
 class FlowEnsembleSpec(BaseModel):
@@ -74,7 +74,9 @@ class FlowEnsemble(ScoredEnsemble):
         found = Evidence(
             log_likelihoods, statistics, anomaly_map, peak, self.weights, self.dimensions
         )
-        return found._replace(latents=of_pixels[0], textures=of_pixels[1:]) if of_pixels else found
+        if not of_pixels:
+            return found
+        return found._replace(latents=of_pixels[0], structure=of_pixels[1], textures=of_pixels[2:])
 
     def _through(self, flow: Flow, x: Tensor) -> list[Tensor]:
         """Return one flow's log-likelihoods, statistics and map, and on pixels more statistics."""
@@ -86,7 +88,11 @@ class FlowEnsemble(ScoredEnsemble):
         norms = torch.stack([latent.z.square().sum((1, 2, 3)) for latent in latents], dim=1)
         statistics = torch.stack([log_dets, norms.log()], dim=1).double()
         maps = [d for d, latent in zip(densities, latents, strict=True) if latent.covers_image]
-        of_pixels = [latent_statistics(latents), *textures(latents)] if self.bits else []
+        of_pixels = (
+            [latent_statistics(latents), structure(latents), *textures(latents)]
+            if self.bits
+            else []
+        )
         anomaly_map = bounded(-self._summed(maps or densities))
         of_pixels = [bounded(each).double() for each in of_pixels]
         return [-bounded(-total), bounded(statistics), anomaly_map, *of_pixels]

@@ -166,7 +166,8 @@ def _ensemble(cache: RowCache, name: str) -> FlowEnsemble:
         log_weights = torch.stack([distribution.log_prob(m.architecture) for m in members])
     scores = planned_scores(run.settings, extractor.form)
     if extractor.bit_depth and cache.plan.reads_latents:
-        scores["typicality"] = cast(Typicality, scores["typicality"]).on_pixels()
+        typicality = cast(Typicality, scores["typicality"])
+        scores["typicality"] = typicality.on_pixels(len(cache.plan.validation))
     spec = FlowEnsembleSpec(
         members=members,
         weights=log_weights.softmax(0).tolist(),

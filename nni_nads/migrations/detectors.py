@@ -228,7 +228,7 @@ def _score_5(name: str, old: Record) -> Record:
     """Name the statistics that `typicality` read in format 5."""
     if name != "typicality":
         return old
-    if (new := dict(old)).pop("reads_latents"):
+    if (new := old | {"relative": {}, "softness": 0.0}).pop("reads_latents"):
         return new | {"groups": {"density": ["densities"], "joint": ["members"]}, "folds": 5}
     groups = {"volume": ["volumes"], "joint": ["levels", "disagreement"]}
     return new | {"groups": groups, "folds": 1}

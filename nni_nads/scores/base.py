@@ -32,6 +32,8 @@ class Evidence(NamedTuple):
             latent channel, and the first level's correlations.
         textures: For flows on pixels, a tensor of shape (batch, members, k) for each of the first
             two levels: the contrast and the roughness of each channel that the level takes in.
+        structure: Shape (batch, members, k), for flows on pixels and else None. The contrast of
+            the first level's input on coarse grids, and how uneven its roughness is.
 
     Example:
         >>> import torch
@@ -55,6 +57,7 @@ class Evidence(NamedTuple):
     dimensions: int
     latents: Tensor | None = None
     textures: Sequence[Tensor] = ()
+    structure: Tensor | None = None
 
     def in_unit(self, unit: Unit) -> Tensor:
         """Return the log-likelihoods converted to `unit`, of shape (members, batch)."""

@@ -4,11 +4,13 @@ A stored detector names them, so one that is computed in another way needs anoth
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Literal
+from typing import Literal, cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from ..common.box_mean import box_mean
 from ..flow import Latent
 from ..waic import moments
 from .base import Evidence
@@ -50,8 +52,31 @@ def textures(latents: Sequence[Latent]) -> list[Tensor]:
         contrasts = [d.abs().mean((2, 3)) for d in differences if min(d.shape[2:])]
         return (torch.cat(contrasts, dim=1) + _FLAT).log()
 
-    grids = (each.z if each.inputs is None else each.inputs for each in _grids(latents))
-    return [texture(x[:, :_MAX_TEXTURED].float()) for x in grids][:_TEXTURED_LEVELS]
+    return [texture(_inputs(each)) for each in _grids(latents)[:_TEXTURED_LEVELS]]
+
+
+def structure(latents: Sequence[Latent]) -> Tensor:
+    """Return how far what the first level takes in is from an even texture, of shape (batch, k).
+
+    That is the log of the first channels' contrast on coarse grids, of how much the roughness
+    differs over a 4x4 grid, and of its mean.
+    """
+
+    def contrast(x: Tensor) -> Tensor:
+        return (x - x.mean((2, 3), keepdim=True)).abs().mean((2, 3))
+
+    x = _inputs(_grids(latents)[0])
+    roughness = (x - box_mean(x)).abs().mean(1, keepdim=True)
+    parts = [
+        *(contrast(F.adaptive_avg_pool2d(x[:, :3], side)) for side in (2, 4, 8)),
+        contrast((F.adaptive_avg_pool2d(roughness, 4) + _FLAT).log()),
+        roughness.mean((2, 3)),
+    ]
+    return (torch.cat(parts, dim=1) + _FLAT).log()
+
+
+def _inputs(latent: Latent) -> Tensor:
+    return (latent.z if latent.inputs is None else latent.inputs)[:, :_MAX_TEXTURED].float()
 
 
 def _grids(latents: Sequence[Latent]) -> Sequence[Latent]:
@@ -69,7 +94,15 @@ def _of_each_member(evidence: Evidence) -> Tensor:
 
 
 Statistic = Literal[
-    "volumes", "levels", "disagreement", "densities", "members", "latents", "texture", "textures"
+    "volumes",
+    "levels",
+    "disagreement",
+    "densities",
+    "members",
+    "latents",
+    "texture",
+    "textures",
+    "structure",
 ]
 # Each has shape (batch, k). All but `disagreement` and `members` are means over the members.
 STATISTICS: Mapping[Statistic, Callable[[Evidence], Tensor]] = {
@@ -81,4 +114,5 @@ STATISTICS: Mapping[Statistic, Callable[[Evidence], Tensor]] = {
     "latents": lambda e: _of_each_member(e).mean(1),
     "texture": lambda e: e.textures[0].mean(1),
     "textures": lambda e: torch.cat([*e.textures], dim=2).mean(1),
+    "structure": lambda e: cast(Tensor, e.structure).mean(1),
 }

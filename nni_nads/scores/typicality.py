@@ -6,6 +6,8 @@ from torch import Tensor
 from .base import Evidence, Score, State, centre_and_spread
 from .statistics import STATISTICS, Statistic
 
+_MOST_NEIGHBOURS = 40
+
 
 class Typicality(Score):
     """The log distance from an item's statistics to those of the nearest normal items.
@@ -22,23 +24,33 @@ class Typicality(Score):
         "joint": ["levels", "disagreement"],
     }
     folds: int = 1  # of the normal items; with several, each is whitened by the others
+    # By group, how far distances are relative to the neighbours' own. 1 is a local outlier factor.
+    relative: dict[str, float] = {}
+    softness: float = 0.0  # of the groups' maximum, in deviations, so that two faint signs add up
 
-    def on_pixels(self) -> "Typicality":
+    def on_pixels(self, normal_items: int) -> "Typicality":
         """Return the score as flows on pixels have it, which give far more statistics."""
         groups = {
             "density": ["densities"],
             "texture": ["texture"],
+            "structure": ["structure"],
             "joint": ["textures", "latents"],
         }
-        return self.model_copy(update={"groups": groups, "folds": 5})
+        neighbours = min(max(self.neighbours, normal_items // 10), _MOST_NEIGHBOURS)
+        # Simple images' densities lie close together, and busy ones' far apart. But a wholly
+        # relative distance would excuse what lies beyond a sparse tail.
+        manner = {"relative": {"density": 0.5}, "folds": 5, "softness": 0.5}
+        return self.model_copy(update={"groups": groups, "neighbours": neighbours} | manner)
 
     def fit(self, normal: Evidence) -> State:
         state: dict[str, Tensor] = {}
         for name, statistics in self._summaries(normal).items():
             mean, whitening = _whitening(statistics)
             points = (statistics - mean) @ whitening
-            scale = centre_and_spread(self._normal_distances(statistics, points))
+            scale = centre_and_spread(self._normal_distances(name, statistics, points))
             tensors = {"mean": mean, "whitening": whitening, "normal": points, "moments": scale}
+            if (spacing := self._spacing(name, points)) is not None:
+                tensors["spacing"] = spacing
             state |= {f"{name}_{key}": tensor for key, tensor in tensors.items()}
         return state
 
@@ -47,8 +59,10 @@ class Typicality(Score):
         for name, statistics in self._summaries(evidence).items():
             points = (statistics - state[f"{name}_mean"]) @ state[f"{name}_whitening"]
             centre, spread = state[f"{name}_moments"]
-            distance = self._log_distance(points, state[f"{name}_normal"])
-            standardised.append((distance - centre) / spread)
+            normal, spacing = state[f"{name}_normal"], state.get(f"{name}_spacing")
+            standardised.append((self._log_distance(points, normal, spacing) - centre) / spread)
+        if self.softness:
+            return self.softness * (torch.stack(standardised) / self.softness).logsumexp(0)
         return torch.stack(standardised).amax(0)
 
     def scale(self, normal: Evidence, state: State) -> Tensor:
@@ -60,23 +74,37 @@ class Typicality(Score):
             for name, group in self.groups.items()
         }
 
-    def _normal_distances(self, statistics: Tensor, points: Tensor) -> Tensor:
+    def _normal_distances(self, group: str, statistics: Tensor, points: Tensor) -> Tensor:
         """Return each normal item's log distance from the others, given their whitened `points`."""
         if self.folds == 1:
-            return self._log_distance(points, points, skip=1)  # the nearest is the item itself
+            return self._log_distance(points, points, self._spacing(group, points), skip=1)
         # A whitening of so many statistics draws the items that it was fitted to unduly close.
         distances, folds = [], torch.arange(len(statistics)) % self.folds
         for fold in range(self.folds):
             mean, whitening = _whitening(statistics[folds != fold])
             points = (statistics - mean) @ whitening
-            distances.append(self._log_distance(points[folds == fold], points[folds != fold]))
+            held_out, others = points[folds == fold], points[folds != fold]
+            distances.append(self._log_distance(held_out, others, self._spacing(group, others)))
         return torch.cat(distances)
 
-    def _log_distance(self, points: Tensor, normal: Tensor, skip: int = 0) -> Tensor:
+    def _spacing(self, group: str, normal: Tensor) -> Tensor | None:
+        """Return the share of each normal point's log distance from the others that is excused."""
+        if group not in self.relative:
+            return None
+        return self.relative[group] * self._log_distance(normal, normal, None, skip=1)
+
+    def _log_distance(
+        self, points: Tensor, normal: Tensor, spacing: Tensor | None, skip: int = 0
+    ) -> Tensor:
+        """Return the log distances, less any `spacing`. A normal point must `skip` itself."""
         # Not `cdist`, which changes its method with the batch's size, and so cannot be exported.
         squares = points.square().sum(1, True) + normal.square().sum(1) - 2 * points @ normal.T
-        nearest = squares.clamp_min(0).sqrt().topk(skip + self.neighbours, largest=False).values
-        return nearest[:, skip:].mean(1).clamp_min(self.closest).log()
+        count = min(skip + self.neighbours, len(normal))
+        nearest, rows = (
+            x[:, skip:] for x in squares.clamp_min(0).sqrt().topk(count, largest=False)
+        )
+        distance = nearest.mean(1).clamp_min(self.closest).log()
+        return distance if spacing is None else distance - spacing[rows].mean(1)
 
 
 def _whitening(statistics: Tensor) -> tuple[Tensor, Tensor]:

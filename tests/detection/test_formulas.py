@@ -13,7 +13,7 @@ from nni_nads.scores import Evidence
 from nni_nads.scores.ensemble import FittedScore
 from nni_nads.scores.likelihood import Likelihood
 from nni_nads.scores.local import Local
-from nni_nads.scores.statistics import textures
+from nni_nads.scores.statistics import structure, textures
 from nni_nads.scores.typicality import Typicality
 
 
@@ -50,6 +50,22 @@ def test_typicality_averages_its_neighbours_distances():
     assert score(evidence(log_dets=[20])).item() == pytest.approx(expected)
 
 
+def test_relative_typicality_divides_by_the_spacing_of_the_neighbours():
+    # Beside points 1 apart and points 100 apart, 3 and 300 away are equally odd.
+    normal = evidence(log_dets=[0, 1, 2, 1000, 1100, 1200, 1500])
+    score = FittedScore.fit(Typicality(neighbours=1, relative={"volume": 1, "joint": 1}), normal)
+    dense, sparse, nearer = score(evidence(log_dets=[5, 700, 800])).tolist()
+    assert dense == pytest.approx(sparse)
+    assert nearer < sparse
+
+
+def test_soft_typicality_is_a_soft_maximum_of_the_groups():
+    normal = evidence(log_dets=[4] * 5, norms=[0, 1, 3, 7, 15])
+    score = FittedScore.fit(Typicality(neighbours=1, softness=0.5), normal)
+    expected = 0.5 * math.log(math.exp(2 * 3 / 1.18) + math.exp(0))
+    assert score(evidence(log_dets=[4], norms=[31])).item() == pytest.approx(expected)
+
+
 def test_typicality_takes_the_worse_of_the_volume_and_all_statistics():
     # Only the norms vary among the normal items, so the volume alone sees nothing.
     normal = evidence(log_dets=[4] * 5, norms=[0, 1, 3, 7, 15])
@@ -84,3 +100,15 @@ def test_texture_is_each_channels_contrast_and_roughness_down_and_across():
     assert found.exp()[0].tolist() == pytest.approx([2.001, 0.001, 4.001], rel=1e-5)
     assert torch.equal(textures([Latent(stripes, silent)])[0], found)
     assert textures([Latent(stripes[:, :, :1], silent[:, :1])])[0].isfinite().all()
+
+
+def test_structure_tells_an_edge_from_an_even_texture_of_the_same_values():
+    def of(image):
+        return structure([Latent(image[None, None], torch.zeros(1, *image.shape))]).exp()[0]
+
+    places = torch.arange(16)
+    edge, checks = (places >= 8).float().expand(16, 16), (places + places[:, None]) % 2.0
+    assert of(edge)[:3].tolist() == pytest.approx([0.501] * 3)
+    assert of(checks)[:3].tolist() == pytest.approx([0.001] * 3)
+    assert of(edge)[3] > 20 * of(checks)[3]
+    assert of(edge[:1]).isfinite().all()
