@@ -200,7 +200,7 @@ def add_a_member_of_plug_ins(fitted, source):
     inputs.extractors["gradients"] = Gradients(shape=inputs.shape)
     ensemble.members.append(member.to(hardware.device()))
     ensemble.spec.members.append(spec)
-    ensemble.weights = ensemble.weights.new_full((4,), 1 / 4)
+    ensemble.weights = ensemble.weights.new_full((count := len(ensemble.members),), 1 / count)
     (output,) = stitched_maps([member], next(fitted.batches(source)).features)
     member.moments = moments_of([output.nll], spec.pooling)
 

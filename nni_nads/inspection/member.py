@@ -35,10 +35,10 @@ class Context(NamedTuple):
 CONTEXTS = {
     "alone": Context(lambda x: x),
     "neighbours": Context(box_mean),
-    "position": Context(lambda x: x, waves=6),
+    "position": Context(lambda x: x, waves=6),  # up to format 5
     "template": Context(box_mean, has_template=True),  # up to format 5
     "layout": Context(lambda x: x, has_template=True),
-    "whole-image": Context(lambda x: x - x.mean((2, 3), keepdim=True)),
+    "whole-image": Context(lambda x: x - x.mean((2, 3), keepdim=True)),  # up to format 5
     "flat": Context(lambda x: as_grid(x.flatten(1).float())),  # the whole item as one patch
 }
 

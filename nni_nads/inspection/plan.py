@@ -1,6 +1,6 @@
 """What a fit on photos decides before it starts: how to read them, and the ensemble's members.
 
-Nothing is searched. The five members were chosen on the real defects of eight products, and no
+Nothing is searched. The three members were chosen on the real defects of eight products, and no
 search, by synthetic defects or by real ones, found better ones for any of them.
 """
 
@@ -61,24 +61,23 @@ def photo_members(
     fine = next((s for s in scales[:2] if s >= side_of(tiling.typical)), scales[:2][-1])
     finest = scales[-1] if settings.smallest_defect else fine
     coarse = max((scale for scale in scales if scale < fine), default=fine)
-    members = [
-        MemberSpec(scale=finest, extractor=deep),
+    members = [  # the fine scale takes most of the time, so the backbone stops early there
+        MemberSpec(scale=finest, extractor=shallow, pooling=CONTRAST),
         MemberSpec(
             scale=fine, extractor=COLOUR, context="layout", density="gaussian", pooling=AREA
         ),
-        MemberSpec(scale=finest, extractor=shallow, pooling=CONTRAST),
-        MemberSpec(scale=fine, extractor=deep, context="whole-image", pooling=CONTRAST),
-        MemberSpec(scale=coarse, extractor=deep, context="position"),
+        MemberSpec(scale=coarse, extractor=deep),
     ]
     members = [member for member in members if has_template or member.extractor != COLOUR]
-    return _with_named(members[: settings.members], settings)
+    plain = MemberSpec(scale=finest, extractor=shallow)
+    return _with_named(members[: settings.members], plain, settings)
 
 
 def whole_item_members(settings: Settings, shape: Shape) -> list[MemberSpec]:
     """Return a memory bank for rows or for each description of small images, and any named ones."""
     names = list(descriptors(shape))[: settings.members if shape[1:] else 1]
     members = [MemberSpec(extractor=name, context="flat", pooling=LOG) for name in names]
-    return _with_named(members, settings)
+    return _with_named(members, members[0], settings)
 
 
 def descriptors(shape: Shape) -> dict[str, dict[str, Any]]:
@@ -93,11 +92,14 @@ def descriptors(shape: Shape) -> dict[str, dict[str, Any]]:
     }
 
 
-def _with_named(members: list[MemberSpec], settings: Settings) -> list[MemberSpec]:
-    """Add a member like the first for each pair of the `extractors` and `densities` settings."""
-    first = members[0]
-    pairs = product(settings.extractors or [first.extractor], settings.densities or [first.density])
-    named = [first.model_copy(update={"extractor": e, "density": d}) for e, d in pairs]
+def _with_named(
+    members: list[MemberSpec], like: MemberSpec, settings: Settings
+) -> list[MemberSpec]:
+    """Add a member `like` that one for each pair of the `extractors` and `densities` settings."""
+    if not (settings.extractors or settings.densities):
+        return members
+    pairs = product(settings.extractors or [like.extractor], settings.densities or [like.density])
+    named = [like.model_copy(update={"extractor": e, "density": d}) for e, d in pairs]
     for member in named:
         find_density(member.density)  # refuses an unknown name
     return list(dict.fromkeys(members + named))

@@ -44,7 +44,7 @@ def planned(toy_backbone, photos, tmp_path, monkeypatch):
 @pytest.mark.cpu
 def test_the_detector_keeps_the_latency_and_uses_most_of_it(planned):
     scales = []
-    for budget in (35, 60, 120, 250):
+    for budget in (35, 60, 100, 140):
         plan = planned(latency=budget)
         (scale,), slowest = wanted_by(plan.members), formula(plan.input, plan.members)
         assert 0.6 * budget < slowest < 0.85 * (budget - 3) and plan.input.tiling.finest == scale

@@ -197,7 +197,7 @@ def test_a_product_of_many_sizes_does_not_blur_the_template_of_a_rigid_one(fit):
 
 def test_each_kind_has_one_centre_under_a_member_that_pools_by_contrast(fit):
     detector = fit(np.concatenate([plain(30, 0), striped(20, 0)]), members=3).ensemble_
-    member, kinds = detector.scorer.members[2], detector.scorer.kinds
+    member, kinds = detector.scorer.members[0], detector.scorer.kinds
     assert member.spec.pooling.kind == "contrast"
     batches = detector.batches(open_data(striped(10, 1)))
     nll = np.mean(
