@@ -12,6 +12,7 @@ Throughput is on one thread, and a frame has all cores.
 import argparse
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -24,6 +25,8 @@ import numpy as np
 from PIL import Image
 
 PHOTOS, FRAMES = 24, 100
+HAS_GPU = bool(shutil.which("nvidia-smi"))  # a peer may have no torch to ask
+ON_A_GPU = 32  # photos of a batch, as ours have
 
 Scorer = Callable[[list[Any]], object]  # of paths, or of arrays
 
@@ -54,26 +57,31 @@ def on_cuda() -> Callable[[np.ndarray], object]:
     model = PatchcoreModel(["layer2", "layer3"], "wide_resnet50_2", pre_trained=False)
     model.memory_bank = torch.randn(120 * 32 * 32 // 10, 1536)
     model.requires_grad_(False).eval().cuda()
-    return lambda images: model(torch.from_numpy(images).cuda()).pred_score.item()
+    return lambda images: model(torch.from_numpy(images).cuda()).pred_score.cpu()
 
 
 def peer(model: str) -> Scorer:
     served = on_cuda() if model == "cuda" else on_openvino(model)
     size = (256, 256) if model == "cuda" else list(served.input().shape)[:1:-1]
+    batch = ON_A_GPU if model == "cuda" else 1
     mean, std = np.float32([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]) * 255
 
-    def score(item: Any) -> object:
+    def read(item: Any) -> np.ndarray:
         image = Image.open(item) if isinstance(item, Path) else Image.fromarray(item)
         pixels = np.asarray(image.resize(size, Image.Resampling.BILINEAR).convert("RGB"))
-        return served(((pixels - mean) / std).transpose(2, 0, 1)[None])
+        return ((pixels - mean) / std).transpose(2, 0, 1)
 
-    return lambda items: list(map(score, items))
+    return lambda items: [
+        served(np.stack([read(item) for item in items[k : k + batch]]))
+        for k in range(0, len(items), batch)
+    ]
 
 
 def throughput(score: Scorer, paths: list[Path]) -> dict[str, float]:
+    paths = paths[: 10 * ON_A_GPU if HAS_GPU else PHOTOS]
     start = time.process_time()
-    score(paths[:PHOTOS])
-    return {"photos_a_cpu_second": len(paths[:PHOTOS]) / (time.process_time() - start)}
+    score(paths)
+    return {"photos_a_cpu_second": len(paths) / (time.process_time() - start)}
 
 
 def frames(score: Scorer, paths: list[Path]) -> dict[str, float]:
@@ -88,7 +96,7 @@ def frames(score: Scorer, paths: list[Path]) -> dict[str, float]:
 def work(measure: str, kind: str, model: str, photos: str) -> None:
     paths = np.random.default_rng(0).permutation(sorted(Path(photos).rglob("*.*"))).tolist()
     score = {"ours": ours, "peer": peer}[kind](model)
-    score(paths[-4:])
+    score(paths[-ON_A_GPU if HAS_GPU else -4 :])
     print(json.dumps({"throughput": throughput, "frames": frames}[measure](score, paths)))
 
 

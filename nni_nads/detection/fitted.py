@@ -122,15 +122,14 @@ class FittedDetector:
         scorer = copy.deepcopy(self.anonymous().scorer)
         return FittedDetector(spec, extraction_of(spec.input), scorer, None)
 
-    def batches(self, source: Source) -> Iterator[Batch]:
-        """Read the items and extract their features, a batch at a time."""
+    def batches(self, source: Source, size: int | None = None) -> Iterator[Batch]:
+        """Read the items and extract their features, in batches of at most `size` if given."""
         spec, wanted = self.spec.input, self.spec.wanted
+        size = size or spec.batch_size
         if isinstance(self.extraction, PhotoExtraction):
-            yield from self.extraction.batches(source, wanted)
+            yield from self.extraction.batches(source, wanted, size)
             return
-        for indices, items, errors in read_batches(
-            source.as_read(spec.reading), spec.shape, spec.batch_size
-        ):
+        for indices, items, errors in read_batches(source.as_read(spec.reading), spec.shape, size):
             yield Batch.of_items(
                 indices, self.extraction(items.to(hardware.device()), wanted[0]), errors
             )

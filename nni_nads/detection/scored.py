@@ -99,7 +99,8 @@ def score_batches(
             log_likelihoods[name].append(values.cpu())
         if heat and found.heat is not None:
             whole = found.heat.cpu()
-            maps.extend(whole if batch.pose is None else on_photo(whole.float(), batch.pose))
+            turned = [on_photo(whole[k, None].float(), p)[0] for k, p in enumerate(batch.poses)]
+            maps.extend(turned or whole)
         if embeddings:
             vectors.append(found.embedding.cpu())
         errors.update(batch.errors)

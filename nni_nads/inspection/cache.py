@@ -110,7 +110,7 @@ class PhotoCache:
             yield Batch(
                 range(k, k + 1),
                 self.features(entry, self.describing if entry in maps else self.wanted),
-                pose=None if pose is None else torch.tensor(pose),
+                poses=[] if pose is None else [torch.tensor(pose)],
                 without=entry.related,
                 maps=[x.to(self.device) for x in maps.get(entry, ())],
             )

@@ -1,13 +1,15 @@
 """Reading photos in their own proportions, and extracting their features tile by tile."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import groupby
 from typing import NamedTuple, Self
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ..common import hardware
-from ..data.batches import read_whole
+from ..data.batches import read_whole, spans
 from ..data.groups import Summary
 from ..data.mismatch import check_colour
 from ..data.source import Shape, Source
@@ -16,6 +18,8 @@ from ..extractors.extraction import Extraction, InputSpec
 from .tiling import UNTILED, Photo, Size, Tile, Tiling
 
 Wanted = Mapping[int, Sequence[str]]  # the names of the extractors to run at each scale
+
+_GPU_PATCHES, _GPU_PHOTOS = 2**15, 32  # the most of a batch
 
 
 class Features(NamedTuple):
@@ -26,13 +30,13 @@ class Features(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """One photo, or some rows or small images, ready to be scored."""
+    """Some photos of one size, or rows or small images, ready to be scored."""
 
     indices: range
     features: Iterable[Features]  # computed or loaded tile by tile, to bound the memory
     errors: Mapping[int, str] = {}  # why each unreadable item is so, by its index
-    size: Size | None = None  # of a photo as it was taken
-    pose: Tensor | None = None  # of a photo whose part was aligned
+    size: Size | None = None  # of the photos as they were taken
+    poses: Sequence[Tensor] = ()  # of each photo, if its part was aligned
     without: Sequence[int] = ()  # the groups of training photos that the members must forget
     maps: Sequence[Tensor] = ()  # each member's anomaly map, if those are known already
 
@@ -54,7 +58,10 @@ class PhotoInput(InputSpec):
 
     @property
     def batch_size(self) -> int:
-        return 1
+        """One photo keeps a CPU busy, and a GPU needs many."""
+        patches = self.tiling.patches(self.tiling.typical, self.tiling.finest)
+        fitting = max(1, min(_GPU_PHOTOS, _GPU_PATCHES // patches))
+        return 1 if hardware.device().type == "cpu" else fitting
 
     def summaries(self, source: Source) -> Iterator[Summary | NadsError]:
         return read_whole(
@@ -86,21 +93,30 @@ class PhotoExtraction(Extraction):
                 grids[name] = extractor.pooled(grid.float(), side)
         return grids
 
-    def batches(self, source: Source, wanted: Wanted) -> Iterator[Batch]:
-        """Yield a batch for each photo. A blank one stands in for any that cannot be read."""
-        tiling = self.spec.tiling
-        for index, photo in enumerate(self.spec.photos(source)):
-            errors = {}
-            if isinstance(photo, NadsError):
-                errors[index], photo = str(photo), tiling.read(np.zeros((2, 2, 1), np.uint8))
-            tiles = [
-                cut for scale in wanted for cut in tiling.cut(photo.batch(), photo.size, scale)
-            ]
-            features = (
-                Features(tile, self(pixels.to(hardware.device()), wanted[tile.scale]))
-                for tile, pixels in tiles
-            )
-            yield Batch(range(index, index + 1), features, errors, photo.size, photo.pose)
+    def batches(self, source: Source, wanted: Wanted, most: int = 1) -> Iterator[Batch]:
+        """Yield up to `most` photos of one size at a time. A blank stands in for a damaged one."""
+        read = self.spec.photos(source)
+        for span in spans(len(source), most):
+            for _, alike in groupby(zip(span, read, strict=False), _sizes):
+                yield self._batch(dict(alike), wanted)
+
+    def _batch(self, found: Mapping[int, Photo | NadsError], wanted: Wanted) -> Batch:
+        tiling, blank = self.spec.tiling, np.zeros((2, 2, 1), np.uint8)
+        errors = {index: str(x) for index, x in found.items() if isinstance(x, NadsError)}
+        photos = [x if isinstance(x, Photo) else tiling.read(blank) for x in found.values()]
+        images, size = torch.cat([photo.batch() for photo in photos]), photos[0].size
+        tiles = [cut for scale in wanted for cut in tiling.cut(images, size, scale)]
+        features = (
+            Features(tile, self(pixels.to(hardware.device()), wanted[tile.scale]))
+            for tile, pixels in tiles
+        )
+        poses = [photo.pose for photo in photos if photo.pose is not None]
+        return Batch(range(min(found), 1 + max(found)), features, errors, size, poses)
 
     def _pixels(self, items: Tensor) -> Tensor:
         return items.expand(-1, 3, -1, -1)
+
+
+def _sizes(numbered: tuple[int, Photo | NadsError]) -> object:
+    _, photo = numbered
+    return isinstance(photo, Photo) and (photo.size, photo.pixels.shape)

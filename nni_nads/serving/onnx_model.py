@@ -41,8 +41,8 @@ def model_of(detector: FittedDetector, score: str) -> ModelProto:
             body = _tiled_graph(served, photo, served.tiling.stride, verdict)
         else:
             body = _image_graph(served, batch, verdict)
-    # An image's rounding to int8 must not depend on the others.
-    size = 1 if spec.precision == "int8" else spec.batch_size
+    # A photo's graph takes one, and an image's rounding to int8 must not depend on the others.
+    size = 1 if served.tiling or spec.precision == "int8" else spec.batch_size
     graph = in_batches(body, size, {"batch": name}, list(outputs))
     return as_model(graph, batch.tensor, {name: shape} | outputs)
 

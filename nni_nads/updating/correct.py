@@ -81,11 +81,11 @@ def _patches(
         tiles = list(batch.features)
         return lambda member: [x for x in tiles if x.tile.scale == member.spec.scale]
 
-    defects = [first.defect_patches(tiles_of(batch)(first)) for batch in old.batches(bad.source)]
+    defects = [first.defect_patches(tiles_of(batch)(first)) for batch in old.batches(bad.source, 1)]
     defects += [] if first.rejected is None else list(first.rejected.float())
     count, odd, is_contrary = max(_FEWEST, min(_MOST, _BUDGET // len(good))), [], []
     for batch, kind in zip(
-        old.batches(good.source), torch.from_numpy(scored.kinds).split(1), strict=True
+        old.batches(good.source, 1), torch.from_numpy(scored.kinds).split(1), strict=True
     ):
         tiles = tiles_of(batch)
         nlls, patches = zip(*(m.oddest_patches(tiles(m), count) for m in members), strict=True)

@@ -8,6 +8,7 @@ import torch
 
 from nni_nads import Detector
 from nni_nads.inspection.alignment import Alignment, in_window, on_photo
+from nni_nads.inspection.reading import PhotoInput
 
 
 def batches(photos):
@@ -44,10 +45,11 @@ def test_the_backbones_work_is_that_of_the_window(nails, quick, tmp_path):
     assert metrics["views"]["photo"]["backbone_work"] == pytest.approx(depth * passes, rel=0.15)
 
 
-def test_a_nick_is_found_at_any_angle_and_shown_where_it_lies(nails, quick, caplog):
+def test_a_nick_is_found_at_any_angle_and_shown_where_it_lies(nails, quick, caplog, monkeypatch):
     caplog.set_level("INFO", "nni_nads")
     detector = Detector(strategy="fixed", **quick).fit(nails(30, 0)[0])
     assert "at any angle" in caplog.text
+    monkeypatch.setattr(PhotoInput, "batch_size", 5)  # as on a GPU, each with its own pose
     bad, poses = nails(8, 1, nicked=True)
     found = detector.inspect(bad)
     assert found.outlier.all() and detector.inspect(nails(20, 2)[0]).outlier.mean() <= 0.15
