@@ -1,7 +1,6 @@
 """What a fit on photos decides before it starts: how to read them, and the ensemble's members.
 
-Nothing is searched. The three members were chosen on the real defects of eight products, and no
-search, by synthetic defects or by real ones, found better ones for any of them.
+Nothing is searched: the three members were chosen on the real defects of eight products.
 """
 
 import math
@@ -69,15 +68,15 @@ def photo_members(
         MemberSpec(scale=coarse, extractor=deep),
     ]
     members = [member for member in members if has_template or member.extractor != COLOUR]
-    plain = MemberSpec(scale=finest, extractor=shallow)
-    return _with_named(members[: settings.members], plain, settings)
+    named = _named(MemberSpec(scale=finest, extractor=shallow), settings)
+    return list(dict.fromkeys(members[: settings.members] + named))
 
 
 def whole_item_members(settings: Settings, shape: Shape) -> list[MemberSpec]:
     """Return a memory bank for rows or for each description of small images, and any named ones."""
     names = list(descriptors(shape))[: settings.members if shape[1:] else 1]
     members = [MemberSpec(extractor=name, context="flat", pooling=LOG) for name in names]
-    return _with_named(members, members[0], settings)
+    return list(dict.fromkeys(members + _named(members[0], settings)))
 
 
 def descriptors(shape: Shape) -> dict[str, dict[str, Any]]:
@@ -92,17 +91,15 @@ def descriptors(shape: Shape) -> dict[str, dict[str, Any]]:
     }
 
 
-def _with_named(
-    members: list[MemberSpec], like: MemberSpec, settings: Settings
-) -> list[MemberSpec]:
-    """Add a member `like` that one for each pair of the `extractors` and `densities` settings."""
+def _named(like: MemberSpec, settings: Settings) -> list[MemberSpec]:
+    """Return a member `like` that one for each pair of named `extractors` and `densities`."""
     if not (settings.extractors or settings.densities):
-        return members
+        return []
     pairs = product(settings.extractors or [like.extractor], settings.densities or [like.density])
     named = [like.model_copy(update={"extractor": e, "density": d}) for e, d in pairs]
     for member in named:
         find_density(member.density)  # refuses an unknown name
-    return list(dict.fromkeys(members + named))
+    return named
 
 
 def tiling_of(settings: Settings, stride: int, sizes: Sequence[Size]) -> tuple[Tiling, list[int]]:

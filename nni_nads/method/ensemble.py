@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from pydantic import BaseModel, Field
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from ..common.box_mean import box_mean
 from ..common.tensors import bounded, under
@@ -65,21 +66,19 @@ class FlowEnsemble(ScoredEnsemble):
         """Run every flow on features of shape (batch, channels, height, width)."""
         x = grid.flatten(1) if len(self.shape) == 1 else grid
         x = dequantise(x, self.noise, self.bits) if self.bits else x.float()
-        columns = zip(*(self._through(flow, x) for flow in self.members), strict=True)
-        log_likelihoods, statistics, maps, *of_pixels = (
-            torch.stack(column, dim=1) for column in columns
+        passes = [self._through(flow, x) for flow in self.members]
+        found: Any = tree_map(lambda *of_each: torch.stack(of_each, dim=1), *passes)
+        anomaly_map = found.pop("anomaly_map").mean(1)
+        return Evidence(
+            anomaly_map=anomaly_map,
+            peak=anomaly_map.amax((1, 2)),
+            weights=self.weights,
+            dimensions=self.dimensions,
+            **found,
         )
-        anomaly_map = maps.mean(1)
-        peak = anomaly_map.amax((1, 2))
-        found = Evidence(
-            log_likelihoods, statistics, anomaly_map, peak, self.weights, self.dimensions
-        )
-        if not of_pixels:
-            return found
-        return found._replace(latents=of_pixels[0], structure=of_pixels[1], textures=of_pixels[2:])
 
-    def _through(self, flow: Flow, x: Tensor) -> list[Tensor]:
-        """Return one flow's log-likelihoods, statistics and map, and on pixels more statistics."""
+    def _through(self, flow: Flow, x: Tensor) -> dict[str, Any]:
+        """Return one flow's share of the `Evidence`, by the names of its fields."""
         with torch.autocast(x.device.type, torch.bfloat16, enabled=self.is_bfloat16):
             latents = flow.encode(x)
         densities = [latent.log_density() for latent in latents]
@@ -88,14 +87,19 @@ class FlowEnsemble(ScoredEnsemble):
         norms = torch.stack([latent.z.square().sum((1, 2, 3)) for latent in latents], dim=1)
         statistics = torch.stack([log_dets, norms.log()], dim=1).double()
         maps = [d for d, latent in zip(densities, latents, strict=True) if latent.covers_image]
-        of_pixels = (
-            [latent_statistics(latents), structure(latents), *textures(latents)]
-            if self.bits
-            else []
-        )
-        anomaly_map = bounded(-self._summed(maps or densities))
-        of_pixels = [bounded(each).double() for each in of_pixels]
-        return [-bounded(-total), bounded(statistics), anomaly_map, *of_pixels]
+        found = {
+            "log_likelihoods": -bounded(-total),
+            "statistics": bounded(statistics),
+            "anomaly_map": bounded(-self._summed(maps or densities)),
+        }
+        if not self.bits:
+            return found
+        of_pixels = {
+            "latents": latent_statistics(latents),
+            "textures": textures(latents),
+            "structure": structure(latents),
+        }
+        return found | tree_map(lambda each: bounded(each).double(), of_pixels)
 
     def _summed(self, maps: Sequence[Tensor]) -> Tensor:
         """Add the levels' maps, sharing each coarse position among the fine ones that it covers."""

@@ -47,10 +47,9 @@ def textures(latents: Sequence[Latent]) -> list[Tensor]:
     """
 
     def texture(x: Tensor) -> Tensor:
-        centred = x - x.mean((2, 3), keepdim=True)
-        differences = (centred, x[:, :, 1:] - x[:, :, :-1], x[..., 1:] - x[..., :-1])
-        contrasts = [d.abs().mean((2, 3)) for d in differences if min(d.shape[2:])]
-        return (torch.cat(contrasts, dim=1) + _FLAT).log()
+        steps = (x[:, :, 1:] - x[:, :, :-1], x[..., 1:] - x[..., :-1])
+        roughness = [step.abs().mean((2, 3)) for step in steps if min(step.shape[2:])]
+        return (torch.cat([_contrast(x), *roughness], dim=1) + _FLAT).log()
 
     return [texture(_inputs(each)) for each in _grids(latents)[:_TEXTURED_LEVELS]]
 
@@ -61,18 +60,18 @@ def structure(latents: Sequence[Latent]) -> Tensor:
     That is the log of the first channels' contrast on coarse grids, of how much the roughness
     differs over a 4x4 grid, and of its mean.
     """
-
-    def contrast(x: Tensor) -> Tensor:
-        return (x - x.mean((2, 3), keepdim=True)).abs().mean((2, 3))
-
     x = _inputs(_grids(latents)[0])
     roughness = (x - box_mean(x)).abs().mean(1, keepdim=True)
     parts = [
-        *(contrast(F.adaptive_avg_pool2d(x[:, :3], side)) for side in (2, 4, 8)),
-        contrast((F.adaptive_avg_pool2d(roughness, 4) + _FLAT).log()),
+        *(_contrast(F.adaptive_avg_pool2d(x[:, :3], side)) for side in (2, 4, 8)),
+        _contrast((F.adaptive_avg_pool2d(roughness, 4) + _FLAT).log()),
         roughness.mean((2, 3)),
     ]
     return (torch.cat(parts, dim=1) + _FLAT).log()
+
+
+def _contrast(x: Tensor) -> Tensor:
+    return (x - x.mean((2, 3), keepdim=True)).abs().mean((2, 3))
 
 
 def _inputs(latent: Latent) -> Tensor:

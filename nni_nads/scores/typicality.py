@@ -46,11 +46,11 @@ class Typicality(Score):
         state: dict[str, Tensor] = {}
         for name, statistics in self._summaries(normal).items():
             mean, whitening = _whitening(statistics)
-            points = (statistics - mean) @ whitening
-            scale = centre_and_spread(self._normal_distances(name, statistics, points))
+            points, share = (statistics - mean) @ whitening, self.relative.get(name, 0.0)
+            scale = centre_and_spread(self._normal_distances(statistics, share))
             tensors = {"mean": mean, "whitening": whitening, "normal": points, "moments": scale}
-            if (spacing := self._spacing(name, points)) is not None:
-                tensors["spacing"] = spacing
+            if share:
+                tensors["spacing"] = self._spacing(points, share)
             state |= {f"{name}_{key}": tensor for key, tensor in tensors.items()}
         return state
 
@@ -74,24 +74,23 @@ class Typicality(Score):
             for name, group in self.groups.items()
         }
 
-    def _normal_distances(self, group: str, statistics: Tensor, points: Tensor) -> Tensor:
-        """Return each normal item's log distance from the others, given their whitened `points`."""
-        if self.folds == 1:
-            return self._log_distance(points, points, self._spacing(group, points), skip=1)
+    def _normal_distances(self, statistics: Tensor, share: float) -> Tensor:
+        """Return each normal item's log distance from the others, less a `share` of theirs."""
         # A whitening of so many statistics draws the items that it was fitted to unduly close.
         distances, folds = [], torch.arange(len(statistics)) % self.folds
+        is_alone = self.folds == 1  # then the only fold is measured against itself
         for fold in range(self.folds):
-            mean, whitening = _whitening(statistics[folds != fold])
+            is_other = (folds != fold) | is_alone
+            mean, whitening = _whitening(statistics[is_other])
             points = (statistics - mean) @ whitening
-            held_out, others = points[folds == fold], points[folds != fold]
-            distances.append(self._log_distance(held_out, others, self._spacing(group, others)))
+            held_out, others = points[folds == fold], points[is_other]
+            spacing = self._spacing(others, share) if share else None
+            distances.append(self._log_distance(held_out, others, spacing, skip=is_alone))
         return torch.cat(distances)
 
-    def _spacing(self, group: str, normal: Tensor) -> Tensor | None:
-        """Return the share of each normal point's log distance from the others that is excused."""
-        if group not in self.relative:
-            return None
-        return self.relative[group] * self._log_distance(normal, normal, None, skip=1)
+    def _spacing(self, normal: Tensor, share: float) -> Tensor:
+        """Return the `share` of each normal point's log distance from the others."""
+        return share * self._log_distance(normal, normal, None, skip=1)
 
     def _log_distance(
         self, points: Tensor, normal: Tensor, spacing: Tensor | None, skip: int = 0
