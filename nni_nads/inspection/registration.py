@@ -10,17 +10,17 @@ from torch import Tensor
 _DAMPING = 150  # far above 1, since the ways in which good parts vary are no white noise
 
 
-def solver_of(reference: Tensor, lights: Tensor, variance: Tensor) -> Tensor:
+def solver_of(reference: Tensor, nuisances: Tensor, variance: Tensor) -> Tensor:
     """Return the matrix `(C * h * w, 6)` that maps a grid's excess over `reference` to its slip.
 
-    It ignores the span of the orthonormal rows `lights`. The `variance` of good grids about the
+    It ignores the span of the orthonormal rows `nuisances`. The `variance` of good grids about the
     reference damps it, so that a texture, or an edge that only some parts have, moves nothing.
     """
     places = F.affine_grid(torch.eye(2, 3)[None], [1, *reference.shape], False)[0]
     spacing = [2 / length for length in reference.shape[:0:-1]]
     slopes = torch.stack(torch.gradient(reference, spacing=spacing, dim=(2, 1)), 3)
     jacobian = (slopes[..., None] * F.pad(places, (0, 1), value=1)[:, :, None]).reshape(-1, 6)
-    jacobian = jacobian - lights.T @ (lights @ jacobian)
+    jacobian = jacobian - nuisances.T @ (nuisances @ jacobian)
     hessian = jacobian.T @ jacobian + _DAMPING * len(jacobian) * (variance + 1e-6) * torch.eye(6)
     return torch.linalg.solve(hessian, jacobian.T).T.contiguous()
 

@@ -121,15 +121,18 @@ def _of_kind(grids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Return the mean of the registered grids, their modes, and the solver of slips."""
     excess = grids - (mean := grids.mean(0))
     for _ in range(2):  # the first mean is blurred by the photos' slips
-        solver = solver_of(mean, _lights(mean), excess.square().mean())
+        solver = solver_of(mean, _nuisances(mean), excess.square().mean())
         excess, _ = registered(grids, mean, solver, _LIMITS)
         mean, excess = mean + excess.mean(0), excess - excess.mean(0)
-    rows, lights = excess.flatten(1), _lights(mean)
-    return mean, torch.cat([lights, _modes(rows - rows @ lights.T @ lights)]), solver
+    rows, nuisances = excess.flatten(1), _nuisances(mean)
+    return mean, torch.cat([nuisances, _modes(rows - rows @ nuisances.T @ nuisances)]), solver
 
 
-def _lights(mean: Tensor) -> Tensor:
-    """Return orthonormal rows that span the `mean` grid under any smooth change of light."""
+def _nuisances(mean: Tensor) -> Tensor:
+    """Return orthonormal rows that span the `mean` grid under a change of light or focus.
+
+    Undoing a zoom or a shift leaves edges a little sharper or softer, as a change of focus does.
+    """
     down, across = (
         (
             torch.arange(min(_WAVES, n // _WAVE))[:, None] * math.pi * (torch.arange(n) + 0.5) / n
@@ -137,7 +140,12 @@ def _lights(mean: Tensor) -> Tensor:
         for n in mean.shape[1:]
     )
     lit = torch.einsum("ah,bw,chw->chwab", down, across, mean).flatten(3).flatten(0, 2)
-    return torch.linalg.qr(lit).Q.T
+    curvatures = [
+        mean.diff(n=2, dim=k, prepend=mean.narrow(k, 0, 1), append=mean.narrow(k, -1, 1))
+        for k in (1, 2)
+    ]
+    axes, lengths = torch.linalg.qr(torch.cat([lit, torch.stack(curvatures).flatten(1).T], 1))
+    return axes.T[lengths.diagonal().abs() > 1e-4]  # a flat mean has no edge to soften
 
 
 def _modes(rows: Tensor) -> Tensor:

@@ -30,6 +30,11 @@ def shaded(photos, depth):
     return (photos * (1 - depth / (1 + np.exp(np.linspace(8, -4, SIDE))))).astype(np.uint8)
 
 
+def grids(photos):
+    smooth = ndimage.gaussian_filter(photos / 100, (0, 3, 3))
+    return torch.tensor(smooth[:, None, 2::4, 2::4]).float()
+
+
 @pytest.fixture(scope="module")
 def run(quick, tmp_path_factory):
     out = tmp_path_factory.mktemp("plates") / "run"
@@ -54,16 +59,21 @@ def test_registration_finds_the_shift_turn_and_zoom_that_scipy_made():
 
 
 def test_a_template_leaves_a_fault_where_it_lies_and_explains_a_slip_and_a_shadow():
-    def grids(photos):
-        smooth = ndimage.gaussian_filter(photos / 100, (0, 3, 3))
-        return torch.tensor(smooth[:, None, 2::4, 2::4]).float()
-
     template = Template.fit([grids(plates(24, 0))])
     good, bad = (grids(shaded(plates(4, 1, 0.05, pins), 0.15)) for pins in (4, 3))
     of_good, of_bad = ((x - template(x))[:, 0].abs() for x in (good, bad))
     assert of_good.max() < 0.2 * of_bad.max()
     row, column = np.unravel_index(of_bad.mean(0).argmax(), (28, 28))
     assert (4 * row + 2, 4 * column + 2) == pytest.approx((76, 76 + 0.05 * SIDE), abs=3)
+
+
+@pytest.mark.parametrize("zoom", [0.96, 1.04])
+def test_a_template_allows_for_the_sharpness_that_a_zoom_changes(zoom):
+    template, photos = Template.fit([grids(plates(24, 0))]), plates(8, 1)
+    offset = np.array([0, 1, 1]) * (SIDE - 1) / 2 * (1 - 1 / zoom)
+    zoomed = ndimage.affine_transform(photos, [1, 1 / zoom, 1 / zoom], offset, mode="nearest")
+    usual, left = ((x - template(x)).square().mean() for x in map(grids, (photos, zoomed)))
+    assert left < 4 * usual  # registration alone leaves five to six times as much
 
 
 def test_slipped_parts_pass_and_faulty_or_misplaced_ones_do_not(run):
