@@ -136,7 +136,7 @@ class Flow(nn.Module):
         code.
 
         Args:
-            kernel: Whether to run cells through the compiled CPU kernel, or train on CUDA graphs.
+            kernel: Whether to run cells through the compiled CPU kernel.
             recompute: Whether to store no activations, and recover them in the backward pass by
                 inverting each step.
 
@@ -147,7 +147,7 @@ class Flow(nn.Module):
             if isinstance(module, Cell):
                 module.fast = kernel
             elif isinstance(module, Chain):
-                module.fast, module.recompute = kernel, recompute
+                module.recompute = recompute
 
     def forward(self, x: Tensor) -> Tensor:
         """Compute the exact log-density of each example.

@@ -17,7 +17,7 @@ from .stock import is_altered, is_stock
 class Chain(nn.ModuleList):
     """Runs invertible steps in order, and sums their log-determinants at each position."""
 
-    fast = recompute = False  # see `Flow.accelerate`
+    recompute = False  # see `Flow.accelerate`
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         total = x.new_zeros(x.shape[0], *x.shape[2:])

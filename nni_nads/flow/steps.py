@@ -1,4 +1,4 @@
-"""The steps within one level of a Glow, and their fast paths on a CPU and on CUDA."""
+"""The steps within one level of a Glow, and their fast path through the CPU kernel."""
 
 from operator import attrgetter
 from typing import Any
@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from .cell import Cell
 from .chain import Chain
 from .fast import compiled
-from .fast.graphed import replayed
 from .layers import ActNorm, AffineCoupling, InvertibleConv, lu_matrix
 from .stock import is_stock, stock
 
@@ -37,21 +36,14 @@ class GlowStep(nn.Module):
 
 
 class Steps(Chain):
-    """A chain that runs as one call of the CPU kernel, or as one CUDA graph, where it can."""
+    """A chain that runs as one call of the CPU kernel, if the kernel implements all its steps."""
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        if x.is_cuda and self._may_replay() and (outputs := replayed(self, x)):
-            return outputs
         if job := self._job_for(x):
             maps, maps_log_det = self._affine_maps()
             y, log_det = job.steps(x, maps)
             return y, log_det + maps_log_det
         return super().forward(x)
-
-    def _may_replay(self) -> bool:
-        trains = torch.is_grad_enabled() and not torch.compiler.is_compiling()
-        is_recorded = trains and torch.cuda.is_current_stream_capturing()  # by the caller
-        return self.fast and trains and not (self.recompute or is_recorded)
 
     def _job_for(self, x: Tensor) -> compiled.Job | None:
         if torch.compiler.is_compiling() or (self.recompute and torch.is_grad_enabled()):

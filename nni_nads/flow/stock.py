@@ -31,8 +31,8 @@ def stock(kind: Kind) -> Kind:
     return kind
 
 
-for _kind in (nn.Conv2d, nn.Identity, nn.ModuleList, nn.ReLU, nn.Sequential):
-    stock(_kind)
+stock(nn.Conv2d)
+stock(nn.Identity)
 
 
 def is_stock(layer: nn.Module, kind: type[nn.Module] | None = None) -> bool:
