@@ -68,15 +68,15 @@ def photo_members(
         MemberSpec(scale=coarse, extractor=deep),
     ]
     members = [member for member in members if has_template or member.extractor != COLOUR]
-    named = _named(MemberSpec(scale=finest, extractor=shallow), settings)
-    return list(dict.fromkeys(members[: settings.members] + named))
+    plain = MemberSpec(scale=finest, extractor=shallow)
+    return _with_named(members[: settings.members], plain, settings)
 
 
 def whole_item_members(settings: Settings, shape: Shape) -> list[MemberSpec]:
     """Return a memory bank for rows or for each description of small images, and any named ones."""
     names = list(descriptors(shape))[: settings.members if shape[1:] else 1]
     members = [MemberSpec(extractor=name, context="flat", pooling=LOG) for name in names]
-    return list(dict.fromkeys(members + _named(members[0], settings)))
+    return _with_named(members, members[0], settings)
 
 
 def descriptors(shape: Shape) -> dict[str, dict[str, Any]]:
@@ -91,15 +91,17 @@ def descriptors(shape: Shape) -> dict[str, dict[str, Any]]:
     }
 
 
-def _named(like: MemberSpec, settings: Settings) -> list[MemberSpec]:
-    """Return a member `like` that one for each pair of named `extractors` and `densities`."""
+def _with_named(
+    members: list[MemberSpec], like: MemberSpec, settings: Settings
+) -> list[MemberSpec]:
+    """Add a member `like` that one for each pair of the `extractors` and `densities` settings."""
     if not (settings.extractors or settings.densities):
-        return []
+        return members
     pairs = product(settings.extractors or [like.extractor], settings.densities or [like.density])
     named = [like.model_copy(update={"extractor": e, "density": d}) for e, d in pairs]
     for member in named:
         find_density(member.density)  # refuses an unknown name
-    return named
+    return list(dict.fromkeys(members + named))
 
 
 def tiling_of(settings: Settings, stride: int, sizes: Sequence[Size]) -> tuple[Tiling, list[int]]:

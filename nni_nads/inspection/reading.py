@@ -59,9 +59,10 @@ class PhotoInput(InputSpec):
     @property
     def batch_size(self) -> int:
         """One photo keeps a CPU busy, and a GPU needs many."""
+        if hardware.device().type == "cpu":
+            return 1
         patches = self.tiling.patches(self.tiling.typical, self.tiling.finest)
-        fitting = max(1, min(_GPU_PHOTOS, _GPU_PATCHES // patches))
-        return 1 if hardware.device().type == "cpu" else fitting
+        return max(1, min(_GPU_PHOTOS, _GPU_PATCHES // patches))
 
     def summaries(self, source: Source) -> Iterator[Summary | NadsError]:
         return read_whole(
