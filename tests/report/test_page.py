@@ -131,6 +131,20 @@ def test_back_closes_the_large_view_and_stays_on_the_page(tab, page):
     tab.wait_for_function("() => !history.state?.isViewing")  # so Back leaves, at one press
 
 
+def test_a_view_that_is_opened_again_at_once_after_back_stays_open(tab):
+    row(tab, "four.png").press("Enter")
+    went_back = tab.evaluate(
+        """() => new Promise((resolve) => {
+          addEventListener("popstate", () => view(viewed), { once: true });
+          let calls = 0;
+          byId("viewer").addEventListener("close", () => resolve(calls));
+          history.back();
+          history.back = () => calls++;
+        })"""
+    )
+    assert not went_back and tab.is_visible("#viewer")
+
+
 def test_all_that_is_flagged_has_a_card_and_the_cards_are_counted(tab):
     says = column(tab, ".says")
     flagged, readable = says.count("flagged"), len(says) - 1

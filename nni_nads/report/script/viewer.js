@@ -54,6 +54,7 @@ byId("close").onclick = () => byId("viewer").close();
 byId("heat").onchange = byId("outline").onchange = () => view(viewed);
 addEventListener("popstate", () => byId("viewer").close());
 byId("viewer").onclose = () => {
+  if (byId("viewer").open) return; // the event comes a frame late, and it has been opened again
   if (history.state?.isViewing) history.back();
   // Or the next key would mark the photo that the view was opened on, and not the one last seen.
   const last = document.activeElement.closest("tr") ? viewed.row : viewed.card;
