@@ -27,7 +27,7 @@ from nni_nads.figures.board import Board
 from nni_nads.flow import AdaptiveGlow, Glow, spaces
 from nni_nads.pipeline.measure import mean_aurocs
 from nni_nads.pipeline.stages import fit, run_stage
-from nni_nads.run.folder import SEARCH, Run
+from nni_nads.run.folder import SEARCH, SHARED, Run
 from nni_nads.search.host import ModelSpace
 from nni_nads.settings import Settings
 from nni_nads.training import callbacks
@@ -47,7 +47,7 @@ METHODS: dict[str, dict[str, Any]] = {
     "uniform draws": {"strategy": "uniform"},
     "DARTS": {"strategy": "darts"},
 }
-TESTED, PILOT = 1000, 60  # images of each set; steps by which a method is timed
+TESTED, PILOT = 1000, 80  # images of each set; steps by which a method is timed
 # The choices of the fixed architectures, by the ends of their labels. Any other edge is zero.
 CHOSEN = {"edge02": "identity", "edge23": "conv_1x1", "scale": "tanh", "pixels": "equalisation"}
 
@@ -73,10 +73,9 @@ class Fixed(AdaptiveGlow, ModelSpace):
 
 
 def seconds(run: Run) -> tuple[float, float]:
-    """Return the CPU seconds of the search, and those of all members."""
-    search, *members = (
-        read_json(run.result(s, "pixels"))["seconds"] for s in (SEARCH, *run.members)
-    )
+    """Return the CPU seconds of the search, and those of all members, together and apart."""
+    results = [run.result(stage, "pixels") for stage in (SEARCH, SHARED, *run.members)]
+    search, *members = (read_json(path)["seconds"] for path in results if path.exists())
     return search, sum(members)
 
 
@@ -84,11 +83,13 @@ def steps_for(values: Row, budget: tuple[float, float], out: Path) -> Row:
     """Time a short run, and return the steps that fill the search's and the members' budget."""
     short = {"member_steps": PILOT, "search_steps": PILOT // 4, "max_items": 300, "out": out}
     shutil.rmtree(out, ignore_errors=True)
-    run = Run(Settings.parse(values | short))
+    run = Run(Settings.parse(values | short | {"members": 1, "shared_training": 0}))
     with run.claimed():
         for stage in (SEARCH, *run.members):
             run_stage(run, stage)
-    search, members = seconds(run)
+    search, member = seconds(run)
+    shared = 0 if values.get("strategy") == "uniform" else values["shared_training"]
+    members = member * (shared + (1 - shared) * Settings.parse(values).members)
     if not search:
         return {"member_steps": round(PILOT * sum(budget) / members, -1)}
     steps = (PILOT // 4 * budget[0] / search, PILOT * budget[1] / members)
@@ -107,11 +108,11 @@ def measured(options: argparse.Namespace, name: str, seed: int, method: str) -> 
     values |= {"features": "none", "seed": seed} | options.settings | METHODS[method]
     if method != "NADS":
         budget = measured(options, name, seed, "NADS")["seconds"]
-        if options.single:  # DARTS keeps its whole search, which all members would share
-            share, is_searched = Settings.parse(values).members, method == "DARTS"
-            values["members"] = 1
-            budget = budget[0] / (1 if is_searched else share), budget[1] / share
+        ours = read_json(Path(out.parent, f"NADS-{seed}", "plan.json"))["flows"]["pixels"]
+        values |= {key: ours[key] for key in ("depth", "shared_training", "weight_decay")}
         values |= steps_for(values, budget, out.with_name(f"{out.name}-pilot"))
+        if options.single and method != "DARTS":  # whose ensemble's AUROC is compared too
+            values["members"] = 1
     shutil.rmtree(out, ignore_errors=True)
     metrics = fit(run := Run(Settings.parse(values | {"out": out})))
     row = {
@@ -199,7 +200,7 @@ def main() -> None:
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     parser.add_argument("--seeds", type=int, default=3, help="how many")
     parser.add_argument("--settings", type=json.loads, default=SHORT, help="{} for the defaults")
-    parser.add_argument("--single", action="store_true", help="train one member of each rival")
+    parser.add_argument("--single", action="store_true", help="one member of each unsearched rival")
     parser.add_argument("--plot", type=Path)
     options = parser.parse_args()
     hardware.keep_freed_memory()

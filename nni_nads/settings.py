@@ -44,7 +44,7 @@ def about(default: Any, description: str) -> Any:
 
 
 class Settings(BaseModel):
-    """All settings of a run, with the defaults of the `quick` preset on pixels.
+    """All settings of a run, with the defaults of the `quick` preset in the paper's space.
 
     `run/presets.py` holds the other presets, and docs/settings.md explains each key.
     """
@@ -116,7 +116,11 @@ class Settings(BaseModel):
     learning_rate: Positive = about(1e-2, "The weights' learning rate, in the search too.")
     optimizer: Optimizer = about("soap", "The weights' optimiser, in the search too.")
     decay: bool = about(True, "Warm the learning rate up, and then let it fall to zero.")
+    weight_decay: NonNegative = about(0.0, "The decay of the convolutions' weights, as in AdamW.")
     warm_start: bool = about(True, "Start members from the search's shared weights.")
+    shared_training: Annotated[float, Field(ge=0, lt=1)] = about(
+        0.0, "The share of their steps that warm-started members take together, as one flow."
+    )
 
     # The detector
     weighting: Literal["uniform", "probability"] = about("uniform", "How the members are weighted.")

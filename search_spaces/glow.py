@@ -23,7 +23,7 @@ _FAVOURED = {
     "edge13": "zero",
     "edge23": "conv_1x1",
 }
-_ODDS = 50  # of a favoured candidate against any one other
+_ODDS = 20  # of a favoured candidate against any one other
 _BITS = 0.02  # a dimension; a pixel map that fits so much worse untrained is 1/e as likely
 
 

@@ -10,7 +10,7 @@ from ..common.progress import Watcher, unwatched
 from ..data.reader import open_data
 from ..pipeline import stages
 from ..pipeline.planning import read_plan
-from ..run.folder import SEARCH, Run, member_stage
+from ..run.folder import SEARCH, SHARED, Run, member_stage
 from .classifier import CLASSIFIER, check_labels, fit_classifier
 from .grid import Comparison, Entry
 from .table import tabulate
@@ -46,7 +46,7 @@ def _inherit(run: Run, parent: Run) -> None:
     """Copy the parent's finished stages, which `run` would only train again with the same seeds."""
     read_plan(parent)  # which brings its files to the format that `run` reads
     with run.claimed():
-        for stage in (SEARCH, member_stage(0), CLASSIFIER):
+        for stage in (SEARCH, SHARED, member_stage(0), CLASSIFIER):
             if (parent.folder / stage).exists() and not (run.folder / stage).exists():
                 _copy(parent.folder / stage, run.folder / stage)
 

@@ -15,6 +15,7 @@ from .presets import VARIES
 
 FORMAT = 4
 SEARCH, ASSEMBLE = "search", "assemble"
+SHARED = "shared"  # the steps that members take together, which follow the search in its stage
 
 Result = dict[str, Any]  # of a stage, for one ensemble
 

@@ -32,6 +32,16 @@ PIXELS: Presets = {
     },
     "paper": _PAPER | {"space": "glow"},
 }  # fmt: skip
+# In these spaces a draw is near the likeliest architecture, so the members can train as one.
+_SHARING_SPACES = ("adaptive-glow", "plain-glow")
+_SHARING: Presets = {
+    "quick": {
+        "depth": 8, "search_steps": 400, "arc_learning_rate": 0.06,
+        "member_steps": 2200, "shared_training": 0.85, "weight_decay": 0.2,
+    },
+    "standard": {"shared_training": 0.85, "weight_decay": 0.2},
+    "paper": {},
+}  # fmt: skip
 VECTOR: Presets = {
     "quick": _VECTOR | {
         "search_steps": 100, "search_batch_size": 64, "member_steps": 600, "batch_size": 128,
@@ -65,7 +75,9 @@ _STANDARD = PhotoBudget(32_768, 2_150_000)
 PHOTOS = {"quick": PhotoBudget(8192, 500_000), "standard": _STANDARD, "paper": _STANDARD}
 
 # Keys for which leaving them out may mean something other than the default of `Settings`.
-VARIES = {"max_items", "precision"}.union(*PIXELS.values(), *VECTOR.values(), *MAP.values())
+VARIES = {"max_items", "precision"}.union(
+    *PIXELS.values(), *_SHARING.values(), *VECTOR.values(), *MAP.values()
+)
 
 _MAX_ITEMS = {  # (on pixels alone, with a backbone)
     "quick": (20_000, 2_000),
@@ -93,6 +105,8 @@ def for_flows(settings: Settings, form: str, shape: tuple[int, ...], examples: i
     given = settings.given()
     preset = Settings().model_dump() | _OF_FORM[form][settings.preset]
     if form == "image":
+        if settings.space in _SHARING_SPACES:
+            preset |= _SHARING[settings.preset]
         preset["levels"] = min(preset["levels"], max(1, int(math.log2(min(shape[1:]))) - 1))
     values: dict[str, Any] = preset | given
     if epochs := _MAX_EPOCHS.get(settings.preset):

@@ -10,10 +10,12 @@ from torch import Generator
 from torch.utils._pytree import tree_leaves
 
 from .distribution import Architecture, ArchitectureDistribution
+from .freezing import frozen_within
 from .host import Lightning, LightningModule
 from .supernet import Supernet, used_labels
 
 _DRAWS = 50  # architectures sampled for each member, of which one is kept
+_CONTENDERS = 8  # of those, which are compared by their loss
 
 
 class Members:
@@ -25,6 +27,8 @@ class Members:
     Args:
         inputs: A batch of examples. If given, architectures whose output is the same for all of
             them are skipped.
+        loss: If given, a member is the one of a few draws whose model, with the shared weights,
+            has the least loss.
     """
 
     def __init__(
@@ -33,6 +37,7 @@ class Members:
         distribution: ArchitectureDistribution,
         seeds: Sequence[int],
         inputs: Any = None,
+        loss: Callable[[Any], float] | None = None,
     ) -> None:
         self.supernet, self.seeds, self.inputs = supernet, seeds, inputs
         self.architectures: list[Architecture] = []
@@ -42,6 +47,10 @@ class Members:
             taken = list(map(self._effective_choices, self.architectures))
             new = [draw for draw in draws if self._effective_choices(draw) not in taken]
             order = new + draws if 2 * len(new) > _DRAWS else draws
+            if loss is not None:
+                order = sorted(
+                    order[:_CONTENDERS], key=lambda a: loss(frozen_within(supernet.space, a))
+                )
             self.architectures.append(next(filterfalse(self._ignores_input, order), draws[0]))
 
     def train(

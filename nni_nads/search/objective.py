@@ -11,6 +11,15 @@ Objective = Callable[[Tensor], Tensor]
 _STAND_INS = 3  # the other draws that a baseline is averaged over
 
 
+def floored(log_likelihoods: Tensor, lag: float) -> Tensor:
+    """Raise each value that is more than `lag` below its example's best draw to that floor.
+
+    A candidate that does not suit the shared weights can blow a deep flow up, to 1e20 nats. Such a
+    draw still counts against its candidates, but it neither moves the weights nor drowns the rest.
+    """
+    return log_likelihoods.maximum(log_likelihoods.detach().amax(0) - lag)
+
+
 def score_function(objective: Objective, log_likelihoods: Tensor, log_probs: Tensor) -> Tensor:
     """Return a zero-valued term whose gradient in the logits is the objective's REINFORCE estimate.
 

@@ -18,7 +18,7 @@ from .distribution import Architecture
 from .host import BaseOneShotLightningModule, LightningModule
 from .likelihood import Likelihood, finite
 from .mixed import MAX_RELAXED, CannotMixError, Draws, MixedChoice, MixedInput, MixedValue
-from .objective import Objective, score_function
+from .objective import Objective, floored, score_function
 from .proxies import Proxies, proxies
 from .sampler import ArchitectureSampler, single, using_draws
 from .schedule import planned_batches, progress_of
@@ -30,6 +30,7 @@ Estimator = Literal["relaxed", "hard"]
 
 _WARMUP, _FIRST_SHARPNESS = 0.5, 0.25
 _START_WEIGHT = 0.05  # of the KL penalty, which keeps skip connections from taking over a start
+_FAILING_NATS = 100  # so that a classifier's or a small density's draws never count as failed
 _START_SHARE = 1 / 3  # the most of a search's time that the start takes
 
 
@@ -94,7 +95,8 @@ class NadsModule(BaseOneShotLightningModule):
         draws, log_probs, log_likelihoods = self._draw_and_run(batch, temperature, is_warm)
         # An error counts against the batch's noise level, so that the targets' unit does not.
         noise = -2 * log_likelihoods.detach().mean() + 1e-30 if self.likelihood.is_error else 1.0
-        log_likelihoods = log_likelihoods / (noise * self._nats_per_unit(batch))
+        log_likelihoods = log_likelihoods / (noise * self._nats_per(options.unit, batch))
+        log_likelihoods = floored(log_likelihoods, self._failing_lag(batch))
         objective = (self.objective(log_likelihoods) if is_warm else log_likelihoods).mean()
         entropy = self.sampler.entropy()
         loss = -finite(objective) + (options.entropy_floor - entropy).relu()
@@ -303,6 +305,11 @@ class NadsModule(BaseOneShotLightningModule):
             for label, count in inputs.items()
         }
 
-    def _nats_per_unit(self, batch: Any) -> float:
+    def _failing_lag(self, batch: Any) -> float:
+        """Return how far behind the best draw another has failed: a bit a dimension, in `unit`."""
+        nats = max(_FAILING_NATS, self._nats_per("bits_per_dim", batch))
+        return nats / self._nats_per(self.options.unit, batch)
+
+    def _nats_per(self, unit: Unit, batch: Any) -> float:
         dimensions: Any = getattr(self.training_module, "dimensions", None)
-        return nats_per(self.options.unit, dimensions(batch) if dimensions else 1)
+        return nats_per(unit, dimensions(batch) if dimensions else 1)

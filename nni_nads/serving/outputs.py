@@ -25,7 +25,8 @@ def check_file(out: Path | None, run: Path, sources: Iterable["Source"] = ()) ->
     run = run.parent if (run.parent / "run.json").exists() else run
     stages = (run, *run.glob("[!.]*/"))
     stored = [folder / name for folder in stages for name in _RUN_FILES]
-    stored += [path for kind in ("search", "member-*", "cache") for path in run.glob(f"{kind}/*")]
+    kinds = ("search", "shared", "member-*", "cache")
+    stored += [path for kind in kinds for path in run.glob(f"{kind}/*")]
     stored += [path for folder in stages for path in folder.glob("backbone/*")]
     if any(_is_same(out, path) for path in stored):
         raise NadsError(f"{out} belongs to the detector. Choose another --out.")

@@ -45,6 +45,7 @@ class DensityEstimation(LightningModule):
             steps.
         bfloat16: Whether to run the model under bfloat16 autocast.
         optimizer: "adam", or "soap", which trains a flow in fewer steps.
+        weight_decay: The decay of the 2D convolutions' weights, decoupled as in AdamW.
 
     Example:
         >>> import torch
@@ -66,6 +67,7 @@ class DensityEstimation(LightningModule):
         decay_steps: int | None = None,
         bfloat16: bool = False,
         optimizer: Optimizer = "adam",
+        weight_decay: float = 0.0,
     ) -> None:
         super().__init__()
         if optimizer not in _RECIPES:
@@ -74,6 +76,7 @@ class DensityEstimation(LightningModule):
         self.learning_rate = learning_rate
         self.decay_steps = decay_steps
         self.bfloat16 = bfloat16
+        self.weight_decay = weight_decay
         self._callback_states: list[dict[str, Any]] | None = None
 
     def set_model(self, model: nn.Module) -> None:
@@ -174,12 +177,22 @@ class DensityEstimation(LightningModule):
         # Under its mixed precision, Lightning refuses to clip the gradients of a fused optimiser.
         is_adam = self.recipe.build is not Soap
         build = torch.optim.Adam if is_mixed and is_adam else self.recipe.build
-        optimizer = build(self.parameters(), self.learning_rate, (0.9, 0.99))
+        optimizer = build(self._weight_groups(), self.learning_rate, (0.9, 0.99))
         if self.decay_steps is None:
             return optimizer
         schedule = partial(_warm_up_and_decay, steps=self.decay_steps, fall=self.recipe.fall)
         scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, schedule)
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+    def _weight_groups(self) -> list[dict[str, Any]]:
+        weights = list(self.parameters())
+        if not self.weight_decay:
+            return [{"params": weights}]
+        decay = {"weight_decay": self.weight_decay, "decoupled_weight_decay": True}
+        return [
+            {"params": [weight for weight in weights if weight.ndim != 4]},
+            {"params": [weight for weight in weights if weight.ndim == 4], **decay},
+        ]
 
 
 def _is_one_trial_of_many() -> bool:

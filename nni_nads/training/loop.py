@@ -61,6 +61,7 @@ def resumable(
         decay_steps=rounds * loaders[0].steps if settings.decay else None,
         bfloat16=hardware.uses_bfloat16(settings.precision),
         optimizer=settings.optimizer,
+        weight_decay=settings.weight_decay,
     )
     with _quiet(), _relayed(report, devices) as relay, _parallel(devices) as parallel:
         trainer = Trainer(

@@ -32,28 +32,40 @@ class Soap(torch.optim.Optimizer):
                 for weight in group["params"]:
                     by_shape[weight.shape, weight.dtype].append(weight)
                 for weights in by_shape.values():
-                    self._move(weights, group["lr"], group["betas"], group["eps"])
+                    self._move(weights, group)
         return loss
 
-    def _move(self, weights: list[Tensor], lr: float, betas: Sequence[float], eps: float) -> None:
-        gradient = torch.stack([torch.zeros_like(w) if w.grad is None else w.grad for w in weights])
-        state = self.state[weights[0]]
+    def _move(self, weights: list[Tensor], group: dict[str, Any]) -> None:
+        """Move the weights that have a gradient. The others keep their values and their moments."""
+        if not (used := [k for k, weight in enumerate(weights) if weight.grad is not None]):
+            return
+        state, lr, betas, eps = self.state[weights[0]], group["lr"], group["betas"], group["eps"]
         if not state:
-            state.update(_first_state(gradient))
+            state.update(_first_state(torch.stack(weights)))
         step = state["step"] = state["step"] + 1
+        moved: list[Any] = [weights[k] for k in used]
+        gradient = torch.stack([weight.grad for weight in moved])
+        rows = slice(None) if len(used) == len(weights) else torch.tensor(used)
         if step % _OBSERVE == 0:
-            _observe(gradient, state["covariances"], betas[1] ** _OBSERVE)
+            covariances = [covariance[rows] for covariance in state["covariances"]]
+            _observe(gradient, covariances, betas[1] ** _OBSERVE)
+            for covariance, observed in zip(state["covariances"], covariances, strict=True):
+                covariance[rows] = observed
         if step % _REFRESH == _WARM_UP and state["bases"]:
             _change_basis(state)
 
-        gradient = _transformed(gradient, state["bases"])
-        mean = state["mean"].lerp_(gradient, 1 - betas[0])
-        square = state["square"].lerp_(gradient.square(), 1 - betas[1])
+        bases = [basis[rows] for basis in state["bases"]]
+        gradient = _transformed(gradient, bases)
+        mean = state["mean"][rows] = state["mean"][rows].lerp_(gradient, 1 - betas[0])
+        square = state["square"][rows].lerp_(gradient.square(), 1 - betas[1])
+        state["square"][rows] = square
         unbiased = (1 - betas[1] ** step) ** 0.5
         direction = mean / square.sqrt().add_(eps * unbiased)
-        direction = _transformed(direction, [basis.mT for basis in state["bases"]])
+        direction = _transformed(direction, [basis.mT for basis in bases])
         rate = lr * unbiased / (1 - betas[0] ** step)
-        torch._foreach_add_(weights, direction.unbind(), alpha=-rate)
+        if decay := group.get("weight_decay"):  # as in AdamW
+            torch._foreach_mul_(moved, 1 - lr * decay)
+        torch._foreach_add_(moved, direction.unbind(), alpha=-rate)
 
 
 def _first_state(stack: Tensor) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from nni_nads.common import hardware
 from nni_nads.common.files import read_json, write_json
 from nni_nads.errors import DivergedError
 from nni_nads.figures.board import Board
-from nni_nads.method.fit import learned_distribution
+from nni_nads.method.members import learned_distribution
 from nni_nads.method.plan import build_space
 from nni_nads.pipeline.planning import read_plan
 from nni_nads.pipeline.stages import fit, run_stage
@@ -64,7 +64,13 @@ class Interrupted(Exception):
     ids=str,
 )
 def test_a_run_interrupted_in_every_stage_ends_as_an_undisturbed_one(new_run, settings):
-    settings = settings | {"search_steps": 15, "member_steps": 15, "members": 1}
+    tasks = (
+        ["search", "shared", "member-0"]
+        if settings.get("warm_start", True)
+        else ["search", "member-0"]
+    )
+    steps = {"search_steps": 15, "member_steps": 15 * (len(tasks) - 1), "shared_training": 0.5}
+    settings = settings | steps | {"members": 1}
     fit(calm := new_run("calm", **settings))
     seen = []
 
@@ -74,7 +80,7 @@ def test_a_run_interrupted_in_every_stage_ends_as_an_undisturbed_one(new_run, se
             raise Interrupted
 
     troubled = new_run("troubled", **settings)
-    for _ in range(2):
+    for _ in tasks:
         with pytest.raises(Interrupted):
             fit(troubled, watch=interrupt_once)
     fit(troubled, watch=interrupt_once)
@@ -83,7 +89,7 @@ def test_a_run_interrupted_in_every_stage_ends_as_an_undisturbed_one(new_run, se
         troubled.weights("search", "pixels").read_bytes()
         == calm.weights("search", "pixels").read_bytes()
     )
-    assert seen.count(("search pixels", 5)) == seen.count(("member-0 pixels", 5)) == 1
+    assert all(seen.count((f"{task} pixels", 5)) == 1 for task in tasks)
 
 
 @pytest.mark.cpu

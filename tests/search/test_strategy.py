@@ -11,6 +11,8 @@ from torch.utils.data import TensorDataset
 from nni_nads import NADS, DensityEstimation, NadsError
 from nni_nads.errors import DivergedError
 from nni_nads.search.distribution import ArchitectureDistribution
+from nni_nads.search.drawing import Members
+from nni_nads.search.supernet import Mutation, Supernet
 from search_spaces.glow import GlowSpace
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -52,6 +54,26 @@ def test_finds_the_best_operation(search, estimator):
     assert strategy.distribution.probabilities["mean"][2] > 0.8
     assert strategy.supernet(torch.ones(1, 4)) == 0
     assert strategy.oneshot_module.trainer.callback_metrics["temperature"] == pytest.approx(0.3)
+
+
+def test_a_candidate_that_blows_up_loses_and_the_rest_are_still_ranked(search):
+    strategy = NADS(8, estimator="hard", arc_learning_rate=0.1)
+    space = Shifts((1e11, 0.0, 0.0, 1.0, 0.0))  # the square of its log-likelihood overflows
+    search(space, density(1 + torch.randn(160, 150), 10), strategy)
+    assert strategy.distribution.probabilities["mean"][3] > 0.8
+
+
+def test_members_take_the_draws_of_least_loss():
+    supernet = Supernet(Shifts((-9.0, 9.0, 1.0, 0.0)), Mutation().mutate_model)
+    uniform = ArchitectureDistribution(supernet.values)
+
+    def means(loss):
+        return {
+            Members(supernet, uniform, [k], loss=loss).architectures[0]["mean"] for k in range(12)
+        }
+
+    assert means(None) == {0, 1, 2, 3}
+    assert means(lambda model: -model(torch.ones(1, 1)).item()) <= {2, 3}
 
 
 def test_with_a_prior_it_finds_the_posterior(search):

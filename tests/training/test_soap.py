@@ -69,6 +69,26 @@ def test_weights_of_one_shape_stay_independent_and_unused_ones_stay_put():
     assert torch.equal(together[2], unused)
 
 
+def test_a_weight_rests_while_it_has_no_gradient_as_under_adam():
+    optimizer = Soap(weights := weights_of([(3, 4)] * 2), 0.01, BETAS)
+    descend(optimizer, wavy, 15)
+    before = copy.deepcopy(weights)
+    descend(optimizer, lambda weights: wavy(weights[1:]), 45)
+    assert torch.equal(weights[0], before[0]) and not torch.equal(weights[1], before[1])
+
+
+@pytest.mark.parametrize("name", ["soap", "adam"])
+def test_convolutions_alone_decay_and_as_in_adamw(name):
+    module = DensityEstimation(0.01, optimizer=name, weight_decay=0.5)
+    module.set_model(ours := torch.nn.Conv2d(2, 3, 3).double())
+    theirs = copy.deepcopy(ours)
+    groups = [{"params": [theirs.weight]}, {"params": [theirs.bias], "weight_decay": 0}]
+    adamw = torch.optim.AdamW(groups, 0.01, BETAS, weight_decay=0.5)
+    for layer, optimizer in ((ours, module.configure_optimizers()), (theirs, adamw)):
+        descend(optimizer, lambda _, layer=layer: wavy(layer.parameters()), soap._WARM_UP - 1)
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
 def test_a_stored_state_goes_on_exactly(tmp_path):
     first = Soap(weights := weights_of(SHAPES), 0.01, BETAS)
     descend(first, wavy, 25)
