@@ -45,7 +45,7 @@ METHODS: dict[str, dict[str, Any]] = {
     "plain Glow": {"space": "glow-on-the-kernel"},
     "one fixed architecture": {"space": "fixed"},
     "uniform draws": {"strategy": "uniform"},
-    "DARTS": {"strategy": "darts"},
+    "DARTS": {"strategy": "darts", "arc_learning_rate": 0.003},  # at ours it empties its cells
 }
 TESTED, PILOT = 1000, 80  # images of each set; steps by which a method is timed
 # The choices of the fixed architectures, by the ends of their labels. Any other edge is zero.
@@ -111,7 +111,7 @@ def measured(options: argparse.Namespace, name: str, seed: int, method: str) -> 
         ours = read_json(Path(out.parent, f"NADS-{seed}", "plan.json"))["flows"]["pixels"]
         values |= {key: ours[key] for key in ("depth", "shared_training", "weight_decay")}
         values |= steps_for(values, budget, out.with_name(f"{out.name}-pilot"))
-        if options.single and method != "DARTS":  # whose ensemble's AUROC is compared too
+        if options.single:
             values["members"] = 1
     shutil.rmtree(out, ignore_errors=True)
     metrics = fit(run := Run(Settings.parse(values | {"out": out})))
@@ -200,7 +200,7 @@ def main() -> None:
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     parser.add_argument("--seeds", type=int, default=3, help="how many")
     parser.add_argument("--settings", type=json.loads, default=SHORT, help="{} for the defaults")
-    parser.add_argument("--single", action="store_true", help="one member of each unsearched rival")
+    parser.add_argument("--single", action="store_true", help="train one member of each rival")
     parser.add_argument("--plot", type=Path)
     options = parser.parse_args()
     hardware.keep_freed_memory()

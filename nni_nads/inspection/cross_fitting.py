@@ -54,8 +54,8 @@ def cross_fitted(
 
 
 def _rejected(cache: PhotoCache, member: Member, known: Sequence[Entry]) -> Tensor | None:
-    # Colours are too few numbers to tell a defect by, and a user's density has no known zero.
     """Return the oddest patches of each known defect, if this member can use them."""
+    # Colours are too few numbers to tell a defect by, and a user's density has no known zero.
     is_rich = cache.spec.extractors[member.spec.extractor].uses_backbone
     if not (known and is_rich and isinstance(member.density, CentredDensity)):
         return None
