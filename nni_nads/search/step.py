@@ -30,7 +30,7 @@ Estimator = Literal["relaxed", "hard"]
 
 _WARMUP, _FIRST_SHARPNESS = 0.5, 0.25
 _START_WEIGHT = 0.05  # of the KL penalty, which keeps skip connections from taking over a start
-_FAILING_NATS = 100  # so that a classifier's or a small density's draws never count as failed
+_FAILING_NATS = 500  # since sound draws of a small density can differ by 100 on a far example
 _START_SHARE = 1 / 3  # the most of a search's time that the start takes
 
 
