@@ -98,6 +98,8 @@ class Nnictl:
         path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
         cache = os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache"))
         self.env = os.environ | {"HOME": str(home), "PATH": path, "XDG_CACHE_HOME": cache}
+        # NNI copies its defaults there on first use, and another nnictl could read half a file.
+        self.env["NNI_CONFIG_DIR"] = str(home)
 
     def create(self, shipped, keys=None, /, **class_args):
         self.start("create", "--config", self.config(shipped, keys, **class_args))
@@ -123,7 +125,10 @@ class Nnictl:
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.port = free.getsockname()[1]
         status, self.printed = self._run(program, *words, "--port", self.port)
-        self.id = self.id or re.search(r"Experiment ID: (\w+)", self.printed)[1]
+        if not self.id:
+            created = re.search(r"Experiment ID: (\w+)", self.printed)
+            assert created, self.printed
+            self.id = created[1]
         return status, "".join(self.printed.partition("The experiment failed")[1:]).strip()
 
     def stop(self):

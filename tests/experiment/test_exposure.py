@@ -65,7 +65,6 @@ def test_a_registered_subclass_stays_on_loopback(nnictl, network):
     config = with_tuner(nnictl, SUBCLASS, name="Mine")
     paths = [str(config.parent), nnictl.env.get("PYTHONPATH")]
     nnictl.env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-    nnictl.env["NNI_CONFIG_DIR"] = str(nnictl.home)
     (meta := nnictl.home / "meta.yml").write_text(
         "{algoType: tuner, builtinName: Mine, className: mine.Tuner}"
     )
