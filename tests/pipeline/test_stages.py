@@ -282,15 +282,21 @@ def test_recomputing_starts_by_itself_when_memory_is_short(new_run, monkeypatch)
 
 
 DDP = """
-import sys, torch
+import torch
 from nni_nads import Detector
 from nni_nads.method import fit
+
+FORKED = {"start_method": "forkserver"}
 
 class SaveLogits(fit.OrderLogits):
     def on_train_end(self, trainer, module):
         torch.save(module.sampler.logits.data.cpu(), f"logits{trainer.global_rank}.pt")
 
 if __name__ == "__main__":
+    # A fork server's ranks get their work by pickle too, and the six share one import of torch.
+    start = torch.multiprocessing.start_processes
+    torch.multiprocessing.set_forkserver_preload(["nni_nads.method.fit", "search_spaces.glow"])
+    torch.multiprocessing.start_processes = lambda *a, **k: start(*a, **k | FORKED)
     fit.OrderLogits = SaveLogits
     Detector(out="run", devices=2, features="none", **SETTINGS).fit("digits:train@0")
 """
