@@ -33,7 +33,7 @@ SCORING_BATCHES = (64, 256)
 def searched(data: Path | str, work: Path, width: int) -> RowCache:
     # The search only chooses the architecture. Its weights would be training that is not timed.
     given = {"features": "none", "warm_start": False, "precision": "bfloat16", "width": width}
-    given |= {"depth": QUICK.depth}  # as the peer has
+    given |= {"depth": QUICK.depth, "weight_decay": 0}  # as the peer has
     run = Run(Settings(data=str(data), out=str(work / f"width-{width}"), **given))
     with run.claimed():
         run_stage(run, SEARCH)

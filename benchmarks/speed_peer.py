@@ -15,7 +15,7 @@ from nni_nads.common import hardware
 from nni_nads.flow.layers import Logit
 from nni_nads.settings import Optimizer, Settings
 from nni_nads.training.batches import Batches
-from nni_nads.training.callbacks import held_out_loss
+from nni_nads.training.callbacks import mean_loss
 
 QUICK = Settings()
 WIDTHS, LEARNING_RATES = (32, 64, 128), (1e-3, 3e-3, 1e-2)
@@ -104,7 +104,7 @@ def best_peer(
         torch.manual_seed(0)
         peer = PeerGlow(x.shape[1:], width, best_mode[width])
         steps = train(peer, batches, optimizer, rate, seconds)
-        bits = 8 + held_out_loss(peer, batches.examples, held_out)
+        bits = 8 + mean_loss(peer, batches.examples.held_out(held_out))
         settings = {"width": width, "learning_rate": rate, "mode": best_mode[width]}
         return peer, settings | {"steps": steps, "bits": bits if math.isfinite(bits) else math.inf}
 

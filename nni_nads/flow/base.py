@@ -63,6 +63,8 @@ class Flow(nn.Module):
     Attributes:
         shape: The shape of one example.
         takes: The forms of input that the flow can model, of "image", "map" and "vector".
+        draws_alike: Whether a search leaves most draws near the likeliest architecture. If so,
+            the presets let an ensemble on pixels take most of its steps together.
 
     Example:
         >>> import torch
@@ -81,6 +83,7 @@ class Flow(nn.Module):
 
     shape: tuple[int, ...]
     takes: ClassVar[tuple[Form, ...]] = ("image", "map", "vector")
+    draws_alike: ClassVar[bool] = False
 
     def encode(self, x: Tensor) -> list[Latent]:
         """Map examples to their latent variables.

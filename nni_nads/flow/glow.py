@@ -168,6 +168,7 @@ class AdaptiveGlow(Glow):
     """
 
     operations = {"conv_1x1": DenseConv, **IMAGE_OPERATIONS}
+    draws_alike = True
 
     def __init__(
         self,
@@ -233,6 +234,8 @@ class PlainGlow(Glow):
         >>> PlainGlow((1, 8, 8), choose=None)(torch.rand(16, 1, 8, 8)).shape
         torch.Size([16])
     """
+
+    draws_alike = True
 
     def coupling_network(self, channels: int, width: int, label: str, choose: Choose) -> nn.Module:
         return nn.Sequential(

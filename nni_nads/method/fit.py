@@ -5,6 +5,7 @@
 Each extractor that is modelled has a search and an ensemble of its own.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import cast
 
@@ -39,12 +40,16 @@ def fit_flows(cache: RowCache, watch: Watcher) -> dict[str, FlowEnsemble]:
 
 def run_flow_stage(cache: RowCache, stage: str, watch: Watcher) -> dict[str, float]:
     """Run the search, or train one member, of every ensemble. Return the stage's main figures."""
-    work = _search if stage == SEARCH else train_member
     jobs = {name: Job(cache, stage, name, watch) for name in cache.plan.flows}
-    figures = cache.run.complete(stage, {name: partial(work, job) for name, job in jobs.items()})
+
+    def complete(stage: str, work: Callable[[Job], Result]) -> dict[str, float]:
+        return cache.run.complete(stage, {name: partial(work, job) for name, job in jobs.items()})
+
+    # The shared steps end the search's stage, which may have been cut short after the search.
+    figures = complete(SEARCH, _search)
     for job in jobs.values():
         train_together(job)
-    return figures
+    return figures if stage == SEARCH else complete(stage, train_member)
 
 
 def _search(job: Job) -> Result:

@@ -12,6 +12,7 @@ from ..extractors.base import Preview
 from ..extractors.pixels import small_size
 from ..run import presets
 from ..settings import Settings
+from .plan import space_class
 
 log = logging.getLogger(__name__)
 
@@ -41,8 +42,9 @@ def flow_settings(
     """Return the full settings of each extractor's ensemble, for so many training examples."""
     if settings.strategy == "fixed":  # flows have no default cell
         settings = settings.model_copy(update={"strategy": "uniform"})
+    draws_alike = getattr(space_class(settings), "draws_alike", False)
     return {
-        name: presets.for_flows(settings, extractor.form, extractor.shape, examples)
+        name: presets.for_flows(settings, extractor.form, extractor.shape, examples, draws_alike)
         for name, extractor in extractors.items()
     }
 

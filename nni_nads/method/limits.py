@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -13,10 +12,10 @@ from ..data.source import Shape
 from ..errors import NadsError
 from ..extractors import Extractor
 from ..flow import Flow
-from ..flow.spaces import FlowSpec, find_space
+from ..flow.spaces import FlowSpec
 from ..settings import Settings
 from ..training.memory import activation_bytes, examples_a_step
-from .plan import build_space, space_sizes
+from .plan import build_space, space_class, space_sizes
 
 _FLAG_OF_FORM = {"image": "--features none", "map": "--views map", "vector": "--views vector"}
 _WIDTHS = (16, 32, 48)  # weights and activations are quadratics of the width, at most
@@ -27,10 +26,9 @@ _INITIAL_BATCH = 16  # examples that pass at once, with no gradients, as a flow 
 
 def check_flows(flows: Mapping[str, Settings], extractors: Mapping[str, Extractor]) -> None:
     """Refuse a space that cannot model its extractor's features, or cannot fit in memory."""
-    import_module("..search.host", __package__)  # before any space imports NNI, which is loud
     for name, extractor in extractors.items():
         settings, shape = flows[name], extractor.shape
-        takes = getattr(find_space(settings.space), "takes", Flow.takes)
+        takes = getattr(space_class(settings), "takes", Flow.takes)
         refusal = f"The space {settings.space!r} does not fit the extractor {name!r}"
         if extractor.form not in takes:
             raise NadsError(

@@ -1,8 +1,8 @@
 """Trains an ensemble's members: first together, as the likeliest architecture, and then apart."""
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from ..search.freezing import frozen_within
 from ..search.host import Lightning
 from ..search.supernet import Mutation, Supernet
 from ..settings import Settings
-from ..training.callbacks import KeepBest, held_out_loss
+from ..training.callbacks import KeepBest, mean_loss
 from ..training.loop import resumable
 from ..training.memory import accelerate
 from .job import Job
@@ -38,16 +38,15 @@ def learned_distribution(run: Run, name: str) -> ArchitectureDistribution:
 def drawn_members(job: Job, stages: Sequence[str]) -> Members:
     """Draw the architectures of these member stages, which begin with the first."""
     run, space = job.run, build_space(job.settings, job.examples.shape)
-    is_shared = train_together(job) > 0
-    start = run.weights(SHARED if is_shared else SEARCH, job.name)
-    if job.settings.warm_start and start.exists():
+    if start := _start_weights(job):
         space.load_state_dict(read_tensors(start))
+    judged = job.examples.held_out(job.examples.training[:_JUDGED])
     return Members(
         Supernet(space, Mutation().mutate_model),
         learned_distribution(run, job.name),
         seeds=[run.seed(stage, job.name, "architecture") for stage in stages],
         # Weights that one architecture has trained can blow another up, so draws are tried first.
-        loss=partial(_training_loss, job) if is_shared else None,
+        loss=partial(mean_loss, x=judged) if _shared_steps(job) else None,
     )
 
 
@@ -56,11 +55,10 @@ def train_member(job: Job) -> Result:
     run, settings, examples = job.run, job.settings, job.examples
     # Members train side by side, so each repeats the draws of those before it.
     stages = run.members[: 1 + run.members.index(job.stage)]
-    members, shared_steps = drawn_members(job, stages), train_together(job)
-    warm_start = settings.warm_start and run.weights(SEARCH, job.name).exists()
-    if shared_steps:
+    members, warm_start = drawn_members(job, stages), _start_weights(job) is not None
+    if shared_steps := _shared_steps(job):
         rate = settings.learning_rate * _RATE_APART
-        warm_start, settings = True, settings.model_copy(update={"learning_rate": rate})
+        settings = settings.model_copy(update={"learning_rate": rate})
 
     def prepare(flow: Flow) -> None:
         if not warm_start:
@@ -76,17 +74,26 @@ def train_member(job: Job) -> Result:
     return figures | {"member": spec.model_dump()}
 
 
-def train_together(job: Job) -> int:
-    """Take the steps that the members share, unless that is done. Return their number."""
+def train_together(job: Job) -> None:
+    """Take the steps that the members share, unless that is done. It follows the search."""
+    if steps := _shared_steps(job):
+        shared = Job(job.cache, SHARED, job.name, job.watch)
+        job.run.complete(SHARED, {job.name: partial(_train_likeliest, shared, steps)})
+
+
+def _shared_steps(job: Job) -> int:
     run, settings = job.run, job.settings
     # Uniform draws have no likeliest architecture, unless the space has only one.
     is_searched = run.weights(SEARCH, job.name).exists()
     if not settings.warm_start or (not is_searched and learned_distribution(run, job.name).values):
         return 0
-    if steps := int(settings.shared_training * settings.member_steps):
-        shared = Job(job.cache, SHARED, job.name, job.watch)
-        run.complete(SHARED, {job.name: partial(_train_likeliest, shared, steps)})
-    return steps
+    return int(settings.shared_training * settings.member_steps)
+
+
+def _start_weights(job: Job) -> Path | None:
+    """Return the file of the weights that the members start from, unless they start afresh."""
+    path = job.run.weights(SHARED if _shared_steps(job) else SEARCH, job.name)
+    return path if job.settings.warm_start and path.exists() else None
 
 
 def _train_likeliest(job: Job, steps: int) -> Result:
@@ -124,10 +131,6 @@ def _train(
     batches = job.batches(examples.training, settings.batch_size, steps, "batches")
     with resumable(settings, steps, job.checkpoint, curves, [best], batches) as evaluator:
         flow = train(evaluator).model
-    kept = curves.bits_per_dim(-held_out_loss(flow, examples, best.rows))  # not the last round's
+    # The figures are of the kept weights, and not of the last round's.
+    kept = curves.bits_per_dim(-mean_loss(flow, examples.held_out(best.rows)))
     return flow, curves.last | {"default": kept, "held_out_bits_per_dim": kept}
-
-
-def _training_loss(job: Job, flow: Flow) -> float:
-    loss = held_out_loss(flow, job.examples, job.examples.training[:_JUDGED])
-    return loss if math.isfinite(loss) else math.inf

@@ -1,5 +1,7 @@
 """What a fit of flows decides before it starts."""
 
+from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 from ..data.source import Shape
@@ -31,5 +33,10 @@ def space_sizes(settings: Settings) -> dict[str, Any]:
     return settings.model_dump(include=keys)
 
 
+def space_class(settings: Settings) -> Callable[..., Any]:
+    import_module("..search.host", __package__)  # before any space imports NNI, which is loud
+    return find_space(settings.space)
+
+
 def build_space(settings: Settings, shape: Shape, **sizes: int) -> Any:
-    return find_space(settings.space)(shape, **space_sizes(settings) | sizes)
+    return space_class(settings)(shape, **space_sizes(settings) | sizes)

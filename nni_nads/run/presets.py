@@ -32,8 +32,7 @@ PIXELS: Presets = {
     },
     "paper": _PAPER | {"space": "glow"},
 }  # fmt: skip
-# In these spaces a draw is near the likeliest architecture, so the members can train as one.
-_SHARING_SPACES = ("adaptive-glow", "plain-glow")
+# For a space whose draws are near its likeliest architecture, so that members can train as one.
 _SHARING: Presets = {
     "quick": {
         "depth": 8, "search_steps": 400, "arc_learning_rate": 0.06,
@@ -100,12 +99,14 @@ def max_items(settings: Settings, has_backbone: bool) -> int:
     return _MAX_ITEMS[settings.preset][has_backbone]
 
 
-def for_flows(settings: Settings, form: str, shape: tuple[int, ...], examples: int) -> Settings:
+def for_flows(
+    settings: Settings, form: str, shape: tuple[int, ...], examples: int, draws_alike: bool
+) -> Settings:
     """Fill the keys that the user left out, for so many examples of that form and shape."""
     given = settings.given()
     preset = Settings().model_dump() | _OF_FORM[form][settings.preset]
     if form == "image":
-        if settings.space in _SHARING_SPACES:
+        if draws_alike:
             preset |= _SHARING[settings.preset]
         preset["levels"] = min(preset["levels"], max(1, int(math.log2(min(shape[1:]))) - 1))
     values: dict[str, Any] = preset | given

@@ -41,6 +41,13 @@ class Members:
     ) -> None:
         self.supernet, self.seeds, self.inputs = supernet, seeds, inputs
         self.architectures: list[Architecture] = []
+        losses: dict[str, float] = {}
+
+        def loss_of(draw: Architecture) -> float:
+            if loss is not None and str(draw) not in losses:  # the likeliest come up often
+                losses[str(draw)] = loss(frozen_within(supernet.space, draw))
+            return losses[str(draw)]
+
         for seed in seeds:
             generator = Generator().manual_seed(seed)
             draws = [distribution.sample(generator) for _ in range(_DRAWS)]
@@ -48,9 +55,7 @@ class Members:
             new = [draw for draw in draws if self._effective_choices(draw) not in taken]
             order = new + draws if 2 * len(new) > _DRAWS else draws
             if loss is not None:
-                order = sorted(
-                    order[:_CONTENDERS], key=lambda a: loss(frozen_within(supernet.space, a))
-                )
+                order = sorted(order[:_CONTENDERS], key=loss_of)
             self.architectures.append(next(filterfalse(self._ignores_input, order), draws[0]))
 
     def train(

@@ -110,8 +110,8 @@ class KeepBest(Callback):
         pl_module.load_state_dict(self.best["weights"])
 
     def _evaluate(self, trainer: Trainer, module: Any, rounds: int) -> None:
-        loss = held_out_loss(module.model, self.examples, self.rows)
-        loss = trainer.strategy.broadcast(loss if math.isfinite(loss) else math.inf)
+        loss = mean_loss(module.model, self.examples.held_out(self.rows))
+        loss = trainer.strategy.broadcast(loss)
         trainer.callback_metrics["held_out"] = torch.tensor(loss)
         if not self.best or loss < self.best["loss"]:
             weights = {name: value.cpu().clone() for name, value in module.state_dict().items()}
@@ -125,13 +125,14 @@ class KeepBest(Callback):
 
 
 @torch.no_grad()
-def held_out_loss(flow: torch.nn.Module, examples: NormalExamples, rows: range) -> float:
-    """Return the flow's mean negative log-density on `rows`, in bits per dimension."""
-    x, device = examples.held_out(rows), next(flow.parameters()).device
+def mean_loss(flow: torch.nn.Module, x: Tensor) -> float:
+    """Return the flow's negative log-density in bits per dimension, or infinity if it blows up."""
+    device = next(flow.parameters()).device
     total = sum(
         flow(batch.to(device)).sum().item() for batch in x.split(max(1, 2**18 // x[0].numel()))
     )
-    return bits_per_dimension(total / len(x), x[0].numel(), bits=0)
+    loss = bits_per_dimension(total / len(x), x[0].numel(), bits=0)
+    return loss if math.isfinite(loss) else math.inf
 
 
 class SaveRound(Checkpoint):

@@ -40,7 +40,7 @@ def test_duplicates_count_once_and_a_huge_set_is_sampled(tiny, tmp_path):
 
 
 def test_a_given_key_beats_the_preset_and_little_data_takes_fewer_steps():
-    paper = presets.for_flows(Settings(preset="paper", width=8), "image", (3, 64, 64), 100)
+    paper = presets.for_flows(Settings(preset="paper", width=8), "image", (3, 64, 64), 100, True)
     assert (paper.levels, paper.depth, paper.width, paper.member_steps) == (4, 32, 8, 150_000)
-    few, many = (presets.for_flows(Settings(), "image", (1, 28, 28), n) for n in (100, 10**5))
+    few, many = (presets.for_flows(Settings(), "image", (1, 28, 28), n, True) for n in (100, 10**5))
     assert few.member_steps < many.member_steps
