@@ -50,6 +50,7 @@ METHODS: dict[str, dict[str, Any]] = {
 TESTED, PILOT = 1000, 80  # images of each set; steps by which a method is timed
 # The choices of the fixed architectures, by the ends of their labels. Any other edge is zero.
 CHOSEN = {"edge02": "identity", "edge23": "conv_1x1", "scale": "tanh", "pixels": "equalisation"}
+CHOSEN |= {"context": "masked_conv"}
 
 Row = dict[str, Any]
 

@@ -13,10 +13,11 @@ from nni_nads.flow.cell import Candidates, Choose
 from .choices import layer_choice
 
 # Where a search of the adaptive space starts: at Glow's network of three convolutions, with the
-# bound that did best on CIFAR-10 and Fashion-MNIST. Heavier cells seldom earn
+# bound and the context that did best on CIFAR-10 and Fashion-MNIST. Heavier cells seldom earn
 # their time, and weights that are shared among very different cells suit none of them.
 _FAVOURED = {
     "scale": "tanh",
+    "context": "masked_conv",
     "edge02": "identity",
     "edge12": "zero",
     "edge03": "zero",
@@ -74,7 +75,7 @@ class GlowSpace(Glow, ModelSpace):
 
 
 class AdaptiveGlowSpace(GlowSpace, AdaptiveGlow):
-    """The default space over pixels: the paper's cell, each scale's bound, and the pixels' map.
+    """The default space over pixels: the paper's cell, and the choices of `AdaptiveGlow`.
 
     Its choices carry weights, as NNI's `LayerChoice` allows, so NADS starts near Glow's own cell.
     `initialize` weighs the pixel maps by how well each fits the data before any training.

@@ -20,7 +20,7 @@ from ..run.folder import Run
 from ..run.plan import Plan, Recipe
 from .conformal import Smoothing
 
-FORMAT = 6
+FORMAT = 7
 PHOTO, WHOLE = "photo", "whole"  # the names of the ensembles of memory banks
 
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ..errors import NadsError
 from ..waic import nats_per
+from .autoregression import CONTEXTS, Autoregression
 from .base import CouplingFlow, Latent
 from .bounds import BOUNDS, SigmoidBound
 from .cell import Candidates, Choose
@@ -147,11 +148,12 @@ class Glow(CouplingFlow):
 
 
 class AdaptiveGlow(Glow):
-    """A `Glow` that also chooses how it maps its pixels, and how each level bounds its scales.
+    """A `Glow` that also chooses how it maps its pixels, and how each level scales and ends.
 
-    An edge may also be a dense convolution, so that Glow itself is one of its architectures. The
-    steps of a level share their choices. `initialize` also starts each level on the principal axes
-    of its input, which stand in for a Haar wavelet and decorrelate the colours too.
+    A level may end in an autoregressive step. An edge may also be a dense convolution, so that Glow
+    itself is one of its architectures. The steps of a level share their choices. `initialize` also
+    starts each level on the principal axes of its input, which stand in for a Haar wavelet and
+    decorrelate the colours too.
 
     Args:
         shape: The (channels, height, width) of an image, whose values lie in [0, 1].
@@ -180,10 +182,17 @@ class AdaptiveGlow(Glow):
     ) -> None:
         self.pixel_transforms, self.bounds = pixel_transforms, bounds
         super().__init__(shape, **options)
-        levels: list[Any] = list(self.levels)
-        for k, level in enumerate(levels):
-            level.axes, level.prior.limit = PrincipalAxes(4 * shape[0] << k), _PRIOR_LIMIT
+
+    def _build(self, levels: int, depth: int, width: int, choose: Choose) -> None:
+        super()._build(levels, depth, width, choose)
+        built: list[Any] = list(self.levels)
+        for k, level in enumerate(built):
+            channels = 4 * self.shape[0] << k
+            level.axes, level.prior.limit = PrincipalAxes(channels), _PRIOR_LIMIT
             level.steps[0].mix.start_as_identity()  # so the wide axes predict the narrow ones
+            kept = 0 if level.last else channels // 2
+            contexts = {name: partial(c, kept, channels - kept) for name, c in CONTEXTS.items()}
+            level.autoregression = Autoregression(choose(f"level{k}_context", contexts))
 
     def _label(self, level: int, step: int) -> str:
         return f"level{level}"

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .autoregression import Autoregression
 from .base import Latent
 from .chain import Chain
 from .layers import Gaussian, PrincipalAxes, SplitPrior
@@ -55,6 +56,7 @@ class Level(nn.Module):
         self.margin = Margin(*shape) if height % 2 or width % 2 else None
         self.steps = Steps(GlowStep(4 * channels, coupling(k, 4 * channels)) for k in range(depth))
         self.axes: PrincipalAxes | None = None
+        self.autoregression: Autoregression | None = None
         self.last = last
         self.prior = (
             Gaussian(4 * channels, height // 2, width // 2) if last else SplitPrior(2 * channels)
@@ -79,14 +81,24 @@ class Level(nn.Module):
         else:
             x, leaving = x.chunk(2, dim=1)
             z, prior_log_det = self.prior(leaving, x)
+        if self.autoregression is not None:
+            z, last_log_det = self.autoregression(z, self._given(x))
+            log_det = log_det + last_log_det
         return x, [*latents, Latent(z, log_det + prior_log_det, inputs=inputs)]
+
+    def _given(self, kept: Tensor) -> Tensor:
+        """Return the channels that the latents are predicted from: at the last level, none."""
+        return kept[:, :0] if self.last else kept
 
     def inverse(self, kept: Tensor, zs: list[Tensor]) -> Tensor:
         """Invert the level, popping its latents from the end of `zs`."""
+        z = zs.pop()
+        if self.autoregression is not None:
+            z = self.autoregression.inverse(z, self._given(kept))
         if isinstance(self.prior, Gaussian):
-            x = self.prior.inverse(zs.pop())
+            x = self.prior.inverse(z)
         else:
-            x = torch.cat([kept, self.prior.inverse(zs.pop(), kept)], dim=1)
+            x = torch.cat([kept, self.prior.inverse(z, kept)], dim=1)
         # A frozen `Repeat` of steps is a plain Sequential.
         steps = Chain(self.steps) if isinstance(self.steps, nn.Sequential) else self.steps
         x = steps.inverse(x)

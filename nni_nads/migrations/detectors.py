@@ -3,6 +3,7 @@
 import io
 import re
 from collections.abc import Collection, Mapping
+from copy import deepcopy
 from itertools import pairwise
 
 import numpy as np
@@ -82,6 +83,8 @@ def upgraded(
         record = _record_4(record)
     if record["format"] < 6:
         record = _record_5(record)
+    if record["format"] < 7:
+        record = _record_6(record)
     if weights_format < 4:
         tensors = _tensors_3(tensors, record)
     return record, _tensors_4(tensors, record) if weights_format < 5 else tensors, shown
@@ -222,6 +225,16 @@ def _record_5(record: Record) -> Record:
     spec = record["input"] | {"reading": reading, "extractors": extractors}
     changes = {"format": 6, "ensembles": ensembles, "input": spec}
     return record | changes | {"smoothing": record["smoothing"] | {"suspects_fence": 0.0}}
+
+
+def _record_6(record: Record) -> Record:
+    """Convert a detector's JSON from format 6 to 7: no level ended in an autoregressive step."""
+    record = deepcopy(record)
+    for member in (m for each in record["ensembles"].values() for m in each["members"]):
+        if member.get("space") == "adaptive-glow":
+            levels = range(member["sizes"]["levels"])
+            member["architecture"] |= {f"level{k}_context": "zero" for k in levels}
+    return record | {"format": 7}
 
 
 def _score_5(name: str, old: Record) -> Record:

@@ -177,7 +177,7 @@ def test_scoring_imports_neither_nni_nor_lightning(digits_run):
     ("file", "change", "message"),
     [
         ("detector.json", lambda b: b[:100], "detector.json is damaged"),
-        ("detector.json", lambda b: b.replace(b'"format": 6', b'"format": 99'), "newer"),
+        ("detector.json", lambda b: b.replace(b'"format": 7', b'"format": 99'), "newer"),
         ("detector.json", lambda b: b.replace(b'"ensembles"', b'"other"'), "damaged at ensembles"),
         ("detector.json", lambda b: b.replace(b'"width": 16', b'"width": 8'), "been edited"),
         ("detector.json", lambda b: b.replace(b'"bits": 4', b'"bits": 8'), "been edited"),

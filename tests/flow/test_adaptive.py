@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from nni_nads.flow import AdaptiveGlow, PlainGlow
+from nni_nads.flow.autoregression import CONTEXTS, Autoregression
 from nni_nads.flow.fast import compiled
 from nni_nads.flow.layers import PrincipalAxes
 from nni_nads.flow.pixel_transforms import PIXEL_TRANSFORMS, Equalisation, PixelTransform
@@ -49,9 +50,31 @@ def test_equalisation_makes_a_black_background_about_normal():
     assert quantiles.tolist() == pytest.approx([-2, -1, 0, 1], abs=0.08)
 
 
-@pytest.mark.parametrize("pixels", ["soft_logit", "logit"])
-def test_the_density_integrates_to_the_mass_that_decodes_to_an_image(pixels, perturb):
-    choose = choosing(pixels=pixels, scale="tanh", edge02="identity", edge23="conv_1x1")
+@pytest.mark.parametrize("context", CONTEXTS)
+@pytest.mark.parametrize(("given", "rows", "columns"), [(0, 4, 5), (2, 5, 3), (1, 1, 1)])
+def test_an_autoregressive_step_has_autograds_jacobian_and_inverts(
+    context, given, rows, columns, perturb
+):
+    step = perturb(Autoregression(CONTEXTS[context](given, 2)).double(), 0.1)
+    x, kept = (2 * torch.randn(1, count, rows, columns).double() for count in (2, given))
+    z, log_det = step(x, kept)
+    jacobian = torch.autograd.functional.jacobian(lambda x: step(x, kept)[0], x)
+    torch.testing.assert_close(log_det.sum(), jacobian.view(x.numel(), -1).slogdet().logabsdet)
+    torch.testing.assert_close(step.inverse(z, kept), x)
+    assert torch.equal(z, x) == (context == "zero")
+
+
+def test_a_flow_with_autoregressive_steps_inverts_at_odd_sizes(perturb):
+    choose = choosing(pixels="logit", scale="tanh", edge02="identity", context="masked_conv")
+    flow = perturb(AdaptiveGlow((3, 11, 14), depth=2, width=4, choose=choose).double(), 0.02)
+    x = torch.rand(2, 3, 11, 14).double()
+    torch.testing.assert_close(flow.decode([latent.z for latent in flow.encode(x)]), x)
+
+
+@pytest.mark.parametrize(("pixels", "context"), [("soft_logit", "masked_conv"), ("logit", "zero")])
+def test_the_density_integrates_to_the_mass_that_decodes_to_an_image(pixels, context, perturb):
+    cell = {"scale": "tanh", "edge02": "identity", "edge23": "conv_1x1"}
+    choose = choosing(pixels=pixels, context=context, **cell)
     flow = AdaptiveGlow((1, 2, 2), levels=1, depth=2, width=4, choose=choose)
     flow.initialize(torch.rand(500, 1, 2, 2))
     perturb(flow, 0.05).requires_grad_(False)

@@ -45,7 +45,8 @@ def assert_exact(flow, shape=SHAPE):
 
     jacobian = torch.autograd.functional.jacobian(latents, x.flatten())
     prior = torch.distributions.Normal(0, 1).log_prob(latents(x.flatten())).sum()
-    assert flow(x).item() == pytest.approx((prior + jacobian.slogdet().logabsdet).item())
+    expected = (prior + jacobian.slogdet().logabsdet).item()
+    assert flow(x).item() == pytest.approx(expected, 1e-6, 1e-6)  # the axes were set in float32
     return x
 
 

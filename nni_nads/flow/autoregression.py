@@ -1,0 +1,98 @@
+"""An autoregressive step, which ends a level: it predicts each position from those before it.
+
+A coupling sees only the other half of the channels, and so leaves neighbouring latents alike in
+size. One pass still gives the density; only drawing a sample takes many.
+"""
+
+from collections.abc import Callable, Mapping
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .layers import zeroed
+
+_LIMIT = 4.0  # of the log-scale
+
+
+class MaskedConv(nn.Module):
+    """Predicts a shift, a log-scale and a weight of the tails for each of the last `channels`.
+
+    It sees the 3x3 positions around in the first `given` channels, and in the others only the four
+    of them that come earlier in reading order.
+    """
+
+    mask: Tensor
+
+    def __init__(self, given: int, channels: int, width: int = 64) -> None:
+        super().__init__()
+        mask = torch.ones(given + channels, 9)
+        mask[given:, 4:] = 0
+        self.register_buffer("mask", mask.view(-1, 3, 3), persistent=False)
+        self.stem = nn.Conv2d(given + channels, width, 3)
+        self.hidden = nn.Conv2d(width, width, 1)
+        self.head = zeroed(nn.Conv2d(width, 3 * channels, 1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        linear = F.conv2d(x, self.stem.weight * self.mask, self.stem.bias, padding=1)
+        hidden = linear + _pointwise(self.hidden, linear.relu()).relu()
+        shift, log_scale, tails = _pointwise(self.head, hidden).to(x.dtype).chunk(3, dim=1)
+        return torch.stack([shift, _LIMIT * (log_scale / _LIMIT).tanh(), tails.sigmoid()], dim=1)
+
+
+def _pointwise(layer: nn.Conv2d, x: Tensor) -> Tensor:
+    """Apply a 1x1 convolution as a matrix product, which at these sizes is twice as fast."""
+    assert layer.bias is not None
+    weight = layer.weight.flatten(1).expand(x.shape[0], -1, -1)
+    return torch.baddbmm(layer.bias[:, None], weight, x.flatten(2)).unflatten(2, x.shape[2:])
+
+
+class NoContext(nn.Module):
+    """Predicts zeros, which make the step the identity."""
+
+    def __init__(self, given: int, channels: int) -> None:
+        super().__init__()
+        self.given = given
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.stack([torch.zeros_like(x[:, self.given :])] * 3, dim=1)
+
+
+CONTEXTS: Mapping[str, Callable[[int, int], nn.Module]] = {
+    "masked_conv": MaskedConv,
+    "zero": NoContext,
+}
+
+
+class Autoregression(nn.Module):
+    """Maps x to u = (x + shift) * scale, and u to u / (1 + tails * u²)^¼, by a `context`.
+
+    So normal latents stand for values with Laplace's tails. A weighted sum of contexts is a context
+    too, which makes a relaxed choice among them an exact density.
+    """
+
+    def __init__(self, context: nn.Module) -> None:
+        super().__init__()
+        self.context = context
+
+    def _predicted(self, x: Tensor, given: Tensor) -> tuple[Tensor, ...]:
+        return self.context(torch.cat([given, x], dim=1)).unbind(1)
+
+    def forward(self, x: Tensor, given: Tensor) -> tuple[Tensor, Tensor]:
+        shift, log_scale, tails = self._predicted(x, given)
+        u = (x + shift) * log_scale.exp()
+        excess = tails * u.square()
+        log_damping = -0.25 * (1 + excess).log()
+        log_slope = log_scale + (1 + excess / 2).log() + 5 * log_damping
+        return u * log_damping.exp(), log_slope.sum(1)
+
+    def inverse(self, z: Tensor, given: Tensor) -> Tensor:
+        """Invert one diagonal of positions at a time, each of which needs only earlier ones."""
+        rows, columns = (torch.arange(side, device=z.device) for side in z.shape[2:])
+        x, turns = torch.zeros_like(z), 2 * rows[:, None] + columns
+        for turn in range(int(turns.max()) + 1):
+            shift, log_scale, tails = self._predicted(x, given)
+            half = tails * z.square() / 2
+            u = z * (half + (half.square() + 1).sqrt()).sqrt()
+            x = torch.where(turns == turn, u * (-log_scale).exp() - shift, x)
+        return x
