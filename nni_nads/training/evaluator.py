@@ -19,6 +19,9 @@ from ..settings import Optimizer
 from ..waic import nats_per
 from .soap import Soap
 
+# The first steps move all weights at once, which at the full rate can blow a deep flow up.
+_MIN_WARM_UP = 10
+
 
 class _Recipe(NamedTuple):
     build: Callable[..., torch.optim.Optimizer]
@@ -210,4 +213,5 @@ def _examples(batch: Any) -> Tensor:
 
 
 def _warm_up_and_decay(step: int, steps: int, fall: float) -> float:
-    return max(0.0, min((step + 1) / math.ceil(0.05 * steps), 1.0, (1 - step / steps) / fall))
+    warm_up = max(math.ceil(0.05 * steps), _MIN_WARM_UP)
+    return max(0.0, min((step + 1) / warm_up, 1.0, (1 - step / steps) / fall))

@@ -97,9 +97,10 @@ def test_a_run_interrupted_in_every_stage_ends_as_an_undisturbed_one(new_run, se
     "folder", sorted(Path(__file__).with_name("stored").glob("format-*")), ids=lambda p: p.name
 )
 def test_half_done_runs_of_every_released_format_end_as_they_would_have(
-    folder, tmp_path, needs_backbone_of
+    folder, tmp_path, needs_backbone_of, monkeypatch
 ):
     needs_backbone_of(folder / "plan.json")
+    monkeypatch.setattr("nni_nads.training.evaluator._MIN_WARM_UP", 1)  # as when they were pinned
     run, progress = Run.open(shutil.copytree(folder, tmp_path / "run")), []
     fit(run, watch=progress.append)
     expected = json.loads((folder / "expected.json").read_text())
