@@ -4,7 +4,7 @@ A coupling sees only the other half of the channels, and so leaves neighbouring 
 size. One pass still gives the density; only drawing a sample takes many.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -13,31 +13,39 @@ from torch import Tensor, nn
 from .layers import zeroed
 
 _LIMIT = 4.0  # of the log-scale
+# The tails start light, or every coupling would expand at once to make up for them, and blow up.
+_LIGHT = 3.0
 
 
 class MaskedConv(nn.Module):
-    """Predicts a shift, a log-scale and a weight of the tails for each of the last `channels`.
+    """Predicts a shift, a log-scale and a weight of the tails for each channel of a `shape`.
 
-    It sees the 3x3 positions around in the first `given` channels, and in the others only the four
-    of them that come earlier in reading order.
+    It knows its row and column. It sees the 3x3 positions around in `given` other channels, and in
+    its own only the four of those that come earlier in reading order.
     """
 
     mask: Tensor
 
-    def __init__(self, given: int, channels: int, width: int = 64) -> None:
+    def __init__(self, given: int, shape: Sequence[int], width: int = 64) -> None:
         super().__init__()
-        mask = torch.ones(given + channels, 9)
-        mask[given:, 4:] = 0
+        channels, rows, columns = shape
+        mask = torch.ones(2, given + channels, 9)
+        mask[:, given:, 4:] = 0
         self.register_buffer("mask", mask.view(-1, 3, 3), persistent=False)
-        self.stem = nn.Conv2d(given + channels, width, 3)
+        self.stem = nn.Conv2d(len(self.mask), width, 3)
+        self.by_row = nn.Parameter(torch.zeros(width, rows, 1))
+        self.by_column = nn.Parameter(torch.zeros(width, 1, columns))
         self.hidden = nn.Conv2d(width, width, 1)
         self.head = zeroed(nn.Conv2d(width, 3 * channels, 1))
 
     def forward(self, x: Tensor) -> Tensor:
-        linear = F.conv2d(x, self.stem.weight * self.mask, self.stem.bias, padding=1)
+        seen = torch.cat([x, x.abs()], dim=1)  # a scale follows its neighbours' sizes
+        linear = F.conv2d(seen, self.stem.weight * self.mask, self.stem.bias, padding=1)
+        linear = linear + (self.by_row + self.by_column)
         hidden = linear + _pointwise(self.hidden, linear.relu()).relu()
         shift, log_scale, tails = _pointwise(self.head, hidden).to(x.dtype).chunk(3, dim=1)
-        return torch.stack([shift, _LIMIT * (log_scale / _LIMIT).tanh(), tails.sigmoid()], dim=1)
+        log_scale, tails = _LIMIT * (log_scale / _LIMIT).tanh(), (tails - _LIGHT).sigmoid()
+        return torch.stack([shift, log_scale, tails], dim=1)
 
 
 def _pointwise(layer: nn.Conv2d, x: Tensor) -> Tensor:
@@ -50,7 +58,7 @@ def _pointwise(layer: nn.Conv2d, x: Tensor) -> Tensor:
 class NoContext(nn.Module):
     """Predicts zeros, which make the step the identity."""
 
-    def __init__(self, given: int, channels: int) -> None:
+    def __init__(self, given: int, shape: Sequence[int]) -> None:
         super().__init__()
         self.given = given
 
@@ -58,7 +66,7 @@ class NoContext(nn.Module):
         return torch.stack([torch.zeros_like(x[:, self.given :])] * 3, dim=1)
 
 
-CONTEXTS: Mapping[str, Callable[[int, int], nn.Module]] = {
+CONTEXTS: Mapping[str, Callable[[int, Sequence[int]], nn.Module]] = {
     "masked_conv": MaskedConv,
     "zero": NoContext,
 }

@@ -187,11 +187,12 @@ class AdaptiveGlow(Glow):
         super()._build(levels, depth, width, choose)
         built: list[Any] = list(self.levels)
         for k, level in enumerate(built):
-            channels = 4 * self.shape[0] << k
+            channels, sides = 4 * self.shape[0] << k, [side >> k + 1 for side in self.shape[1:]]
             level.axes, level.prior.limit = PrincipalAxes(channels), _PRIOR_LIMIT
             level.steps[0].mix.start_as_identity()  # so the wide axes predict the narrow ones
             kept = 0 if level.last else channels // 2
-            contexts = {name: partial(c, kept, channels - kept) for name, c in CONTEXTS.items()}
+            leaving = (channels - kept, *sides)
+            contexts = {name: partial(build, kept, leaving) for name, build in CONTEXTS.items()}
             level.autoregression = Autoregression(choose(f"level{k}_context", contexts))
 
     def _label(self, level: int, step: int) -> str:

@@ -36,7 +36,7 @@ PIXELS: Presets = {
 _SHARING: Presets = {
     "quick": {
         "depth": 8, "search_steps": 400, "arc_learning_rate": 0.06,
-        "member_steps": 2200, "shared_training": 0.85, "weight_decay": 0.2,
+        "member_steps": 1700, "shared_training": 0.85, "weight_decay": 0.2,
     },
     "standard": {"shared_training": 0.85, "weight_decay": 0.2},
     "paper": {},

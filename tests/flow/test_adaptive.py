@@ -55,7 +55,7 @@ def test_equalisation_makes_a_black_background_about_normal():
 def test_an_autoregressive_step_has_autograds_jacobian_and_inverts(
     context, given, rows, columns, perturb
 ):
-    step = perturb(Autoregression(CONTEXTS[context](given, 2)).double(), 0.1)
+    step = perturb(Autoregression(CONTEXTS[context](given, (2, rows, columns))).double(), 0.1)
     x, kept = (2 * torch.randn(1, count, rows, columns).double() for count in (2, given))
     z, log_det = step(x, kept)
     jacobian = torch.autograd.functional.jacobian(lambda x: step(x, kept)[0], x)
