@@ -49,7 +49,7 @@ class MaskedConv(nn.Module):
 
 
 def _pointwise(layer: nn.Conv2d, x: Tensor) -> Tensor:
-    """Apply a 1x1 convolution as a matrix product, which at these sizes is twice as fast."""
+    """Apply a 1x1 convolution as a matrix product, which is faster at these sizes."""
     assert layer.bias is not None
     weight = layer.weight.flatten(1).expand(x.shape[0], -1, -1)
     return torch.baddbmm(layer.bias[:, None], weight, x.flatten(2)).unflatten(2, x.shape[2:])
@@ -66,10 +66,8 @@ class NoContext(nn.Module):
         return torch.stack([torch.zeros_like(x[:, self.given :])] * 3, dim=1)
 
 
-CONTEXTS: Mapping[str, Callable[[int, Sequence[int]], nn.Module]] = {
-    "masked_conv": MaskedConv,
-    "zero": NoContext,
-}
+Contexts = Mapping[str, Callable[[int, Sequence[int]], nn.Module]]
+CONTEXTS: Contexts = {"masked_conv": MaskedConv, "zero": NoContext}
 
 
 class Autoregression(nn.Module):

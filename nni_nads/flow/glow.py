@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..errors import NadsError
 from ..waic import nats_per
-from .autoregression import CONTEXTS, Autoregression
+from .autoregression import CONTEXTS, Autoregression, Contexts
 from .base import CouplingFlow, Latent
 from .bounds import BOUNDS, SigmoidBound
 from .cell import Candidates, Choose
@@ -160,6 +160,8 @@ class AdaptiveGlow(Glow):
         pixel_transforms: The candidates for the map of each pixel's value, by name. Each builds an
             `Increasing`.
         bounds: The candidates for the map from a network's output to a log-scale, by name.
+        contexts: The candidates for the network of a level's autoregressive step, by name. Each
+            builds a module such as `MaskedConv`, from the given channels and the latents' shape.
         **options: The other arguments of `Glow`.
 
     Example:
@@ -178,9 +180,10 @@ class AdaptiveGlow(Glow):
         *,
         pixel_transforms: Candidates = PIXEL_TRANSFORMS,
         bounds: Candidates = BOUNDS,
+        contexts: Contexts = CONTEXTS,
         **options: Any,
     ) -> None:
-        self.pixel_transforms, self.bounds = pixel_transforms, bounds
+        self.pixel_transforms, self.bounds, self.contexts = pixel_transforms, bounds, contexts
         super().__init__(shape, **options)
 
     def _build(self, levels: int, depth: int, width: int, choose: Choose) -> None:
@@ -192,8 +195,10 @@ class AdaptiveGlow(Glow):
             level.steps[0].mix.start_as_identity()  # so the wide axes predict the narrow ones
             kept = 0 if level.last else channels // 2
             leaving = (channels - kept, *sides)
-            contexts = {name: partial(build, kept, leaving) for name, build in CONTEXTS.items()}
-            level.autoregression = Autoregression(choose(f"level{k}_context", contexts))
+            contexts = {
+                name: partial(build, kept, leaving) for name, build in self.contexts.items()
+            }
+            level.autoregression = Autoregression(_one_of(contexts, f"level{k}_context", choose))
 
     def _label(self, level: int, step: int) -> str:
         return f"level{level}"
