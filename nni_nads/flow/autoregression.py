@@ -38,10 +38,14 @@ class MaskedConv(nn.Module):
         self.hidden = nn.Conv2d(width, width, 1)
         self.head = zeroed(nn.Conv2d(width, 3 * channels, 1))
 
-    def forward(self, x: Tensor) -> Tensor:
+    def features(self, x: Tensor) -> Tensor:
+        """Return the first layer's output, whose channels respond to patterns of the data."""
         seen = torch.cat([x, x.abs()], dim=1)  # a scale follows its neighbours' sizes
         linear = F.conv2d(seen, self.stem.weight * self.mask, self.stem.bias, padding=1)
-        linear = linear + (self.by_row + self.by_column)
+        return linear + (self.by_row + self.by_column)
+
+    def forward(self, x: Tensor) -> Tensor:
+        linear = self.features(x)
         hidden = linear + _pointwise(self.hidden, linear.relu()).relu()
         shift, log_scale, tails = _pointwise(self.head, hidden).to(x.dtype).chunk(3, dim=1)
         log_scale, tails = _LIMIT * (log_scale / _LIMIT).tanh(), (tails - _LIGHT).sigmoid()
@@ -83,6 +87,11 @@ class Autoregression(nn.Module):
 
     def _predicted(self, x: Tensor, given: Tensor) -> tuple[Tensor, ...]:
         return self.context(torch.cat([given, x], dim=1)).unbind(1)
+
+    def features(self, x: Tensor, given: Tensor) -> Tensor | None:
+        """Return what the context sees in `x`, if it is a network that tells."""
+        features = getattr(self.context, "features", None)
+        return features and features(torch.cat([given, x], dim=1))
 
     def forward(self, x: Tensor, given: Tensor) -> tuple[Tensor, Tensor]:
         shift, log_scale, tails = self._predicted(x, given)

@@ -30,6 +30,8 @@ class Latent(NamedTuple):
             a heat map.
         inputs: What the level took in, of shape (batch, channels, height, width), if the flow
             gives it. The score `typicality` reads its contrast, or else that of `z`.
+        features: What a network of the level made of the image, of shape (batch, k, height, width),
+            if the flow gives it. The score `typicality` reads that of the last level.
 
     Example:
         >>> import torch
@@ -40,6 +42,7 @@ class Latent(NamedTuple):
     log_det: Tensor
     covers_image: bool = True
     inputs: Tensor | None = None
+    features: Tensor | None = None
 
     def log_density(self) -> Tensor:
         """Compute log N(z; 0, I) + log_det at each position.

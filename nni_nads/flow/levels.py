@@ -81,10 +81,13 @@ class Level(nn.Module):
         else:
             x, leaving = x.chunk(2, dim=1)
             z, prior_log_det = self.prior(leaving, x)
+        log_det, features = log_det + prior_log_det, None
         if self.autoregression is not None:
+            if self.last and not torch.is_grad_enabled():  # only a score reads them
+                features = self.autoregression.features(z, self._given(x))
             z, last_log_det = self.autoregression(z, self._given(x))
             log_det = log_det + last_log_det
-        return x, [*latents, Latent(z, log_det + prior_log_det, inputs=inputs)]
+        return x, [*latents, Latent(z, log_det, inputs=inputs, features=features)]
 
     def _given(self, kept: Tensor) -> Tensor:
         """Return the channels that the latents are predicted from: at the last level, none."""

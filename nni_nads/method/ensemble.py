@@ -18,7 +18,7 @@ from ..flow.quantisation import dequantise
 from ..flow.spaces import FlowSpec
 from ..scores import Evidence, StoredScore
 from ..scores.ensemble import ScoredEnsemble
-from ..scores.statistics import latent_statistics, structure, textures
+from ..scores.statistics import activity, latent_statistics, structure, textures
 
 
 class FlowEnsembleSpec(BaseModel):
@@ -67,6 +67,8 @@ class FlowEnsemble(ScoredEnsemble):
         x = grid.flatten(1) if len(self.shape) == 1 else grid
         x = dequantise(x, self.noise, self.bits) if self.bits else x.float()
         passes = [self._through(flow, x) for flow in self.members]
+        # Members need not have the same features, so those are not stacked.
+        first_activity, *_ = (each.pop("activity", None) for each in passes)
         found: Any = tree_map(lambda *of_each: torch.stack(of_each, dim=1), *passes)
         anomaly_map = found.pop("anomaly_map").mean(1)
         return Evidence(
@@ -74,6 +76,7 @@ class FlowEnsemble(ScoredEnsemble):
             peak=anomaly_map.amax((1, 2)),
             weights=self.weights,
             dimensions=self.dimensions,
+            activity=first_activity,
             **found,
         )
 
@@ -98,6 +101,7 @@ class FlowEnsemble(ScoredEnsemble):
             "latents": latent_statistics(latents),
             "textures": textures(latents),
             "structure": structure(latents),
+            "activity": activity(latents),
         }
         return found | tree_map(lambda each: bounded(each).double(), of_pixels)
 

@@ -34,6 +34,8 @@ class Evidence(NamedTuple):
             two levels: the contrast and the roughness of each channel that the level takes in.
         structure: Shape (batch, members, k), for flows on pixels and else None. The contrast of
             the first level's input on coarse grids, and how uneven its roughness is.
+        activity: Shape (batch, k), for flows on pixels and else None. How strongly each learned
+            feature of the first member's last level responds. k is 0 if it has none.
 
     Example:
         >>> import torch
@@ -58,6 +60,7 @@ class Evidence(NamedTuple):
     latents: Tensor | None = None
     textures: Sequence[Tensor] = ()
     structure: Tensor | None = None
+    activity: Tensor | None = None
 
     def in_unit(self, unit: Unit) -> Tensor:
         """Return the log-likelihoods converted to `unit`, of shape (members, batch)."""

@@ -19,6 +19,7 @@ _MAX_CORRELATED, _MAX_TEXTURED = 12, 24  # channels
 _MAX_MEMBERS = 8  # that are each read by themselves
 _TEXTURED_LEVELS = 2
 _FLAT = 1e-3  # a contrast below which all are alike
+_IDLE = 0.01  # the same for a feature's response
 
 
 def latent_statistics(latents: Sequence[Latent]) -> Tensor:
@@ -70,6 +71,13 @@ def structure(latents: Sequence[Latent]) -> Tensor:
     return (torch.cat(parts, dim=1) + _FLAT).log()
 
 
+def activity(latents: Sequence[Latent]) -> Tensor:
+    """Return the log of each of the last level's features' mean response, of shape (batch, k)."""
+    last = latents[-1]
+    features = last.z[:, :0] if last.features is None else last.features.float()
+    return (features.relu().mean((2, 3)) + _IDLE).log()
+
+
 def _contrast(x: Tensor) -> Tensor:
     return (x - x.mean((2, 3), keepdim=True)).abs().mean((2, 3))
 
@@ -102,8 +110,10 @@ Statistic = Literal[
     "texture",
     "textures",
     "structure",
+    "activity",
 ]
-# Each has shape (batch, k). All but `disagreement` and `members` are means over the members.
+# Each has shape (batch, k). They are means over the members, but for `disagreement`, `members`
+# and `activity`.
 STATISTICS: Mapping[Statistic, Callable[[Evidence], Tensor]] = {
     "volumes": lambda e: e.statistics.mean(1)[:, 0],
     "levels": lambda e: e.statistics.mean(1).flatten(1),
@@ -114,4 +124,5 @@ STATISTICS: Mapping[Statistic, Callable[[Evidence], Tensor]] = {
     "texture": lambda e: e.textures[0].mean(1),
     "textures": lambda e: torch.cat([*e.textures], dim=2).mean(1),
     "structure": lambda e: cast(Tensor, e.structure).mean(1),
+    "activity": lambda e: cast(Tensor, e.activity),
 }

@@ -34,7 +34,7 @@ class Typicality(Score):
             "density": ["densities"],
             "texture": ["texture"],
             "structure": ["structure"],
-            "joint": ["textures", "latents"],
+            "joint": ["textures", "latents", "activity"],
         }
         neighbours = min(max(self.neighbours, normal_items // 10), _MOST_NEIGHBOURS)
         # Simple images' densities lie close together, and busy ones' far apart. But a wholly

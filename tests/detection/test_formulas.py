@@ -8,12 +8,12 @@ import torch
 
 from nni_nads.detection.scorer import Scorer
 from nni_nads.detection.spec import Term
-from nni_nads.flow import Latent
+from nni_nads.flow import AdaptiveGlow, Latent
 from nni_nads.scores import Evidence
 from nni_nads.scores.ensemble import FittedScore
 from nni_nads.scores.likelihood import Likelihood
 from nni_nads.scores.local import Local
-from nni_nads.scores.statistics import structure, textures
+from nni_nads.scores.statistics import activity, structure, textures
 from nni_nads.scores.typicality import Typicality
 
 
@@ -112,3 +112,18 @@ def test_structure_tells_an_edge_from_an_even_texture_of_the_same_values():
     assert of(checks)[:3].tolist() == pytest.approx([0.001] * 3)
     assert of(edge)[3] > 20 * of(checks)[3]
     assert of(edge[:1]).isfinite().all()
+
+
+@pytest.mark.parametrize("context", ["masked_conv", "zero"])
+def test_activity_is_the_mean_response_of_the_last_levels_context(context):
+    def choose(label, candidates):
+        return candidates[context if "context" in label else next(iter(candidates))]()
+
+    flow = AdaptiveGlow((1, 8, 8), depth=1, width=4, choose=choose)
+    with torch.no_grad():
+        if stem := getattr(flow.levels[-1].autoregression.context, "stem", None):
+            stem.weight.zero_()
+            stem.bias.copy_(torch.arange(64.0) - 2)
+        found = activity(flow.encode(torch.rand(3, 1, 8, 8))).exp()
+    expected = [0.01 + max(0, k - 2) for k in range(64)] if stem else []
+    assert found[2].tolist() == pytest.approx(expected, rel=1e-5)
