@@ -34,7 +34,8 @@ def documented(tmp_path, monkeypatch, nads, tiny):
     (site / "METADATA").write_text("Name: my-parts\nVersion: 1\n")
     monkeypatch.syspath_prepend(site.parent)
     monkeypatch.chdir(tmp_path)
-    small = [f"--{key.replace('_', '-')}={value}" for key, value in tiny.items()]
+    settings = tiny | {"member_steps": 50}
+    small = [f"--{key.replace('_', '-')}={value}" for key, value in settings.items()]
 
     def run(name):
         for _, *words in (line.split() for line in blocks("sh")[0].splitlines()):

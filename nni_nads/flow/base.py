@@ -31,7 +31,7 @@ class Latent(NamedTuple):
         inputs: What the level took in, of shape (batch, channels, height, width), if the flow
             gives it. The score `typicality` reads its contrast, or else that of `z`.
         features: What a network of the level made of the image, of shape (batch, k, height, width),
-            if the flow gives it. The score `typicality` reads that of the last level.
+            if the flow gives it. The score `typicality` reads its mean response.
 
     Example:
         >>> import torch

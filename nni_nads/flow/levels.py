@@ -83,7 +83,7 @@ class Level(nn.Module):
             z, prior_log_det = self.prior(leaving, x)
         log_det, features = log_det + prior_log_det, None
         if self.autoregression is not None:
-            if self.last and not torch.is_grad_enabled():  # only a score reads them
+            if not torch.is_grad_enabled():  # only a score reads them
                 features = self.autoregression.features(z, self._given(x))
             z, last_log_det = self.autoregression(z, self._given(x))
             log_det = log_det + last_log_det

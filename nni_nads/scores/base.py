@@ -35,7 +35,7 @@ class Evidence(NamedTuple):
         structure: Shape (batch, members, k), for flows on pixels and else None. The contrast of
             the first level's input on coarse grids, and how uneven its roughness is.
         activity: Shape (batch, k), for flows on pixels and else None. How strongly each learned
-            feature of the first member's last level responds. k is 0 if it has none.
+            feature of the first member responds. k is 0 if it has none.
 
     Example:
         >>> import torch

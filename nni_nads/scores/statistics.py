@@ -72,10 +72,12 @@ def structure(latents: Sequence[Latent]) -> Tensor:
 
 
 def activity(latents: Sequence[Latent]) -> Tensor:
-    """Return the log of each of the last level's features' mean response, of shape (batch, k)."""
-    last = latents[-1]
-    features = last.z[:, :0] if last.features is None else last.features.float()
-    return (features.relu().mean((2, 3)) + _IDLE).log()
+    """Return the log mean response of each feature of the first levels, of shape (batch, k)."""
+    maps = [
+        latent.z[:, :0] if latent.features is None else latent.features.float()
+        for latent in _grids(latents)[:_TEXTURED_LEVELS]
+    ]
+    return (torch.cat([x.relu().mean((2, 3)) for x in maps], dim=1) + _IDLE).log()
 
 
 def _contrast(x: Tensor) -> Tensor:

@@ -115,15 +115,16 @@ def test_structure_tells_an_edge_from_an_even_texture_of_the_same_values():
 
 
 @pytest.mark.parametrize("context", ["masked_conv", "zero"])
-def test_activity_is_the_mean_response_of_the_last_levels_context(context):
+def test_activity_is_the_mean_response_of_each_levels_context(context):
     def choose(label, candidates):
         return candidates[context if "context" in label else next(iter(candidates))]()
 
     flow = AdaptiveGlow((1, 8, 8), depth=1, width=4, choose=choose)
     with torch.no_grad():
-        if stem := getattr(flow.levels[-1].autoregression.context, "stem", None):
-            stem.weight.zero_()
-            stem.bias.copy_(torch.arange(64.0) - 2)
+        for level in flow.levels:
+            if stem := getattr(level.autoregression.context, "stem", None):
+                stem.weight.zero_()
+                stem.bias.copy_(torch.arange(64.0) - 2)
         found = activity(flow.encode(torch.rand(3, 1, 8, 8))).exp()
-    expected = [0.01 + max(0, k - 2) for k in range(64)] if stem else []
+    expected = [0.01 + max(0, k - 2) for k in range(64)] * 2 if stem else []
     assert found[2].tolist() == pytest.approx(expected, rel=1e-5)
