@@ -112,8 +112,6 @@ def measured(options: argparse.Namespace, name: str, seed: int, method: str) -> 
         ours = read_json(Path(out.parent, f"NADS-{seed}", "plan.json"))["flows"]["pixels"]
         values |= {key: ours[key] for key in ("depth", "shared_training", "weight_decay")}
         values |= steps_for(values, budget, out.with_name(f"{out.name}-pilot"))
-        if options.single:
-            values["members"] = 1
     shutil.rmtree(out, ignore_errors=True)
     metrics = fit(run := Run(Settings.parse(values | {"out": out})))
     row = {
@@ -201,7 +199,6 @@ def main() -> None:
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     parser.add_argument("--seeds", type=int, default=3, help="how many")
     parser.add_argument("--settings", type=json.loads, default=SHORT, help="{} for the defaults")
-    parser.add_argument("--single", action="store_true", help="train one member of each rival")
     parser.add_argument("--plot", type=Path)
     options = parser.parse_args()
     hardware.keep_freed_memory()
@@ -213,9 +210,8 @@ def main() -> None:
         patch.object(callbacks, "time", SimpleNamespace(perf_counter=time.process_time)),
         patch.object(spaces, "find", lambda what, name, _: find(what, name, ours)),
     ):
-        for seed, name, method in itertools.product(
-            range(options.seeds), options.sets, options.methods
-        ):
+        methods = dict.fromkeys(["NADS", *options.methods])  # it sets the others' time
+        for seed, name, method in itertools.product(range(options.seeds), options.sets, methods):
             rows[method][name].append(measured(options, name, seed, method))
     tell(rows)
     if options.plot:
