@@ -43,7 +43,7 @@ class Pixels(Extractor):
 
     @property
     def default_scores(self) -> tuple[str, ...]:
-        return ("typicality", "likelihood")
+        return ("typicality", "likelihood", "local")
 
     def embed(self, grid: Tensor) -> Tensor:
         height, width = (min(self.compared_side, side) for side in self.shape[1:])

@@ -100,7 +100,11 @@ def test_half_done_runs_of_every_released_format_end_as_they_would_have(
     folder, tmp_path, needs_backbone_of, monkeypatch
 ):
     needs_backbone_of(folder / "plan.json")
-    monkeypatch.setattr("nni_nads.training.evaluator._MIN_WARM_UP", 1)  # as when they were pinned
+    # As when the figures were pinned. A run stores neither of these, and goes on with today's.
+    monkeypatch.setattr("nni_nads.training.evaluator._MIN_WARM_UP", 1)
+    monkeypatch.setattr(
+        "nni_nads.extractors.pixels.Pixels.default_scores", ("typicality", "likelihood")
+    )
     run, progress = Run.open(shutil.copytree(folder, tmp_path / "run")), []
     fit(run, watch=progress.append)
     expected = json.loads((folder / "expected.json").read_text())
