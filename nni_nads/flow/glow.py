@@ -57,6 +57,7 @@ class Glow(CouplingFlow):
     takes = ("image",)
     kernel_size = 3
     bounds: Candidates = {"sigmoid": SigmoidBound}
+    clips = False
 
     def __init__(
         self,
@@ -84,9 +85,8 @@ class Glow(CouplingFlow):
                 return self.coupling_network(channels, width, label, choose)
 
             if not self.couplings and not self.masks:
-                return AffineCoupling(
-                    channels, network(channels), _one_of(self.bounds, f"{label}_scale", choose)
-                )
+                cell, bound = network(channels), _one_of(self.bounds, f"{label}_scale", choose)
+                return AffineCoupling(channels, cell, bound, self.clips)
             builders = {
                 name: lambda build=build: build(channels, network(channels))
                 for name, build in self.couplings.items()
@@ -162,6 +162,8 @@ class AdaptiveGlow(Glow):
         bounds: The candidates for the map from a network's output to a log-scale, by name.
         contexts: The candidates for the network of a level's autoregressive step, by name. Each
             builds a module such as `MaskedConv`, from the given channels and the latents' shape.
+        clips: Whether a coupling's network sees its input clipped to ±3, which keeps a flow that
+            can expand from blowing up. The values themselves pass unclipped.
         **options: The other arguments of `Glow`.
 
     Example:
@@ -181,9 +183,11 @@ class AdaptiveGlow(Glow):
         pixel_transforms: Candidates = PIXEL_TRANSFORMS,
         bounds: Candidates = BOUNDS,
         contexts: Contexts = CONTEXTS,
+        clips: bool = True,
         **options: Any,
     ) -> None:
         self.pixel_transforms, self.bounds, self.contexts = pixel_transforms, bounds, contexts
+        self.clips = clips
         super().__init__(shape, **options)
 
     def _build(self, levels: int, depth: int, width: int, choose: Choose) -> None:

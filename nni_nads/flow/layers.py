@@ -10,6 +10,8 @@ from .bounds import SigmoidBound
 from .quantisation import require_unit_range
 from .stock import stock
 
+_CLIP = 3.0  # as in kernel/steps.h
+
 
 def as_rows(x: Tensor) -> Tensor:
     """Return each position of each example as a row of its channels."""
@@ -142,15 +144,20 @@ class AffineCoupling(nn.Module):
     """Shifts and scales the second half of the channels by a `network` of the first half.
 
     `bound` turns its output into a log-scale. A network that outputs zeros gives the identity.
+    With `clips`, the network sees its input clipped to ±3. Else a large value makes a large shift
+    and scale, these make a larger value, and a few steps that can expand make it overflow.
     """
 
-    def __init__(self, channels: int, network: nn.Module, bound: nn.Module | None = None) -> None:
+    def __init__(
+        self, channels: int, network: nn.Module, bound: nn.Module | None = None, clips: bool = False
+    ) -> None:
         super().__init__()
-        self.sizes = [channels // 2, channels - channels // 2]
+        self.sizes, self.clips = [channels // 2, channels - channels // 2], clips
         self.network, self.bound = network, SigmoidBound() if bound is None else bound
 
     def _shift_and_log_scale(self, kept: Tensor) -> tuple[Tensor, Tensor]:
-        shift, s = self.network(kept).to(kept.dtype).chunk(2, dim=1)
+        seen = kept.clamp(-_CLIP, _CLIP) if self.clips else kept
+        shift, s = self.network(seen).to(kept.dtype).chunk(2, dim=1)
         return shift, self.bound(s)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:

@@ -52,8 +52,11 @@ class Steps(Chain):
         channels = x.shape[1]
         if not steps or not all(_is_known(step, channels) for step in steps):
             return None
-        cells, bounds = zip(*((s.coupling.network, s.coupling.bound) for s in steps), strict=True)
-        job = compiled.job_for(x[:, : channels // 2], cells, bounds)
+        couplings = map(attrgetter("coupling.network", "coupling.bound", "coupling.clips"), steps)
+        cells, bounds, clips = zip(*couplings, strict=True)
+        if len(set(clips)) > 1:
+            return None
+        job = compiled.job_for(x[:, : channels // 2], cells, bounds, clips[0])
         return job if job and job.outputs == channels else None
 
     def _affine_maps(self) -> tuple[Tensor, Tensor]:

@@ -228,12 +228,13 @@ def _record_5(record: Record) -> Record:
 
 
 def _record_6(record: Record) -> Record:
-    """Convert a detector's JSON from format 6 to 7: no level ended in an autoregressive step."""
+    """Convert a detector's JSON from format 6 to 7: its flows had no context, and did not clip."""
     record = deepcopy(record)
     for member in (m for each in record["ensembles"].values() for m in each["members"]):
         if member.get("space") == "adaptive-glow":
             levels = range(member["sizes"]["levels"])
             member["architecture"] |= {f"level{k}_context": "zero" for k in levels}
+            member["sizes"]["clips"] = False
     return record | {"format": 7}
 
 

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-_WARM_UP = 10  # steps of plain Adam, before the first basis
-_REFRESH = 40  # steps between eigendecompositions
+# So many steps each get a new basis. Plain Adam would move all entries of a weight in concert, and
+# on correlated inputs that blows a deep flow up.
+_FIRST_STEPS = 10
+_REFRESH, _PHASE = 40, 10  # later, steps 50, 90 and so on get one
 _OBSERVE = 2  # steps between updates of the covariances
 _MAX_AXIS = 1024  # a weight with a longer axis keeps to plain Adam
 
@@ -46,12 +48,12 @@ class Soap(torch.optim.Optimizer):
         moved: list[Any] = [weights[k] for k in used]
         gradient = torch.stack([weight.grad for weight in moved])
         rows = slice(None) if len(used) == len(weights) else torch.tensor(used)
-        if step % _OBSERVE == 0:
+        if step <= _FIRST_STEPS or step % _OBSERVE == 0:
             covariances = [covariance[rows] for covariance in state["covariances"]]
             _observe(gradient, covariances, betas[1] ** _OBSERVE)
             for covariance, observed in zip(state["covariances"], covariances, strict=True):
                 covariance[rows] = observed
-        if step % _REFRESH == _WARM_UP and state["bases"]:
+        if (step <= _FIRST_STEPS or step % _REFRESH == _PHASE) and state["bases"]:
             _change_basis(state)
 
         bases = [basis[rows] for basis in state["bases"]]

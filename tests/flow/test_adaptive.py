@@ -95,11 +95,10 @@ def test_a_level_starts_on_the_principal_axes():
 
 
 def test_glow_is_one_of_its_architectures(perturb):
-    """But for the bias of Glow's middle convolution, and a scaling of the logit."""
+    """But for the bias of Glow's middle convolution, the clipping, and a scaling of the logit."""
     choose = choosing(pixels="logit", scale="sigmoid", edge02="identity", edge23="conv_1x1")
-    ours, glow = (
-        kind((1, 4, 4), levels=1, depth=1, choose=choose) for kind in (AdaptiveGlow, PlainGlow)
-    )
+    sizes = {"shape": (1, 4, 4), "levels": 1, "depth": 1, "choose": choose}
+    ours, glow = AdaptiveGlow(**sizes, clips=False), PlainGlow(**sizes)
     cell, network = (f.levels[0].steps[0].coupling.network for f in (perturb(ours), glow))
     ours.load_state_dict(glow.state_dict(), strict=False)
     # The cell adds its first inner node to its second, so Glow's path is edge 03 alone.
@@ -107,6 +106,38 @@ def test_glow_is_one_of_its_architectures(perturb):
     network[0], network[2], network[4] = cell.stems[0], cell.edges[2].pointwise, cell.head
     x = torch.rand(6, 1, 4, 4)
     torch.testing.assert_close(ours(x), glow(x), atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize("fast", [False, True])
+@pytest.mark.parametrize("clipping", [[0, 1], [1], []])
+def test_clipping_steps_have_autograds_jacobian_and_invert(fast, clipping, perturb):
+    choose = choosing(pixels="logit", scale="tanh", edge02="identity")
+    flow = AdaptiveGlow((1, 4, 6), levels=1, depth=2, width=16, choose=choose, clips=False)
+    steps, x = perturb(flow, 0.05).levels[0].steps, 4 * torch.randn(1, 4, 2, 3)
+    unclipped = steps(x)[0]
+    for k in clipping:
+        steps[k].coupling.clips = True
+    if fast:
+        flow.accelerate()
+    y, log_det = steps(x)
+    jacobian = torch.autograd.functional.jacobian(lambda x: steps(x)[0], x).view(24, 24)
+    torch.testing.assert_close(log_det.sum(), jacobian.slogdet().logabsdet, atol=1e-3, rtol=0)
+    torch.testing.assert_close(steps.inverse(y), x, atol=1e-3, rtol=0)
+    assert torch.allclose(y, unclipped, atol=1e-3) == (not clipping)
+
+
+@pytest.mark.parametrize("fast", [False, True])
+def test_a_spike_changes_the_other_channels_no_more_than_a_value_of_three(fast, perturb):
+    choose = choosing(pixels="logit", scale="tanh", edge02="identity")
+    flow = AdaptiveGlow((1, 4, 4), levels=1, depth=1, width=16, choose=choose)
+    steps, x = flow.levels[0].steps, torch.zeros(3, 4, 2, 2)
+    perturb(steps[0].coupling)
+    if fast:
+        flow.accelerate()
+    x[:, 0, 0, 0] = torch.tensor([2, 3, 1e6])
+    y, _ = steps(x)
+    assert not torch.equal(y[0, 2:], y[1, 2:]) and torch.equal(y[1, 2:], y[2, 2:])
+    assert y[2, 0, 0, 0] == 1e6
 
 
 @pytest.mark.skipif(not shutil.which("c++"), reason="no C++ compiler")

@@ -100,8 +100,9 @@ def test_half_done_runs_of_every_released_format_end_as_they_would_have(
     folder, tmp_path, needs_backbone_of, monkeypatch
 ):
     needs_backbone_of(folder / "plan.json")
-    # As when the figures were pinned. A run stores neither of these, and goes on with today's.
+    # As when the figures were pinned. A run stores none of these, and goes on with today's.
     monkeypatch.setattr("nni_nads.training.evaluator._MIN_WARM_UP", 1)
+    monkeypatch.setattr("nni_nads.training.soap._FIRST_STEPS", 0)
     monkeypatch.setattr(
         "nni_nads.extractors.pixels.Pixels.default_scores", ("typicality", "likelihood")
     )

@@ -27,13 +27,20 @@ def wavy(weights):
     return sum((w + w.flatten().cumsum(0).view_as(w)).sin().sum() for w in weights)
 
 
-@pytest.mark.parametrize(("shapes", "steps"), [(SHAPES, soap._WARM_UP - 1), ([(2, 1025)], 30)])
-def test_it_is_adam_while_it_has_no_basis(shapes, steps):
-    ours = weights_of(shapes)
+def test_it_is_adam_for_weights_that_have_no_basis():
+    ours = weights_of([(), (1, 1), (2, 1025)])
     theirs = copy.deepcopy(ours)
-    descend(Soap(ours, 0.01, BETAS), wavy, steps)
-    descend(torch.optim.Adam(theirs, 0.01, BETAS), wavy, steps)
+    descend(Soap(ours, 0.01, BETAS), wavy, 30)
+    descend(torch.optim.Adam(theirs, 0.01, BETAS), wavy, 30)
     torch.testing.assert_close(ours, theirs)
+
+
+def test_its_first_step_is_the_orthogonal_factor_of_the_gradient():
+    """Adam's would be the signs, whose norm grows with the size where the entries agree."""
+    (weight,), gradient = weights_of([(4, 4)]), 1 + 0.3 * torch.randn(4, 4).double()
+    before, (left, _, right) = weight.detach().clone(), torch.linalg.svd(gradient)
+    descend(Soap([weight], 0.01, BETAS), lambda weights: (weights[0] * gradient).sum(), 1)
+    torch.testing.assert_close((before - weight) / 0.01, left @ right, atol=1e-3, rtol=0)
 
 
 def test_a_convolution_turns_as_einsum_turns_it():
@@ -80,12 +87,12 @@ def test_a_weight_rests_while_it_has_no_gradient_as_under_adam():
 @pytest.mark.parametrize("name", ["soap", "adam"])
 def test_convolutions_alone_decay_and_as_in_adamw(name):
     module = DensityEstimation(0.01, optimizer=name, weight_decay=0.5)
-    module.set_model(ours := torch.nn.Conv2d(2, 3, 3).double())
+    module.set_model(ours := torch.nn.Conv2d(1025, 1, 1).double())  # too wide to have a basis
     theirs = copy.deepcopy(ours)
     groups = [{"params": [theirs.weight]}, {"params": [theirs.bias], "weight_decay": 0}]
     adamw = torch.optim.AdamW(groups, 0.01, BETAS, weight_decay=0.5)
     for layer, optimizer in ((ours, module.configure_optimizers()), (theirs, adamw)):
-        descend(optimizer, lambda _, layer=layer: wavy(layer.parameters()), soap._WARM_UP - 1)
+        descend(optimizer, lambda _, layer=layer: wavy(layer.parameters()), 9)
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
 

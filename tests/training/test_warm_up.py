@@ -10,15 +10,18 @@ from nni_nads.flow.quantisation import dequantise
 from search_spaces.glow import AdaptiveGlowSpace
 
 
-@pytest.mark.parametrize("seed", [1, 2])
-def test_a_short_run_of_the_default_flow_on_photos_does_not_blow_up(seed):
+@pytest.mark.parametrize(("side", "seed"), [(64, 1), (64, 2), (8, 1)])
+def test_a_short_run_of_the_default_flow_on_photos_does_not_blow_up(side, seed):
+    """Enlarged crops are as smooth as SVHN's images, and the few sharp ones stand out."""
     torch.manual_seed(seed)
     photo = torch.tensor(load_sample_image("china.jpg")).movedim(2, 0).float()
-    crops = F.avg_pool2d(photo, 2).unfold(1, 32, 16).unfold(2, 32, 16).flatten(1, 2).movedim(0, 1)
-    images = dequantise(crops.byte(), torch.rand(crops.shape), 8)[torch.randperm(len(crops))[:32]]
+    crops = photo.unfold(1, side, 16).unfold(2, side, 16).flatten(1, 2).movedim(0, 1)
+    crops = F.interpolate(crops[torch.randperm(len(crops))[:128]], 32, mode="bicubic").clamp(0, 255)
+    images = dequantise(crops.byte(), torch.rand(crops.shape), 8)
     space = AdaptiveGlowSpace((3, 32, 32), depth=8)
-    flow = space.freeze({label: next(iter(c.grid())) for label, c in space.simplify().items()})
-    flow.initialize(images)
+    choices = space.simplify().items()
+    flow = space.freeze({label: c.values[c.weights.index(max(c.weights))] for label, c in choices})
+    flow.initialize(images[:32])
     flow.accelerate()
     module = DensityEstimation(1e-2, decay_steps=30, optimizer="soap")
     module.set_model(flow)

@@ -49,10 +49,12 @@ class Job(NamedTuple):
         return getattr(self.library, function)(*integers, *map(_pointer, arguments))
 
 
-def job_for(x: Tensor, cells: Sequence[Any], bounds: Sequence[nn.Module] = ()) -> Job | None:
+def job_for(
+    x: Tensor, cells: Sequence[Any], bounds: Sequence[nn.Module] = (), clips: bool = False
+) -> Job | None:
     """Describe running `cells` on inputs like `x`, or return None if the kernel cannot do it.
 
-    To run whole steps, pass the `bounds` of their couplings too.
+    To run whole steps, pass the `bounds` of their couplings too, and whether they all clip.
     """
     if torch.compiler.is_compiling() or x.ndim != 4 or not _is_readable(x):
         return None
@@ -89,7 +91,7 @@ def job_for(x: Tensor, cells: Sequence[Any], bounds: Sequence[nn.Module] = ()) -
     if len(x) % len(mix) or (library := build.kernel(rounded)) is None:
         return None
     sizes = [len(x), len(mix), *x.shape[2:], inputs, outputs, width, size]
-    sizes += [len(cells), mix.shape[1], threads]
+    sizes += [len(cells), mix.shape[1], threads, clips]
     weights = [weight.contiguous() for weight in weights]
     return Job(library, sizes, candidates, weights, mix, outputs, threads, torch.is_grad_enabled())
 

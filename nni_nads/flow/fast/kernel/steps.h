@@ -16,8 +16,8 @@ class StepsWorker {
   StepsWorker(const Sizes& s, float* const* tensors, const std::vector<Cell>& cells, const float* maps)
       : s(s), cells(cells), maps(maps), worker(s, tensors), channels(s.outputs), pixels(s.pixels()),
         vecs(units(pixels, LANES)), span(vecs * LANES), half(s.inputs * vecs), map_vecs(units(channels + 1, LANES)),
-        state(channels * span), network(channels * span), volume(span), d_kept(s.inputs * span),
-        transposed(pixels * map_vecs * LANES), d_map(channels * map_vecs * LANES) {}
+        state(channels * span), network(channels * span), clipped(s.inputs * span), volume(span),
+        d_kept(s.inputs * span), transposed(pixels * map_vecs * LANES), d_map(channels * map_vecs * LANES) {}
 
   // With a `stride` of zero, each step overwrites the tape of the one before.
   void forward(const float* mix, const float* x, float* tape, long stride, float* y, float* log_det) {
@@ -27,7 +27,7 @@ class StepsWorker {
       const Record record = record_at(tape + k * stride);
       std::fill_n(std::copy_n(state.v(), 2 * half, record.input), vecs, Vec{} + 1);
       Product{{map(k), channels + 1, 1}, record.input, channels, channels + 1, vecs}.into<EXACT>(state.v(), nullptr);
-      worker.forward(cells[k], mix, state.f(), span, record.nodes, network.f());
+      worker.forward(cells[k], mix, seen(state.v()), span, record.nodes, network.f());
       Vec *changed = state.v() + half, *total = volume.v();
       const Vec *shift = network.v(), *raw = shift + half;
       for (int c = 0, i = 0; c < s.inputs; c++)
@@ -65,8 +65,10 @@ class StepsWorker {
             }
           d_shift[i] = d_changed[i] *= record.scale[i];
         }
-      worker.backward(cells[k], mix, (const float*)record.output, span, record.nodes, network.f(), d_kept.f(),
-                      d_mix, d_weights[k].f());
+      worker.backward(cells[k], mix, seen(record.output), span, record.nodes, network.f(), d_kept.f(), d_mix,
+                      d_weights[k].f());
+      for (int i = 0; s.clips && i < half; i++)
+        d_kept.v()[i] = clipped.v()[i] == record.output[i] ? d_kept.v()[i] : Vec{};
       Vec* d_mixed = network.v();
       for (int i = 0; i < half; i++) d_mixed[i] = state.v()[i] + d_kept.v()[i], d_mixed[half + i] = d_changed[i];
       add_map_gradient((const float*)record.input, network.f(), d_maps + (map(k) - maps));
@@ -76,6 +78,7 @@ class StepsWorker {
   }
 
  private:
+  static constexpr float CLIP = 3;
   struct Record { Vec *nodes, *input, *output, *raw, *scale; };
 
   const Sizes s;
@@ -83,9 +86,17 @@ class StepsWorker {
   const float* maps;
   CellWorker worker;
   const int channels, pixels, vecs, span, half, map_vecs;  // planes are padded to a span of whole vectors
-  Buffer state, network, volume, d_kept, transposed, d_map;
+  Buffer state, network, clipped, volume, d_kept, transposed, d_map;
 
   const float* map(int step) const { return maps + step * channels * (channels + 1); }
+
+  // What a cell sees of the kept channels.
+  const float* seen(const Vec* kept) {
+    if (!s.clips) return (const float*)kept;
+    const Vec limit = Vec{} + CLIP;
+    for (int i = 0; i < half; i++) clipped.v()[i] = kept[i] > limit ? limit : kept[i] < -limit ? -limit : kept[i];
+    return clipped.f();
+  }
 
   Record record_at(float* tape) const {
     Vec *input = (Vec*)(tape + CellWorker::tape_floats(s)), *output = input + 2 * half + vecs;

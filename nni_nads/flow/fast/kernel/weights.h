@@ -9,6 +9,7 @@ struct Sizes {
   Grid grid;
   int inputs, outputs, width, size;  // of every cell
   int cells, candidates, threads;
+  int clips;  // whether each coupling clips what its cell sees
 
   int pixels() const { return grid.rows * grid.columns; }
 };
