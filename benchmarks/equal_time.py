@@ -177,7 +177,7 @@ def plot(rows: dict[str, dict[str, list[Row]]], folder: Path) -> None:
     gains.axhline(0, color="black", linewidth=0.8)
     gains.set_xticks(range(len(names)), names)
     gains.set(ylabel="bits per dimension", title="Gain over plain Glow at equal time (dots: seeds)")
-    gains.legend(frameon=False, fontsize=9)
+    gains.legend(loc="upper center", bbox_to_anchor=(0.5, -0.1), ncols=4, frameon=False, fontsize=8)
 
     choices = [[row["distribution"]["pixels"] for row in runs] for runs in rows["NADS"].values()]
     shares = np.mean([[choice["probabilities"] for choice in runs] for runs in choices], 1)
