@@ -44,7 +44,7 @@ def update(
     """Write the successor of the run or detector in `folder` to `out`, and say how they compare."""
     _check_request(out, normal, defects)
     old = FittedDetector.load(folder)
-    if any(term.score == "local" for term in old.spec.default):
+    if any(term.score == "local" and term.ensemble != "pixels" for term in old.spec.default):
         raise NadsError(
             "This detector models feature maps by likelihood, and cannot be updated. Add the new "
             "photos to its data, and fit again."
