@@ -34,7 +34,7 @@ def documented(tmp_path, monkeypatch, nads, tiny):
     (site / "METADATA").write_text("Name: my-parts\nVersion: 1\n")
     monkeypatch.syspath_prepend(site.parent)
     monkeypatch.chdir(tmp_path)
-    settings = tiny | {"member_steps": 50}
+    settings = tiny | {"member_steps": 100}
     small = [f"--{key.replace('_', '-')}={value}" for key, value in settings.items()]
 
     def run(name):
